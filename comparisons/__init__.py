@@ -1,0 +1,1 @@
+"""Judging fits against one another."""

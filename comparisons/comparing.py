@@ -1,0 +1,166 @@
+"""`compare`: one model, several methods, one table."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from zipfact.comparisons.agreement import agreement, held_out_density, moments
+from zipfact.comparisons.verdicts import judge
+from zipfact.counts.errors import InputError, require_between, require_whole
+from zipfact.counts.holdout import dense_core, hold_out_cells
+from zipfact.counts.table import Counts
+from zipfact.inference.fit import Fit
+from zipfact.inference.fitting import checked_request, fit, require_counts
+from zipfact.inference.methods import CAVI, NUTS, Method, as_method
+from zipfact.inference.mixing import Mixing, mixing
+from zipfact.inference.posterior import Draws
+from zipfact.inference.zoo import methods_of
+from zipfact.models.base import Model, require_model
+
+CORE_SHAPE = (120, 80)  # smaller cores of real data have too many modes to compare on
+MOST_NUTS_TERMS = 12_000
+SMALL_TABLE_RESTARTS = 10
+_SMALL_TABLE_SWEEPS = 2_000
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Comparison:
+    """Printing it shows the table, the verdicts and the notes.
+
+    Attributes:
+        table: one row per method. docs/comparing.md explains the columns.
+        reference: the last method, which the others are measured against.
+        quantity: what was compared in each cell.
+        verdicts: a sentence for each method that could be judged; empty if the reference's chains disagree.
+        notes: whatever limits the comparison, such as that it ran on a core.
+        core: the (users, items) of the dense core, or None if all the data was used.
+        fits: each method's fit, made without the held-out cells.
+    """
+
+    table: pd.DataFrame
+    reference: str
+    quantity: str
+    verdicts: Mapping[str, str]
+    notes: Sequence[str]
+    core: tuple[int, int] | None
+    fits: Mapping[str, Fit]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON, with None for a figure that does not apply."""
+        methods = {
+            method: {name: value if math.isfinite(value) else None for name, value in row.items()}
+            for method, row in self.table.to_dict("index").items()
+        }
+        return {
+            "reference": self.reference,
+            "quantity": self.quantity,
+            "methods": methods,
+            "verdicts": dict(self.verdicts),
+            "notes": list(self.notes),
+            "core": None if self.core is None else dict(zip(("users", "items"), self.core, strict=True)),
+        }
+
+    def __repr__(self) -> str:
+        digits = {"held_out_lpd": 4, "seconds": 1, "ess": 0, "divergences": 0}
+        formats = {name: f"{{:.{digits.get(name, 3)}f}}".format for name in self.table}
+        table = self.table.rename_axis(None).to_string(formatters=formats, na_rep="-")
+        heading = f"Posterior of the quantity {self.quantity!r} in each cell, against {self.reference}"
+        return "\n".join([heading, "", table, "", *self.verdicts.values(), *self.notes])
+
+
+def compare(
+    model: Model,
+    counts: Counts,
+    *,
+    methods: Sequence[str | Method] | None = None,
+    quantity: str = "expected",
+    held_out: float = 0.1,
+    threads: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Comparison:
+    """Fit a model by several methods and measure each against the last.
+
+    If a method is NUTS and the likelihood has more than 12,000 terms, all methods run on a dense core of the data.
+
+    Args:
+        methods: names or `zipfact.methods` objects. By default the model's best, numpyro-svi and numpyro-nuts.
+        quantity: which of the model's `quantities` to compare.
+        held_out: the share of cells hidden from every fit, to score predictions on. 0 hides none.
+    """
+    require_model(model)
+    require_counts(counts)
+    require_whole("seed", seed, least=0)
+    if held_out != 0:
+        require_between("held_out", held_out, high=1)
+    model.quantity(quantity)
+    chosen = _chosen(default_methods(model) if methods is None else methods)
+
+    notes, core = [], None
+    if any(isinstance(method, NUTS) for method in chosen) and model.likelihood_terms(counts) > MOST_NUTS_TERMS:
+        whole, counts = counts, dense_core(counts, *CORE_SHAPE)
+        core = counts.shape
+        notes.append(
+            f"{whole.shape[0]:,} users × {whole.shape[1]:,} items are too many for NUTS, so every method ran on a "
+            f"dense core of {core[0]} × {core[1]} with {counts.nonzeros:,} pairs: what is left after dropping, again "
+            "and again, the tenth of the users and of the items that have the fewest pairs."
+        )
+    model, is_small = model.for_counts(counts), model.likelihood_terms(counts) <= MOST_NUTS_TERMS
+    rng = np.random.default_rng(seed)
+    train, test = hold_out_cells(counts, held_out, rng) if held_out else (counts, None)
+    for method in chosen:
+        checked_request(model, train, method)
+
+    fits = {}
+    for method in chosen:
+        thorough = isinstance(method, CAVI) and is_small
+        effort: dict[str, Any] = {"restarts": SMALL_TABLE_RESTARTS, "sweeps": _SMALL_TABLE_SWEEPS} if thorough else {}
+        fits[method.name] = fit(model, train, method=method, threads=threads, seed=seed, progress=progress, **effort)
+        if thorough:
+            notes.append(f"cavi is the best of {SMALL_TABLE_RESTARTS} starts, and its time covers them all.")
+
+    reference = chosen[-1].name
+    summaries = {name: moments(one, quantity, rng) for name, one in fits.items()}
+    rows = {
+        name: {
+            **agreement(summaries[name], summaries[reference])._asdict(),
+            "held_out_lpd": np.nan if test is None else held_out_density(one, test, rng),
+            "seconds": one.seconds,
+            **_chain_figures(one),
+        }
+        for name, one in fits.items()
+    }
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
+    verdicts, doubts = judge(table, reference)
+    return Comparison(
+        table=table,
+        reference=reference,
+        quantity=quantity,
+        verdicts=verdicts,
+        notes=doubts + notes,
+        core=core,
+        fits=fits,
+    )
+
+
+def default_methods(model: Model) -> list[str]:
+    return list(dict.fromkeys([methods_of(model)[0], "numpyro-svi", "numpyro-nuts"]))
+
+
+def _chosen(methods: Sequence[str | Method]) -> list[Method]:
+    chosen = [] if isinstance(methods, str | Method) else [as_method(method) for method in methods]
+    if len(chosen) < 2 or len({method.name for method in chosen}) < len(chosen):
+        raise InputError(
+            "Give a list of two or more different methods, the reference last: cavi and numpyro-nuts, say."
+        )
+    return chosen
+
+
+def _chain_figures(one: Fit) -> Mapping[str, float]:
+    if isinstance(one.posterior, Draws) and one.posterior.statistics:
+        return mixing(one.model, one.counts, one.posterior)._asdict()
+    return dict.fromkeys(Mixing._fields, np.nan)

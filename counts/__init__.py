@@ -1,0 +1,1 @@
+"""Sparse users × items tables: their ids, the files they come from, and hold-outs."""

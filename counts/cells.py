@@ -1,0 +1,77 @@
+"""From the cells of a column to ids and numbers, naming the row of any cell that will not do."""
+
+import re
+from collections.abc import Hashable
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from zipfact.counts.columns import Table
+from zipfact.counts.errors import InputError
+from zipfact.counts.ids import as_index
+
+
+def read_ids(table: Table, column: Hashable, what: str) -> tuple[NDArray[np.intp], pd.Index]:
+    """A code for each row, and the id behind each code."""
+    codes, distinct = pd.factorize(table.frame[column])
+    ids = as_index(distinct)
+    missing = np.append(ids == "", True)[codes]
+    if missing.any():
+        raise InputError(f"There is no {what} in {table.row(int(missing.argmax()))}. Fill it in or remove the row.")
+    if table.separator is not None:
+        broken = np.array(["\n" in id_ for id_ in ids], dtype=bool)[codes]
+        if broken.any():
+            raise InputError(f"The {what} in {table.row(int(broken.argmax()))} spans lines. Look for a stray quote.")
+    return codes, ids
+
+
+def read_numbers(table: Table, column: Hashable, *, optional: bool = False) -> NDArray[np.float64]:
+    """Finite numbers, shape (n_rows,). An `optional` column may have blanks, which become NaN."""
+    cells = table.frame[column]
+    if cells.dtype.kind in "mM":
+        raise InputError(f"Column {column!r} of {table.source} holds times, not amounts. Choose another column.")
+    if cells.dtype.kind in "biuf":
+        numbers: NDArray[np.float64] = cells.to_numpy(dtype=float, na_value=np.nan)
+        blank = np.isnan(numbers)
+    else:
+        codes, distinct = pd.factorize(cells)
+        text = pd.Series([str(cell) for cell in distinct], dtype=object)
+        if not optional:
+            _refuse_ambiguous(table, text, codes)
+        parsed = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(dtype=float)
+        numbers = np.append(parsed, np.nan)[codes]
+        blank = np.append(text.isin(["", "NA", "NaN", "nan"]), True)[codes]
+    bad = ~np.isfinite(numbers) & ~(blank & optional)
+    if bad.any():
+        at = int(bad.argmax())
+        raise InputError(
+            f"Column {column!r} has {str(cells.iloc[at])!r} in {table.row(at)}, which is not a finite number. "
+            "Correct it or remove the row."
+        )
+    return numbers
+
+
+def read_amounts(table: Table, column: Hashable) -> NDArray[np.float64]:
+    """Counts or ratings, shape (n_rows,). Fractions are kept as they are."""
+    amounts = read_numbers(table, column)
+    if (amounts < 0).any():
+        at = int((amounts < 0).argmax())
+        raise InputError(
+            f"Column {column!r} has the negative value {amounts[at]:g} in {table.row(at)}. "
+            "Counts and ratings start at 0: correct it or remove the row."
+        )
+    return amounts
+
+
+def _refuse_ambiguous(table: Table, text: pd.Series, codes: NDArray[np.intp]) -> None:
+    """1,234 may be a thousand or a fraction, and so may 1.234 where semicolons hint at decimal commas."""
+    for mark in ",." if table.separator == ";" else ",":
+        grouped = text.str.fullmatch(rf"[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}})+").to_numpy(dtype=bool)
+        surely_decimal = text.str.contains(mark, regex=False).to_numpy(dtype=bool) & ~grouped
+        if grouped.any() and not surely_decimal.any():
+            at = int((codes == grouped.argmax()).argmax())
+            raise InputError(
+                f"{text[codes[at]]!r} in {table.row(at)} could hold a thousands separator or a decimal mark. "
+                "Save the numbers without thousands separators."
+            )

@@ -1,0 +1,265 @@
+"""`Counts`: a sparse users × items table with its ids and attributes."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any, Literal, get_args
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from zipfact.counts.attributes import item_attributes
+from zipfact.counts.cells import read_amounts, read_ids
+from zipfact.counts.columns import RATING_NAMES, Table, long_table_roles, plain
+from zipfact.counts.errors import InputError, listing, require_choice
+from zipfact.counts.files import FilePath
+from zipfact.counts.headers import as_table
+from zipfact.counts.ids import as_index, find, in_order, locate
+
+Kind = Literal["counts", "ratings", "binary"]
+Repeats = Literal["error", "first", "last"]
+Positions = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Counts:
+    """A sparse table of what users did with items. Make one with `read` or a `from_` method.
+
+    Attributes:
+        matrix: the stored pairs, shape (n_users, n_items), sorted and without repeats.
+        users, items: the user's own ids, in the order of the rows and of the columns.
+        kind: "counts" (repeats add up, a zero is absent), "ratings" (a zero is data) or "binary" (each pair is 1).
+        item_attributes, user_attributes: one row per item or user, in the same order.
+        unknown: cells that were not observed, which a fit reads neither as stored nor as zero.
+        columns: which column of the source was taken for what.
+    """
+
+    matrix: sparse.csr_array
+    users: pd.Index
+    items: pd.Index
+    kind: Kind
+    item_attributes: pd.DataFrame
+    user_attributes: pd.DataFrame
+    unknown: sparse.csr_array
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: pd.DataFrame,
+        *,
+        items: FilePath | pd.DataFrame | None = None,
+        kind: Kind | None = None,
+        user_column: Hashable | None = None,
+        item_column: Hashable | None = None,
+        value: Hashable | None = None,
+        repeats: Repeats = "error",
+    ) -> "Counts":
+        """From a long DataFrame, whose ids keep their type. The options are those of `read`."""
+        if not isinstance(frame, pd.DataFrame):
+            raise InputError(f"from_frame takes a pandas DataFrame, not {type(frame).__name__}.")
+        return _from_table(Table(frame), items, kind, repeats, user=user_column, item=item_column, value=value)
+
+    @classmethod
+    def from_sparse(
+        cls,
+        matrix: Any,
+        *,
+        user_ids: Iterable[Hashable] | None = None,
+        item_ids: Iterable[Hashable] | None = None,
+        items: FilePath | pd.DataFrame | None = None,
+        kind: Kind = "counts",
+        repeats: Repeats = "error",
+    ) -> "Counts":
+        """From a SciPy matrix or a 2-D array with users as rows. Ids default to 0, 1, 2 and so on."""
+        if np.ndim(matrix) != 2:
+            raise InputError("from_sparse takes a matrix of shape (users, items). For one column use from_values.")
+        entries = sparse.coo_array(matrix)
+        users = _given_ids(user_ids, entries.shape[0], "user")
+        catalogue = _given_ids(item_ids, entries.shape[1], "item")
+        values = entries.data.astype(float)
+        if (bad := ~np.isfinite(values) | (values < 0)).any():
+            at = bad.argmax()
+            raise InputError(
+                f"The matrix has {values[at]:g} in row {entries.row[at]}, column {entries.col[at]}. "
+                "Counts and ratings are finite and not negative."
+            )
+        catalogue, attributes = item_attributes(catalogue, None if items is None else as_table(items))
+        return _assemble(entries.row, entries.col, values, users, catalogue, attributes, kind, repeats)
+
+    @classmethod
+    def from_values(cls, values: Any) -> "Counts":
+        """From a plain sequence of counts, for `ZIP`: each becomes a user of the single item "value"."""
+        if np.ndim(values) != 1:
+            raise InputError("from_values takes one column of counts. For a matrix use from_sparse.")
+        amounts = read_amounts(Table(pd.DataFrame({"value": values}), "the values"), "value")
+        return cls.from_sparse(amounts[:, None], item_ids=["value"])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.users), len(self.items)
+
+    @property
+    def nonzeros(self) -> int:
+        """The number of stored pairs, a rating of zero included."""
+        return int(self.matrix.nnz)
+
+    @property
+    def total(self) -> float:
+        return float(self.matrix.data.sum())
+
+    @property
+    def known_cells(self) -> int:
+        return len(self.users) * len(self.items) - int(self.unknown.nnz)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The stored pairs as columns user, item and value."""
+        pairs = self.matrix.tocoo()
+        frame = pd.DataFrame({"user": self.users[pairs.row], "item": self.items[pairs.col], "value": pairs.data})
+        return frame.infer_objects()
+
+    def hide(self, pairs: FilePath | pd.DataFrame) -> "Counts":
+        """A copy in which these (user, item) cells are unknown, whatever they held."""
+        return hide_cells(self, *locate_pairs(self, pairs))
+
+    def __repr__(self) -> str:
+        return f"Counts({len(self.users):,} users, {len(self.items):,} items, {self.nonzeros:,} pairs, {self.kind})"
+
+
+def read(
+    path: FilePath,
+    *,
+    items: FilePath | pd.DataFrame | None = None,
+    kind: Kind | None = None,
+    user_column: str | None = None,
+    item_column: str | None = None,
+    value: str | None = None,
+    repeats: Repeats = "error",
+    header: bool | None = None,
+) -> Counts:
+    """Read a long table, one (user, item) pair a row, from CSV or TSV, gzipped or not. Ids stay text.
+
+    Args:
+        items: a table of item attributes. An item that appears only there joins the catalogue.
+        kind: by default "ratings" if the value column is named like a rating, else "counts".
+        user_column, item_column, value: override the columns found by name or position.
+        repeats: which rating to keep where a pair has several.
+        header: whether the file has one, for the rare file where that cannot be told.
+    """
+    table = as_table(path, names=(user_column, item_column, value), header=header)
+    return _from_table(table, items, kind, repeats, user=user_column, item=item_column, value=value)
+
+
+def locate_pairs(counts: Counts, pairs: FilePath | pd.DataFrame | Iterable[Any]) -> tuple[Positions, Positions]:
+    """Rows and columns of pairs given as a file, a DataFrame or a sequence of (user, item)."""
+    if not isinstance(pairs, str | PathLike | pd.DataFrame):
+        pairs = pd.DataFrame(list(pairs), columns=["user", "item"], dtype=object)
+    table = as_table(pairs, names=counts.columns.values())
+    as_fitted = {role: name for role in ("user", "item") if (name := counts.columns.get(role)) in table.frame.columns}
+    roles = long_table_roles(table, **as_fitted)
+    user_codes, users = read_ids(table, roles["user"], "user")
+    item_codes, items = read_ids(table, roles["item"], "item")
+    return locate(counts.users, users, "user")[user_codes], locate(counts.items, items, "item")[item_codes]
+
+
+def hide_cells(counts: Counts, rows: Positions, columns: Positions) -> Counts:
+    unknown = counts.unknown + sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=counts.shape)
+    stored = counts.matrix.tocoo()
+    kept = ~np.isin(cell_numbers(counts.matrix), cell_numbers(unknown))
+    matrix = sparse.csr_array((stored.data[kept], (stored.row[kept], stored.col[kept])), shape=counts.shape)
+    return replace(counts, matrix=matrix, unknown=unknown)
+
+
+def subtable(counts: Counts, rows: Positions, columns: Positions) -> Counts:
+    """The given users and items only, both in ascending order of position."""
+    return replace(
+        counts,
+        matrix=counts.matrix[rows][:, columns].sorted_indices(),
+        unknown=counts.unknown[rows][:, columns].sorted_indices(),
+        users=counts.users[rows],
+        items=counts.items[columns],
+        user_attributes=counts.user_attributes.iloc[rows],
+        item_attributes=counts.item_attributes.iloc[columns],
+    )
+
+
+def cell_numbers(matrix: sparse.csr_array) -> NDArray[np.int64]:
+    """Each entry's place when the table is read row by row."""
+    entries = matrix.tocoo()
+    numbers: NDArray[np.int64] = entries.row.astype(np.int64) * matrix.shape[1] + entries.col
+    return numbers
+
+
+def _given_ids(ids: Iterable[Hashable] | None, size: int, what: str) -> pd.Index:
+    index = as_index(range(size) if ids is None else ids)
+    if len(index) != size:
+        raise InputError(f"The matrix has {size} {what}s but {len(index)} {what} ids were given.")
+    if index.has_duplicates:
+        raise InputError(f"The {what} ids {listing(index[index.duplicated()].unique())} are given more than once.")
+    return index
+
+
+def _from_table(
+    table: Table, items: FilePath | pd.DataFrame | None, kind: Kind | None, repeats: Repeats, **given: Hashable | None
+) -> Counts:
+    roles = long_table_roles(table, **given)
+    if table.frame.empty:
+        raise InputError(f"There are no rows in {table.source}. It needs one row for each user and item pair.")
+    if kind is None:
+        kind = "ratings" if plain(roles.get("value", "")) in RATING_NAMES else "counts"
+    if kind == "ratings" and "value" not in roles:
+        raise InputError(f"There is no column of ratings in {table.source}. Name it with --value (value= in Python).")
+    user_codes, user_ids = read_ids(table, roles["user"], "user")
+    item_codes, item_ids = read_ids(table, roles["item"], "item")
+    values = read_amounts(table, roles["value"]) if "value" in roles else np.ones(len(table.frame))
+
+    users = in_order(user_ids)
+    listed = None if items is None else as_table(items, names=[roles["item"]])
+    catalogue, attributes = item_attributes(in_order(item_ids), listed, inline=(table, roles))
+    rows, columns = find(users, user_ids)[user_codes], find(catalogue, item_ids)[item_codes]
+    counts = _assemble(rows, columns, values, users, catalogue, attributes, kind, repeats)
+    return replace(counts, columns={role: str(name) for role, name in roles.items()})
+
+
+def _assemble(
+    rows: Positions,
+    columns: Positions,
+    values: NDArray[np.float64],
+    users: pd.Index,
+    items: pd.Index,
+    attributes: pd.DataFrame,
+    kind: Kind,
+    repeats: Repeats,
+) -> Counts:
+    """Apply the rules of `kind` to repeats and zeros."""
+    require_choice("kind", kind, get_args(Kind))
+    require_choice("repeats", repeats, get_args(Repeats))
+    shape = (len(users), len(items))
+    if 0 in shape:
+        raise InputError("The table needs at least one user and one item.")
+    if kind == "ratings":
+        cells = pd.Index(rows.astype(np.int64) * shape[1] + columns)
+        dropped = cells.duplicated(keep="last" if repeats == "last" else "first")
+        if repeats == "error" and dropped.any():
+            at = dropped.argmax()
+            raise InputError(
+                f"User {users[rows[at]]!r} rated item {items[columns[at]]!r} more than once. Choose the rating to keep "
+                "with --repeats first or last (repeats= in Python), or add them up with --kind counts."
+            )
+    else:
+        dropped = values == 0
+    kept = ~dropped
+    matrix = sparse.csr_array((values[kept], (rows[kept], columns[kept])), shape=shape)
+    if kind == "binary":
+        matrix.data[:] = 1.0
+    return Counts(
+        matrix=matrix,
+        users=users,
+        items=items,
+        kind=kind,
+        item_attributes=attributes,
+        user_attributes=pd.DataFrame(index=users),
+        unknown=sparse.csr_array(shape, dtype=bool),
+    )

@@ -1,0 +1,1 @@
+"""From a model and counts to a `Fit`: closed-form updates, their kernels and drivers, generic methods, saving."""

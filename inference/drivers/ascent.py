@@ -1,0 +1,50 @@
+"""Coordinate ascent: CAVI and EM."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from zipfact.inference.drivers.steps import assigning, first_state
+from zipfact.inference.job import Job, Outcome, require_finite
+from zipfact.inference.kernels.compiled import CompiledKernels
+from zipfact.inference.methods import Ascent
+from zipfact.inference.posterior import Factorised
+from zipfact.inference.protocol import State, Updates
+
+OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
+
+
+def run(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Outcome:
+    updates = closed_form(job.model, CompiledKernels(method.dtype or closed_form.precision(job.model), job.pool))
+    sweeps = job.sweeps or updates.sweeps
+    tolerance = updates.tolerance if job.tol is None else job.tol
+    shards, step = updates.shards(job.counts), assigning(updates.kernels)
+    state = first_state(updates, job, np.random.default_rng(job.seed))
+    objective: list[float] = []
+    # An overflow shows in the objective, where it gets a message of its own.
+    with job.progress(sweeps) as advance, np.errstate(all="ignore"):
+        for sweep in range(1, sweeps + 1):
+            state = updates.sweep(shards, state, step)
+            advance(1)
+            if sweep % job.objective_every == 0 or sweep == sweeps:
+                objective.append(float(updates.objective(shards, state)))
+                require_finite(objective[-1], OUT_OF_RANGE)
+                if tolerance and levelled_off(objective, tolerance * job.objective_every):
+                    break
+    converged = levelled_off(objective, (tolerance or updates.tolerance) * job.objective_every)
+    return Outcome(factorised(state, job), np.array(objective), updates.objective_name, converged)
+
+
+def levelled_off(objective: Sequence[float], tolerance: float) -> bool:
+    """The last three gains were small and not growing. Near a symmetric start they are small too, but they grow."""
+    gains = np.diff(objective[-4:])
+    if len(gains) < 3:
+        return False
+    small = tolerance * abs(objective[-1])
+    return bool(gains.max() <= small and gains[-1] <= max(gains[0], small / 100))
+
+
+def factorised(state: State, job: Job) -> Factorised:
+    blocks = state.sites()
+    return Factorised({site: blocks[site].map(np.asarray) for site in job.model.sites})

@@ -1,0 +1,28 @@
+"""What drivers do with a block's target, and the state that they begin from."""
+
+from typing import Any
+
+import numpy as np
+
+from zipfact.inference.factors import Factor, Point
+from zipfact.inference.job import Job
+from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.protocol import State, Step, Updates
+
+
+def assigning(kernels: Kernels) -> Step:
+    return lambda site, target: target.prepared(kernels)
+
+
+def drawing(rng: np.random.Generator) -> Step:
+    return lambda site, target: Point(target.draw(rng))
+
+
+def first_state(updates: Updates[Any], job: Job, rng: np.random.Generator) -> State:
+    """The model's own start, with the sites of any earlier fit laid over it."""
+
+    def choose(site: str, fresh: Factor) -> Factor:
+        earlier = (job.start or {}).get(site, fresh)
+        return (earlier if type(earlier) is type(fresh) else Point(earlier.mean)).prepared(updates.kernels)
+
+    return updates.start(job.counts, rng).map(choose)

@@ -1,0 +1,127 @@
+"""`fit`: check the request, choose the driver, and keep the best restart."""
+
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+
+from zipfact.counts.errors import InputError, require_between, require_whole
+from zipfact.counts.table import Counts
+from zipfact.inference.drivers import ascent, gibbs
+from zipfact.inference.fit import Fit
+from zipfact.inference.job import Job, Outcome, latent_size
+from zipfact.inference.methods import MCMC, NUTS, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
+from zipfact.inference.starts import carried_over
+from zipfact.inference.zoo import closed_forms, methods_of, require_method
+from zipfact.models.base import Model, require_model
+from zipfact.models.namespace import require_pyro
+from zipfact.models.simulation import MOST_SEED
+
+MOST_LATENT_VALUES = 2_000_000_000
+
+
+def fit(
+    model: Model,
+    counts: Counts,
+    *,
+    method: str | Method | None = None,
+    sweeps: int | None = None,
+    tol: float | None = None,
+    restarts: int = 1,
+    init: Fit | None = None,
+    objective_every: int = 1,
+    threads: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit a model to counts.
+
+    Args:
+        method: a name such as "cavi", or an object of `zipfact.methods` with its options. By default the model's best.
+        sweeps: the most passes over the data, 200 for CAVI on factor models. For generic SVI, the number of gradient
+            steps; for MCMC, the length of each chain, half of which is warm-up.
+        tol: stop once a sweep gains less than this share of the objective, by default 1e-5. 0 runs every sweep.
+        restarts: fit from this many starts and keep the highest objective.
+        init: an earlier fit to start from. Users and items are matched by id, so the counts may have new ones.
+        objective_every: sweeps between evaluations of the objective, which is always evaluated after the last.
+        threads: by default one per core. Closed-form methods give the same result for any number.
+        progress: show a bar on standard error. By default only on a terminal.
+    """
+    began = time.perf_counter()
+    model, method = checked_request(model, counts, method)
+    threads = _cores() if threads is None else threads
+    require_whole("threads", threads, most=1024)
+    require_whole("restarts", restarts)
+    require_whole("objective_every", objective_every)
+    require_whole("seed", seed, least=0, most=MOST_SEED)
+    if sweeps is not None:
+        require_whole("sweeps", sweeps)
+    if tol not in (None, 0):
+        require_between("tol", tol)
+    if restarts > 1 and isinstance(method, MCMC):
+        raise InputError(f"{method.name} has chains, not restarts. Set the number of chains instead.")
+    start = None if init is None else carried_over(init, model, counts)
+    label = f"{model.name} by {method.name}" if (sys.stderr.isatty() if progress is None else progress) else None
+
+    with ThreadPoolExecutor(threads) if threads > 1 else nullcontext() as pool:
+        jobs = (
+            Job(model, counts, sweeps, tol, objective_every, start, threads, pool, restart_seed, label)
+            for restart_seed in np.random.SeedSequence(int(seed)).spawn(restarts)
+        )
+        best = max((_run(method, job) for job in jobs), key=_final_objective)
+    seconds = time.perf_counter() - began
+    return Fit(model=model, counts=counts, method=method.name, seconds=seconds, seed=int(seed), **best._asdict())
+
+
+def checked_request(model: Model, counts: Counts, method: str | Method | None) -> tuple[Model, Method]:
+    """Refuse what cannot be done before any time or memory is spent on it."""
+    require_model(model)
+    require_counts(counts)
+    model = model.for_counts(counts)
+    method = as_method(methods_of(model)[0] if method is None else method)
+    require_method(model, method.name)
+    if isinstance(method, PyroSVI | PyroNUTS):
+        require_pyro()
+    if (size := latent_size(model, counts)) > MOST_LATENT_VALUES:
+        raise InputError(
+            f"This fit has {size:,} latent values, and the limit is {MOST_LATENT_VALUES:,}. Use fewer factors."
+        )
+    if isinstance(method, NUTS) and (terms := model.likelihood_terms(counts)) > method.size_limit:
+        raise InputError(
+            f"The data is too large for {method.name}: its likelihood has {terms:,} terms and size_limit is "
+            f"{method.size_limit:,}. Use {methods_of(model)[0]}, or compare, which runs NUTS on a dense core."
+        )
+    return model, method
+
+
+def require_counts(counts: object) -> None:
+    if not isinstance(counts, Counts):
+        raise InputError(
+            f"The data must be Counts, not {type(counts).__name__}. "
+            "Make them with zipfact.read, or Counts.from_frame, from_sparse or from_values."
+        )
+
+
+def _run(method: Method, job: Job) -> Outcome:
+    if isinstance(method, Ascent):
+        return ascent.run(closed_forms(job.model)[method.name], method, job)
+    if isinstance(method, Gibbs):
+        return gibbs.run(closed_forms(job.model)[method.name], method, job)
+    assert isinstance(method, GenericSVI | NUTS)
+    if isinstance(method, PyroSVI | PyroNUTS):
+        from zipfact.inference.generic.with_pyro import run_nuts, run_svi
+    else:
+        from zipfact.inference.generic.with_numpyro import run_nuts, run_svi
+    return run_nuts(method, job) if isinstance(method, NUTS) else run_svi(method, job)
+
+
+def _final_objective(outcome: Outcome) -> float:
+    tail = len(outcome.objective) // 10 if outcome.objective_name == "elbo_estimate" else 1
+    return float(outcome.objective[-max(tail, 1) :].mean())
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

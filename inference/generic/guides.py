@@ -1,0 +1,71 @@
+"""What generic SVI does alike in both frameworks."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipfact.counts.errors import InputError
+from zipfact.inference.factors import Factor, LogitNormal, LogNormal
+from zipfact.inference.job import Job, Outcome, draws_that_fit, latent_size, require_finite
+from zipfact.inference.methods import GenericSVI
+from zipfact.inference.posterior import Draws, Posterior
+from zipfact.models.cells import Sites
+
+STEPS = 3000
+DECAY = 1 / 30  # of the learning rate, over the whole run
+# Gradients shrink a thousandfold as a sparse table's rates come down from the prior, so Adam must forget quickly.
+BETAS = (0.9, 0.99)
+RANK = 10
+INITIAL_SCALE = 0.1
+_MOST_FULL_RANK_SITES = 3_000
+
+
+def require_guide_fits(method: GenericSVI, job: Job) -> None:
+    size = latent_size(job.model, job.counts)
+    if method.guide == "full-rank" and size > _MOST_FULL_RANK_SITES:
+        raise InputError(
+            f"A full-rank guide takes up to {_MOST_FULL_RANK_SITES:,} latent values and this fit has {size:,}. "
+            "Use the low-rank guide."
+        )
+
+
+def start_values(job: Job) -> dict[str, NDArray[np.float64]]:
+    """Where an earlier fit left the sites, kept off the edge of their range."""
+    means = {site: np.asarray(factor.mean, dtype=float) for site, factor in (job.start or {}).items()}
+    return {site: np.where(mean == 0, 1e-12, mean) for site, mean in means.items()}
+
+
+def normal_family(support: object, constraints: object) -> type[Factor] | None:
+    """The factor that a Normal on the unconstrained scale becomes, if it has a closed form."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    families: Mapping[str, type[Factor]] = {
+        "positive": LogNormal,
+        "nonnegative": LogNormal,
+        "unit_interval": LogitNormal,
+    }
+    return next((family for name, family in families.items() if support is getattr(constraints, name)), None)
+
+
+def sampled(job: Job, sample: Callable[[int], Sites]) -> Draws:
+    """A guide with no closed form is kept as draws. `sample(n)` gives arrays of shape (n, ...)."""
+    n_draws = draws_that_fit(job.model, job.counts, 1000)
+    drawn = sample(n_draws)
+    shapes = job.model.site_shapes(job.counts)
+    return Draws({site: np.asarray(drawn[site]).reshape(1, n_draws, *shape) for site, shape in shapes.items()})
+
+
+def require_finite_loss(loss: float | NDArray[np.float64]) -> None:
+    require_finite(loss, "Try a lower learning_rate or larger prior shapes, or start from a cavi fit with init.")
+
+
+def svi_outcome(method: GenericSVI, job: Job, posterior: Posterior, losses: list[float]) -> Outcome:
+    """It has converged if the last tenth of the steps gained no more on the tenth before than noise and `tol` allow."""
+    objective = -np.array(losses)
+    tenth, converged = len(objective) // 10, False
+    if tenth >= 10:
+        before, last = objective[-2 * tenth : -tenth], objective[-tenth:]
+        noise = np.sqrt(np.diff(objective[-2 * tenth :]).var() / tenth)
+        converged = bool(last.mean() - before.mean() <= 2 * noise + (job.tol or 1e-3) * abs(last.mean()))
+    return Outcome(posterior, objective, "log_joint" if method.guide == "point" else "elbo_estimate", converged)

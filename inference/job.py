@@ -1,0 +1,75 @@
+"""What `fit` hands to a method, and what it gets back."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from zipfact.counts.errors import InputError
+from zipfact.counts.table import Counts
+from zipfact.inference.factors import Factor
+from zipfact.inference.posterior import Posterior
+from zipfact.models.base import Model
+
+# Draws are thinned to about this many numbers in all.
+MOST_STORED_VALUES = 100_000_000
+_FEWEST_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run, of one restart. `sweeps` and `tol` are None where the method's defaults apply."""
+
+    model: Model
+    counts: Counts
+    sweeps: int | None
+    tol: float | None
+    objective_every: int
+    start: Mapping[str, Factor] | None  # by site, from an earlier fit
+    threads: int
+    pool: Executor | None
+    seed: np.random.SeedSequence
+    label: str | None  # of the progress bar, if there is to be one
+
+    @property
+    def integer_seed(self) -> int:
+        return int(self.seed.generate_state(1)[0])
+
+    @contextmanager
+    def progress(self, total: int) -> Iterator[Callable[[int], None]]:
+        """Yield a function that takes the number of steps just made."""
+        if self.label is None:
+            yield lambda steps: None
+            return
+        columns = TextColumn(self.label, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda steps: bar.advance(task, steps)
+
+
+class Outcome(NamedTuple):
+    posterior: Posterior
+    objective: NDArray[np.float64]
+    objective_name: str
+    converged: bool
+
+
+def latent_size(model: Model, counts: Counts) -> int:
+    return sum(math.prod(shape) for shape in model.site_shapes(counts).values())
+
+
+def draws_that_fit(model: Model, counts: Counts, wanted: int, chains: int = 1) -> int:
+    """How many draws of each chain to keep."""
+    return min(wanted, max(MOST_STORED_VALUES // (latent_size(model, counts) * chains), _FEWEST_DRAWS))
+
+
+def require_finite(objective: float | NDArray[np.float64], remedy: str) -> None:
+    if not np.isfinite(objective).all():
+        raise InputError(f"The fit left the range of floating-point numbers. {remedy}")

@@ -1,0 +1,99 @@
+"""The default kernels: compiled loops over fixed blocks of rows, run from a thread pool."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from zipfact.inference.kernels import loops
+from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.reference import Count, Kernels, Term
+from zipfact.models.namespace import Array
+
+Result = TypeVar("Result")
+
+# Compiling for one K takes a few seconds, once. Below this many pairs, or above this K, it would not pay.
+_SPECIALISE_FROM_PAIRS = 100_000
+_SPECIALISE_UP_TO_FACTORS = 128
+_BLOCK_ENTRIES = 65_536
+
+
+class CompiledKernels(Kernels):
+    def __init__(self, dtype: DTypeLike = np.float32, pool: Executor | None = None) -> None:
+        super().__init__(dtype)
+        self.pool = pool
+
+    def each(self, work: Callable[..., Result], blocks: Sequence[tuple[object, ...]]) -> list[Result]:
+        """Run `work(*block)` for every block; the results come in the order of the blocks."""
+        if self.pool is None or len(blocks) == 1:
+            return [work(*block) for block in blocks]
+        return list(self.pool.map(lambda block: work(*block), blocks))
+
+    def dense(self, array: Array) -> Array:
+        return np.ascontiguousarray(array, dtype=self.dtype)
+
+    def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
+        out = np.empty(own.shape, self.dtype)
+        arguments = (pairs.values, self.dense(own), self.dense(other), int(count), _width(pairs, other), out)
+        self.each(
+            lambda first, last: loops.allocate(first, last, pairs.starts, pairs.columns, *arguments), pairs.blocks
+        )
+        return out
+
+    def sum_over(self, pairs: Pairs, other: Array) -> Array:
+        out = np.empty((pairs.n_rows, other.shape[1]), self.dtype)
+        arguments = (pairs.starts, pairs.columns, self.dense(other), _width(pairs, other), out)
+        self.each(lambda first, last: loops.sum_over(first, last, *arguments), pairs.blocks)
+        return out
+
+    def sum_terms(self, pairs: Pairs, own: Array, other: Array, term: Term) -> Array:
+        arguments = (pairs.starts, pairs.columns, self.dense(own), self.dense(other), _width(pairs, other))
+
+        def block_sum(first: int, last: int) -> float:
+            values = pairs.values[pairs.starts[first] : pairs.starts[last]]
+            return float(term(values, loops.rates(first, last, *arguments)).sum())
+
+        return sum(self.each(block_sum, pairs.blocks))
+
+    def column_totals(self, array: Array) -> Array:
+        return loops.column_totals(self.dense(array))
+
+    def gamma_moments(self, shape: Array, rate: Array) -> tuple[Array, Array]:
+        if np.ndim(shape) == 0:
+            return super().gamma_moments(shape, rate)
+        mean, geometric_mean = np.empty(shape.shape, self.dtype), np.empty(shape.shape, self.dtype)
+
+        def fill(rows: slice) -> None:
+            own_shape, own_rate = self._flat(rows, shape, shape, rate)
+            loops.gamma_moments(own_shape, own_rate, mean[rows].reshape(-1), geometric_mean[rows].reshape(-1))
+
+        self.each(fill, row_blocks(shape))
+        return mean, geometric_mean
+
+    def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
+        if np.ndim(shape) == 0:
+            return super().gamma_divergence(shape, rate, prior_shape, prior_rate)
+
+        def block_sum(rows: slice) -> float:
+            own_shape, own_rate, prior = self._flat(rows, shape, shape, rate, prior_rate)
+            return loops.gamma_divergence(own_shape, own_rate, float(prior_shape), prior)
+
+        return sum(self.each(block_sum, row_blocks(shape)))
+
+    def _flat(self, rows: slice, like: Array, *arrays: Array) -> list[Array]:
+        """These rows of each array, broadcast only a block at a time."""
+        whole = (array if np.shape(array) == like.shape else np.broadcast_to(array, like.shape) for array in arrays)
+        return [np.require(array[rows], self.dtype, ["C", "W"]).reshape(-1) for array in whole]
+
+
+def row_blocks(array: Array) -> list[tuple[slice]]:
+    step = max(1, _BLOCK_ENTRIES * len(array) // max(array.size, 1))
+    return [(slice(first, first + step),) for first in range(0, len(array), step)]
+
+
+def _width(pairs: Pairs, other: Array) -> loops.Width:
+    n_factors = other.shape[1]
+    pays = len(pairs.columns) >= _SPECIALISE_FROM_PAIRS and n_factors <= _SPECIALISE_UP_TO_FACTORS
+    return (0,) * n_factors if pays else ()

@@ -1,0 +1,81 @@
+"""Stored pairs in the layout that kernels read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from scipy import sparse
+
+from zipfact.counts.table import Counts
+from zipfact.models.data import Tally
+
+_BLOCK_WORK = 30_000  # pairs and rows: enough to outweigh handing the block to a thread
+_MOST_BLOCKS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """The stored pairs of each row, in CSR form. A row is a user or an item, and its columns are the other side."""
+
+    starts: NDArray[np.uint64]  # (n_rows + 1,); unsigned, which spares numba a test for negative indices
+    columns: NDArray[np.uint32]  # (n_pairs,)
+    values: NDArray[np.floating[Any]]  # (n_pairs,)
+    n_columns: int
+    unknown: "Pairs | None" = None  # cells that are neither stored nor zero
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array, dtype: DTypeLike, unknown: sparse.csr_array | None = None) -> "Pairs":
+        return cls(
+            matrix.indptr.astype(np.uint64),
+            matrix.indices.astype(np.uint32),
+            matrix.data.astype(dtype),
+            matrix.shape[1],
+            cls.of(unknown, dtype) if unknown is not None and unknown.nnz else None,
+        )
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def degrees(self) -> NDArray[np.int64]:
+        return np.diff(self.starts).astype(np.int64)
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        """The row of each pair, shape (n_pairs,)."""
+        return np.repeat(np.arange(self.n_rows), self.degrees)
+
+    @cached_property
+    def tally(self) -> Tally:
+        unknown = 0 if self.unknown is None else len(self.unknown.columns)
+        return Tally.of(self.values, self.n_rows * self.n_columns - unknown)
+
+    @cached_property
+    def blocks(self) -> list[tuple[int, int]]:
+        """Row ranges of about equal work. They never depend on the thread count, so neither does any result."""
+        work = self.starts.astype(np.int64) + np.arange(self.n_rows + 1)
+        n_blocks = int(np.clip(work[-1] // _BLOCK_WORK, 1, _MOST_BLOCKS))
+        return list(pairwise(np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_blocks + 1))).tolist()))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The pairs of a run of users, by rows and by columns, so that in each pass every row has one writer."""
+
+    users: slice
+    by_user: Pairs
+    by_item: Pairs
+
+
+def make_shards(counts: Counts, dtype: DTypeLike, n_shards: int = 1) -> list[Shard]:
+    shards = []
+    for first, last in pairwise(np.linspace(0, counts.shape[0], n_shards + 1).astype(int).tolist()):
+        users = slice(first, last)
+        stored, unknown = (part if n_shards == 1 else part[users] for part in (counts.matrix, counts.unknown))
+        by_item = Pairs.of(stored.T.tocsr(), dtype, unknown.T.tocsr())
+        shards.append(Shard(users, Pairs.of(stored, dtype, unknown), by_item))
+    return shards

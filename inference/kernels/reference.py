@@ -1,0 +1,99 @@
+"""The kernels as plain array code. This class defines what each one means; the others are tested against it."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from scipy import special
+
+from zipfact.inference.kernels.pairs import Pairs
+from zipfact.models.namespace import Array
+
+Term = Callable[[Array, Array], Array]  # from the values and the rates of some pairs to one number each
+
+
+class Count(IntEnum):
+    """The count of a stored pair that is split over the columns."""
+
+    VALUE = 0
+    ONE = 1
+    POSITIVE = 2  # latent: Poisson with the pair's rate, given that it is at least 1
+
+
+class Kernels:
+    """`own` has shape (n_rows, K), `other` (n_columns, K), and a pair's rate is z = own_row·other_column."""
+
+    xp: Any = np
+    special: Any = special
+
+    def __init__(self, dtype: DTypeLike = np.float64) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+
+    def cast(self, array: Array) -> Array:
+        return self.xp.asarray(array, dtype=self.dtype)
+
+    def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
+        """Split each pair's count in proportion to own ∘ other, and sum over each row's pairs. Shape (n_rows, K)."""
+        rates = self._rates(pairs, own, other) + np.finfo(self.dtype).tiny
+        if count == Count.POSITIVE:
+            weights = -1 / self.xp.expm1(-rates)
+        else:
+            weights = (pairs.values if count == Count.VALUE else 1) / rates
+        return own * self._sum_rows(pairs, weights[:, None] * other[pairs.columns])
+
+    def sum_over(self, pairs: Pairs, other: Array) -> Array:
+        """Σ other_column over each row's pairs, shape (n_rows, K)."""
+        return self._sum_rows(pairs, other[pairs.columns])
+
+    def sum_terms(self, pairs: Pairs, own: Array, other: Array, term: Term) -> Array:
+        """Σ term(value, z) over all pairs, in float64."""
+        return term(self._wide(pairs.values), self._wide(self._rates(pairs, own, other))).sum()
+
+    def column_totals(self, array: Array) -> Array:
+        """Shape (K,), in float64."""
+        return self._wide(array).sum(axis=0)
+
+    def row_totals(self, array: Array) -> Array:
+        """Shape (n_rows,). On short rows einsum is several times quicker than sum."""
+        return self.xp.einsum("rk->r", array)
+
+    def gamma_moments(self, shape: Array, rate: Array) -> tuple[Array, Array]:
+        """E[x] and exp E[log x]. `rate` broadcasts against `shape`."""
+        return shape / rate, self.xp.exp(self.special.digamma(shape)) / rate
+
+    def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
+        """Σ KL(Gamma(shape, rate) ‖ Gamma(prior_shape, prior_rate)), in float64."""
+        shape, ratio = self._wide(shape), self._wide(prior_rate) / self._wide(rate)
+        entropic = (shape - prior_shape) * self.special.digamma(shape) - self.special.gammaln(shape)
+        return (entropic + special.gammaln(prior_shape) - prior_shape * self.xp.log(ratio) + shape * (ratio - 1)).sum()
+
+    def sum_known(self, pairs: Pairs, other: Array, totals: Array) -> Array:
+        """Σ other_column over each row's known cells, given the column totals. Shape (K,) if all cells are known."""
+        if pairs.unknown is None:
+            return self.cast(totals)
+        return self.cast(self.xp.maximum(totals - self.sum_over(pairs.unknown, other), 0))
+
+    def total_rate(self, pairs: Pairs, own: Array, other: Array) -> Array:
+        """Σ z over every known cell, in float64."""
+        total = (self.column_totals(own) * self.column_totals(other)).sum()
+        if pairs.unknown is None:
+            return total
+        return total - self.sum_terms(pairs.unknown, own, other, lambda _, rates: rates)
+
+    def count_terms(self, pairs: Pairs, own: Array, other: Array) -> Array:
+        """A(y) = Σ (y log z − log y!) over stored pairs."""
+        tiny = np.finfo(float).tiny
+        return self.sum_terms(pairs, own, other, lambda y, z: y * self.xp.log(z + tiny)) - pairs.tally.log_factorials
+
+    def _wide(self, array: Array) -> Array:
+        return self.xp.asarray(array, dtype=float)
+
+    def _rates(self, pairs: Pairs, own: Array, other: Array) -> Array:
+        return (own[pairs.rows] * other[pairs.columns]).sum(axis=1)
+
+    def _sum_rows(self, pairs: Pairs, per_pair: Array) -> Array:
+        sums = np.zeros((pairs.n_rows, per_pair.shape[1]), self.dtype)
+        np.add.at(sums, pairs.rows, per_pair)
+        return sums

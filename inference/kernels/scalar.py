@@ -1,0 +1,64 @@
+"""exp, log, digamma and log-gamma without branches or calls, so that a loop over them vectorises.
+
+Each agrees with SciPy to about 1e-13. Compiled loops in other files inline these: after a change here, delete
+this folder's __pycache__.
+"""
+
+import math
+
+import numpy as np
+
+from zipfact.inference.kernels.jit import inlined
+
+_LOG_2 = math.log(2)
+_HALF_LOG_2_PI = 0.5 * math.log(2 * math.pi)
+_SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(11, -1, -1))
+_ATANH_SERIES = tuple(2 / (2 * power + 1) for power in range(8, -1, -1))
+_DIGAMMA_SERIES = (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
+_STIRLING_SERIES = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+_SHIFT = 8  # steps of Γ(x + 1) = x Γ(x) that bring any argument within reach of the asymptotic series
+
+
+@inlined
+def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+    total = 0.0
+    for at in range(len(coefficients)):
+        total = total * x + coefficients[at]
+    return total
+
+
+@inlined
+def exp(x: float) -> float:
+    """e^x = 2^n e^r. Below e^−700 it gives 0, and above e^700 it stays there."""
+    bounded = min(max(x, -700.0), 700.0)
+    twos = np.floor(bounded / _LOG_2 + 0.5)
+    scale = np.int64(np.int64(np.int32(twos) + 1023) << 52).view(np.float64)
+    return _polynomial(_EXP_SERIES, bounded - twos * _LOG_2) * scale * (x > -700.0)
+
+
+@inlined
+def log(x: float) -> float:
+    """log x = n log 2 + log m with m between √½ and √2, for positive normal x."""
+    bits = np.float64(x).view(np.int64)
+    twos = (bits - _SQRT_HALF_BITS) >> 52
+    mantissa = np.int64(bits - (twos << 52)).view(np.float64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    return np.int32(twos) * _LOG_2 + ratio * _polynomial(_ATANH_SERIES, ratio * ratio)
+
+
+@inlined
+def digamma_and_log_gamma(x: float) -> tuple[float, float]:
+    """For 0 < x < 1e35. A caller that drops one of the two does not pay for it."""
+    product, slope = x, 1.0  # x (x + 1) ... and its derivative
+    for step in range(1, _SHIFT):
+        slope = slope * (x + step) + product
+        product *= x + step
+    shifted = x + _SHIFT
+    inverse, log_shifted = 1 / shifted, log(shifted)
+    square = inverse * inverse
+    digamma = log_shifted - 0.5 * inverse - square * _polynomial(_DIGAMMA_SERIES, square) - slope / product
+    stirling = (
+        (shifted - 0.5) * log_shifted - shifted + _HALF_LOG_2_PI + inverse * _polynomial(_STIRLING_SERIES, square)
+    )
+    return digamma, stirling - log(product)

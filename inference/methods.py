@@ -1,0 +1,147 @@
+"""The ways to fit a model, each with its own options."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, get_args
+
+from zipfact.counts.errors import require_between, require_choice, require_whole
+
+Guide = Literal["mean-field", "low-rank", "full-rank", "point"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    name: ClassVar[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ascent(Method):
+    dtype: Literal["float32", "float64"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            require_choice("dtype", self.dtype, ("float32", "float64"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CAVI(Ascent):
+    """Closed-form coordinate ascent on the ELBO. `dtype` is float32 unless a prior shape is below 0.05."""
+
+    name: ClassVar[str] = "cavi"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EM(Ascent):
+    """A point estimate by closed-form steps that never lower the likelihood."""
+
+    name: ClassVar[str] = "em"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenericSVI(Method):
+    guide: Guide = "mean-field"
+    learning_rate: float = 0.1
+    particles: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("guide", self.guide, get_args(Guide))
+        require_between("learning_rate", self.learning_rate)
+        require_whole("particles", self.particles)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumPyroSVI(GenericSVI):
+    """NumPyro's SVI: Adam on a Normal guide over the unconstrained sites. A sweep is one gradient step.
+
+    Attributes:
+        guide: "mean-field", "low-rank" or "full-rank" for the guide's covariance, or "point" for a mode.
+        learning_rate: at the first step. It falls geometrically to a thirtieth of that at the last.
+        particles: draws from the guide in each step.
+    """
+
+    name: ClassVar[str] = "numpyro-svi"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PyroSVI(GenericSVI):
+    """Pyro's SVI, with the options of `NumPyroSVI`."""
+
+    name: ClassVar[str] = "pyro-svi"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MCMC(Method):
+    """`draws` and `warmup` are per chain. Each defaults to half of the fit's `sweeps`."""
+
+    sweeps: ClassVar[int]
+
+    chains: int = 4
+    draws: int | None = None
+    warmup: int | None = None
+
+    def __post_init__(self) -> None:
+        require_whole("chains", self.chains, most=1000)
+        if self.draws is not None:
+            require_whole("draws", self.draws)
+        if self.warmup is not None:
+            require_whole("warmup", self.warmup, least=0)
+
+    def lengths(self, sweeps: int | None) -> tuple[int, int]:
+        """The warm-up and the draws of a chain."""
+        sweeps = sweeps or self.sweeps
+        return sweeps // 2 if self.warmup is None else self.warmup, self.draws or sweeps - sweeps // 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gibbs(MCMC):
+    """Gibbs sampling from the closed-form blocks, for whole counts. `draws` and `warmup` are per chain."""
+
+    name: ClassVar[str] = "gibbs"
+    sweeps: ClassVar[int] = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS(MCMC):
+    target_accept: float = 0.8
+    max_tree_depth: int = 10
+    size_limit: int = 200_000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_between("target_accept", self.target_accept, high=1)
+        require_whole("max_tree_depth", self.max_tree_depth, most=20)
+        require_whole("size_limit", self.size_limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumPyroNUTS(NUTS):
+    """NumPyro's No-U-Turn sampler, with the chains spread over the fit's threads.
+
+    Attributes:
+        draws, warmup: per chain. Each defaults to half of the fit's `sweeps`.
+        size_limit: refuse data with more cells, users and items than this in the likelihood.
+    """
+
+    name: ClassVar[str] = "numpyro-nuts"
+    sweeps: ClassVar[int] = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class PyroNUTS(NUTS):
+    """Pyro's No-U-Turn sampler, with the options of `NumPyroNUTS`. It is far slower, so it defaults to less."""
+
+    name: ClassVar[str] = "pyro-nuts"
+    sweeps: ClassVar[int] = 600
+
+    chains: int = 2
+
+
+GENERIC: tuple[type[Method], ...] = (NumPyroSVI, NumPyroNUTS, PyroSVI, PyroNUTS)
+CLOSED_FORM: tuple[type[Method], ...] = (CAVI, EM, Gibbs)
+METHODS = {method.name: method for method in CLOSED_FORM + GENERIC}
+
+
+def as_method(method: str | Method) -> Method:
+    if isinstance(method, Method):
+        return method
+    require_choice("method", method, METHODS)
+    return METHODS[method]()

@@ -1,0 +1,160 @@
+"""The seam between a model's closed-form updates and the drivers that run them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from zipfact.counts.table import Counts
+from zipfact.inference.factors import Factor
+from zipfact.inference.kernels.pairs import Pairs, Shard, make_shards
+from zipfact.inference.kernels.reference import Kernels
+from zipfact.models.base import Model
+from zipfact.models.namespace import Array
+
+Blocks = dict[str, Any]  # factors by name; under Gibbs sampling each is a Point
+Statistics = dict[str, Array]
+Side = Literal["user", "item"]
+M = TypeVar("M", bound=Model)
+
+# Handed a block's name and its target, the optimum given all other blocks, a step returns what the block becomes.
+# Coordinate ascent assigns the target, Gibbs sampling draws from it.
+Step = Callable[[str, Factor], Any]
+
+# exp(digamma(shape)) underflows in float32 for shapes much below this.
+_LEAST_FLOAT32_SHAPE = 0.05
+
+
+class State(NamedTuple):
+    """The block "taste" of `users` is the program's site "user_taste"; shared blocks have their sites' own names."""
+
+    users: Blocks
+    items: Blocks
+    shared: Blocks
+
+    def sites(self) -> Blocks:
+        users = {f"user_{name}": block for name, block in self.users.items()}
+        return {**users, **{f"item_{name}": block for name, block in self.items.items()}, **self.shared}
+
+    def map(self, function: Callable[[str, Any], Any]) -> "State":
+        """Apply `function(site, block)` to every block."""
+        prefixed = zip(("user_", "item_", ""), self, strict=True)
+        return State(*({name: function(p + name, block) for name, block in part.items()} for p, part in prefixed))
+
+
+class Updates(ABC, Generic[M]):
+    """A start, a sweep and an objective for one model. It holds no state and runs no loop."""
+
+    objective_name: ClassVar[str] = "elbo"
+    sweeps: ClassVar[int] = 200  # the default limit
+    tolerance: ClassVar[float] = 1e-5
+
+    def __init__(self, model: M, kernels: Kernels) -> None:
+        self.model = model
+        self.kernels = kernels
+
+    @classmethod
+    def precision(cls, model: M) -> DTypeLike:
+        """The narrowest floats that this model's settings allow."""
+        shapes = [value for name, value in vars(model).items() if name.endswith("_shape")]
+        return np.float32 if min(shapes, default=1) >= _LEAST_FLOAT32_SHAPE else np.float64
+
+    def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
+        return make_shards(counts, self.kernels.dtype, n_shards)
+
+    @abstractmethod
+    def start(self, counts: Counts, rng: np.random.Generator) -> State: ...
+
+    @abstractmethod
+    def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
+        """Pass every block through `step` once."""
+
+    @abstractmethod
+    def objective(self, shards: Sequence[Shard], state: State) -> Array:
+        """The ELBO with the locals at their optimum. At a state of Points it is the log joint."""
+
+
+class TwoSided(Updates[M]):
+    """Updates that treat users and items alike: gather statistics over a row's pairs, then update the row.
+
+    A sweep is locals, users, locals, items, shared. The locals are worked out afresh for each side, so they are
+    never stored, and the same order is valid for coordinate ascent and for Gibbs sampling.
+    """
+
+    @abstractmethod
+    def totals(self, side: Side, own: Blocks) -> Statistics:
+        """What the other side needs summed over all of this side's rows."""
+
+    @abstractmethod
+    def gather(
+        self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, totals: Statistics, shared: Blocks
+    ) -> Statistics:
+        """Sums over the columns for each row of `side`; `totals` are the other side's. They add up over shards."""
+
+    @abstractmethod
+    def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
+        """The new blocks of one side."""
+
+    def update_globals(self, statistics: Statistics, items: Blocks, shared: Blocks, step: Step) -> Blocks:
+        """The blocks that belong to no user or item, from the items' statistics and their new blocks."""
+        return shared
+
+    @abstractmethod
+    def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
+        """The objective's terms for the cells of these users."""
+
+    @abstractmethod
+    def divergence(self, side: Side, own: Blocks) -> Array:
+        """KL from the prior, over one side's blocks."""
+
+    def global_divergence(self, shared: Blocks) -> Array:
+        return 0.0
+
+    def prior(self, side: Side, *settings: str) -> Any:
+        """This side's settings: for users, "shape" is the model's `user_shape`."""
+        return tuple(getattr(self.model, f"{side}_{setting}") for setting in settings)
+
+    def update_users(self, shard: Shard, state: State, step: Step) -> tuple[Blocks, Statistics]:
+        """The new blocks of the shard's users, the only ones in `state`, and their share of the items' statistics."""
+        users, items, shared = state
+        statistics = self.gather("user", shard.by_user, users, items, self.totals("item", items), shared)
+        users = self.update("user", statistics, users, shared, on_side("user", step))
+        return users, self.gather("item", shard.by_item, items, users, self.totals("user", users), shared)
+
+    def update_shared(self, statistics: Statistics, items: Blocks, shared: Blocks, step: Step) -> tuple[Blocks, Blocks]:
+        items = self.update("item", statistics, items, shared, on_side("item", step))
+        return items, self.update_globals(statistics, items, shared, step)
+
+    def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
+        results = [self.update_users(shard, self._part(state, shard, shards), step) for shard in shards]
+        users, statistics = results[0]
+        if len(shards) > 1:
+            users = {name: _joined([part[name] for part, _ in results]).prepared(self.kernels) for name in users}
+            statistics = {name: sum(part[name] for _, part in results) for name in statistics}
+        return State(users, *self.update_shared(statistics, state.items, state.shared, step))
+
+    def objective(self, shards: Sequence[Shard], state: State) -> Array:
+        fit = sum(self.log_likelihood(shard.by_user, *self._part(state, shard, shards)) for shard in shards)
+        sides = self.divergence("user", state.users) + self.divergence("item", state.items)
+        return fit - sides - self.global_divergence(state.shared)
+
+    def _part(self, state: State, shard: Shard, shards: Sequence[Shard]) -> State:
+        if len(shards) == 1:
+            return state
+        return state._replace(users=rows_of(state.users, shard.users, self.kernels))
+
+
+def on_side(side: Side, step: Step) -> Step:
+    return lambda name, target: step(f"{side}_{name}", target)
+
+
+def rows_of(blocks: Mapping[str, Factor], rows: Array, kernels: Kernels) -> Blocks:
+    return {name: block.take(rows).prepared(kernels) for name, block in blocks.items()}
+
+
+def _joined(parts: Sequence[Factor]) -> Factor:
+    return type(parts[0])(
+        *(np.concatenate(values) for values in zip(*(p.parameters.values() for p in parts), strict=True))
+    )

@@ -1,0 +1,1 @@
+"""One file of closed-form updates per model: a start, the updates and the objective."""

@@ -1,0 +1,48 @@
+"""BPF: θ_uk ← Gamma(a + X_uk, b + Σ_i E[β_ik]), and β alike."""
+
+from typing import TypeVar
+
+import numpy as np
+
+from zipfact.counts.table import Counts
+from zipfact.inference.factors import Gamma
+from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
+from zipfact.models.base import FactorModel
+from zipfact.models.namespace import Array
+
+M = TypeVar("M", bound=FactorModel)
+
+
+def noisy_gamma(rng: np.random.Generator, n_rows: int, n_columns: int) -> Gamma:
+    """A start needs noise: one that is symmetric in the columns stays so."""
+    shape, rate = 1 + 0.1 * rng.random((2, n_rows, n_columns), dtype=np.float32)
+    return Gamma(shape, rate)
+
+
+class BPFUpdates(TwoSided[M]):
+    def start(self, counts: Counts, rng: np.random.Generator) -> State:
+        users, items = ({"taste": noisy_gamma(rng, n_rows, self.model.factors)} for n_rows in counts.shape)
+        return State(users, items, {})
+
+    def totals(self, side: Side, own: Blocks) -> Statistics:
+        return {"taste": self.kernels.column_totals(own["taste"].mean)}
+
+    def gather(
+        self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, totals: Statistics, shared: Blocks
+    ) -> Statistics:
+        return {
+            "allocated": self.kernels.allocate(pairs, own["taste"].geometric_mean, other["taste"].geometric_mean),  # X
+            "reach": self.kernels.sum_known(pairs, other["taste"].mean, totals["taste"]),
+        }
+
+    def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
+        shape, rate = self.prior(side, "shape", "rate")
+        return {"taste": step("taste", Gamma(shape + statistics["allocated"], rate + statistics["reach"]))}
+
+    def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
+        stored = self.kernels.count_terms(pairs, users["taste"].geometric_mean, items["taste"].geometric_mean)
+        return stored - self.kernels.total_rate(pairs, users["taste"].mean, items["taste"].mean)
+
+    def divergence(self, side: Side, own: Blocks) -> Array:
+        return own["taste"].divergence_from_gamma(self.kernels, *self.prior(side, "shape", "rate"))

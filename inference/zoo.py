@@ -1,0 +1,51 @@
+"""The one table of models and their closed-form methods."""
+
+from typing import Any
+
+from zipfact.counts.errors import InputError, listing, require_choice
+from zipfact.inference.methods import CLOSED_FORM, GENERIC
+from zipfact.inference.protocol import Updates
+from zipfact.inference.updates.bpf import BPFUpdates
+from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
+from zipfact.inference.updates.hpf import HPFUpdates
+from zipfact.inference.updates.zip import ZIPMaximumLikelihood, ZIPUpdates
+from zipfact.models import BPF, GRZIPF, HPF, ZIP
+from zipfact.models.base import Model
+
+ClosedForms = dict[str, type[Updates[Any]]]
+
+# A model's first method is its default.
+ZOO: dict[type[Model], ClosedForms] = {
+    ZIP: {"cavi": ZIPUpdates, "em": ZIPMaximumLikelihood, "gibbs": ZIPUpdates},
+    BPF: dict.fromkeys(("cavi", "gibbs"), BPFUpdates),
+    HPF: dict.fromkeys(("cavi", "gibbs"), HPFUpdates),
+    GRZIPF: dict.fromkeys(("cavi", "gibbs"), GRZIPFUpdates),
+}
+_REGISTERED: dict[type[Model], ClosedForms] = {}
+
+
+def register(model: type[Model], **updates: type[Updates[Any]]) -> None:
+    """Give a model of your own its closed-form methods: `register(MyModel, cavi=MyUpdates, gibbs=MyUpdates)`."""
+    for method in updates:
+        require_choice("A closed-form method", method, [kind.name for kind in CLOSED_FORM])
+    _REGISTERED[model] = updates
+
+
+def closed_forms(model: Model) -> ClosedForms:
+    # A subclass may declare another program, so it does not inherit its parent's updates.
+    return _REGISTERED.get(type(model), ZOO.get(type(model), {}))
+
+
+def methods_of(model: Model) -> list[str]:
+    return [*closed_forms(model), *(method.name for method in GENERIC)]
+
+
+def require_method(model: Model, method: str) -> None:
+    if method not in methods_of(model):
+        raise InputError(f"{model.name} cannot be fitted by {method}. Its methods are {listing(methods_of(model))}.")
+
+
+def model_named(name: str) -> type[Model]:
+    models = {model.name: model for model in ZOO}
+    require_choice("model", name, models)
+    return models[name]

@@ -1,0 +1,40 @@
+"""Bayesian Poisson factorization."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from zipfact.models.base import FactorModel
+from zipfact.models.data import Data
+from zipfact.models.likelihoods import poisson_factorization
+from zipfact.models.namespace import Array, Namespace
+
+
+@dataclass(frozen=True, kw_only=True)
+class GammaTastes(FactorModel):
+    """Tastes with fixed Gamma(shape, rate) priors, as BPF and the models that extend it have them."""
+
+    user_shape: float = 0.3  # a
+    user_rate: float = 0.3  # b
+    item_shape: float = 0.3  # c
+    item_rate: float = 0.3  # d
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("user_shape", "user_rate", "item_shape", "item_rate")
+
+    def declare_tastes(self, ppl: Namespace, data: Data) -> tuple[Array, Array]:
+        n_users, n_items = data.shape
+        return (
+            ppl.gamma("user_taste", self.user_shape, self.user_rate, (n_users, self.factors)),
+            ppl.gamma("item_taste", self.item_shape, self.item_rate, (n_items, self.factors)),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BPF(GammaTastes):
+    """Bayesian Poisson factorization: r_ui ~ Poisson(θ_u·β_i), with Gamma priors on the tastes θ and β."""
+
+    name: ClassVar[str] = "bpf"
+
+    def declare(self, ppl: Namespace, data: Data) -> None:
+        poisson_factorization(ppl, data, *self.declare_tastes(ppl, data))

@@ -1,0 +1,74 @@
+"""Counts whose truth is known: from a model's own program, or from planted cities."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from zipfact.counts.errors import InputError, require_whole
+from zipfact.counts.table import Counts
+from zipfact.models.base import Model, blank_table, require_model
+from zipfact.models.cells import Grid
+
+MOST_CELLS = 50_000_000
+MOST_SEED = 2**63 - 1
+
+
+class Simulation(NamedTuple):
+    counts: Counts
+    truth: dict[str, NDArray[Any]]
+
+
+def simulate(model: Model, *, users: int, items: int, seed: int = 0) -> Simulation:
+    """Run the model's program forward.
+
+    The truth holds each latent site, and under "expected" the expected counts, shape (users, items).
+    """
+    import jax
+    from numpyro import handlers
+
+    require_model(model)
+    _require_size(users, items, seed)
+    blank = blank_table(users, items)
+    with jax.enable_x64(True):
+        trace = handlers.trace(handlers.seed(model.program("numpyro"), seed)).get_trace(blank, observed=False)
+    drawn = {name: np.asarray(site["value"]) for name, site in trace.items()}
+    stored = np.nonzero(drawn.get("present", drawn["counts"]))
+    matrix = sparse.coo_array((drawn["counts"][stored], stored), shape=blank.shape)
+    truth = {site: drawn[site] for site in model.sites}
+    expected = np.array(model.expected(truth, Grid.whole(blank)))
+    return Simulation(Counts.from_sparse(matrix, kind=model.simulated_kind), {**truth, "expected": expected})
+
+
+def simulate_cities(
+    *, users: int = 600, items: int = 200, cities: int = 4, tastes: int = 4, seed: int = 0
+) -> Simulation:
+    """Visits in which taste has nothing to do with where people live.
+
+    A user is exposed to 80% of the venues at home, and one user in ten to 40% of those in a second city. The truth
+    holds "taste" and "exposure", shape (users, items), and the numbers of each user's "home" and each item's "city".
+    """
+    _require_size(users, items, seed)
+    require_whole("cities", cities, least=2, most=items)
+    require_whole("tastes", tastes)
+    rng = np.random.default_rng(seed)
+    taste = rng.gamma(0.3, 1.6, (users, tastes)) @ rng.gamma(0.3, 1.6, (items, tastes)).T
+    home, city = np.arange(users) % cities, np.arange(items) % cities
+    second = np.where(rng.random(users) < 0.1, (home + rng.integers(1, cities, users)) % cities, -1)
+    exposure = 0.8 * (home[:, None] == city) + 0.4 * (second[:, None] == city)
+    visits = rng.poisson(taste) * (rng.random(taste.shape) < exposure)
+    venues = pd.DataFrame({"item": [f"venue-{i}" for i in range(items)], "region": [f"city-{c}" for c in city]})
+    counts = Counts.from_sparse(
+        visits, user_ids=[f"user-{u}" for u in range(users)], item_ids=venues["item"], items=venues
+    )
+    return Simulation(counts, {"taste": taste, "exposure": exposure, "home": home, "city": city})
+
+
+def _require_size(users: int, items: int, seed: int) -> None:
+    require_whole("users", users)
+    require_whole("items", items)
+    require_whole("seed", seed, least=0, most=MOST_SEED)
+    if users * items > MOST_CELLS:
+        raise InputError(f"Simulation draws every cell, up to {MOST_CELLS:,}. Ask for fewer users or items.")

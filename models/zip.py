@@ -1,0 +1,60 @@
+"""The zero-inflated Poisson for independent counts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from zipfact.counts.table import Counts
+from zipfact.models.base import Model
+from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.models.data import Data
+from zipfact.models.likelihoods import log_zero_inflated_zero, pin, safe_log
+from zipfact.models.namespace import Namespace
+from zipfact.models.observations import ZeroInflated
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZIP(Model):
+    """Each cell is a structural zero with probability `gate`, and otherwise Poisson(`rate`).
+
+    The priors are gate ~ Beta(gate_shape, open_shape) and rate ~ Gamma(rate_shape, rate_rate). EM ignores them.
+    """
+
+    name: ClassVar[str] = "zip"
+    quantities: ClassVar[tuple[str, ...]] = (*Model.quantities, "exposure")
+
+    gate_shape: float = 1.0  # α1
+    open_shape: float = 1.0  # α2
+    rate_shape: float = 1.0  # a
+    rate_rate: float = 1.0  # b
+
+    def __post_init__(self) -> None:
+        self._require_positive("gate_shape", "open_shape", "rate_shape", "rate_rate")
+
+    @property
+    def sites(self) -> Mapping[str, tuple[str, ...]]:
+        return {"gate": (), "rate": ()}
+
+    def likelihood_terms(self, counts: Counts) -> int:
+        return 1
+
+    def declare(self, ppl: Namespace, data: Data) -> None:
+        gate = ppl.beta("gate", self.gate_shape, self.open_shape)  # w
+        rate = ppl.gamma("rate", self.rate_shape, self.rate_rate)  # λ
+        if data.observed and not data.augmented:
+            tally = data.tally
+            zeros = tally.zeros * log_zero_inflated_zero(ppl, 1 - gate, rate)
+            positives = tally.positives * (safe_log(ppl, 1 - gate) - rate) + tally.total * ppl.xp.log(rate)
+            ppl.factor("counts", zeros + positives - tally.log_factorials)
+        else:
+            structural = ppl.sample("structural", ppl.dist.Bernoulli(probs=gate), data.shape)
+            rates = ppl.array(data.known()) * (1 - structural) * rate
+            drawn = ppl.sample("drawn", ppl.dist.Poisson(rates), data.shape)
+            pin(ppl, data, "counts", drawn, data.counts.matrix.toarray())
+
+    def exposure(self, sites: Sites, cells: Cells) -> Floats:
+        """1 − gate."""
+        return cells.everywhere(1 - sites["gate"])
+
+    def observation(self, sites: Sites, cells: Cells) -> ZeroInflated:
+        return ZeroInflated(cells.everywhere(sites["rate"]), self.exposure(sites, cells))

@@ -1,0 +1,1 @@
+"""From a `Fit` to answers. Nothing here knows how the fit was made."""

@@ -1,0 +1,61 @@
+"""Predictions for given pairs, with intervals."""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+import pandas as pd
+
+from zipfact.counts.errors import require_between, require_choice, require_whole
+from zipfact.counts.files import FilePath
+from zipfact.counts.table import locate_pairs
+from zipfact.inference.fit import Fit
+from zipfact.inference.quantities import draws_of, mean_of, narrowed
+from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.serving.labels import labelled
+
+# Draws are held for about this many (draw, pair) combinations at a time.
+_CHUNK_VALUES = 20_000_000
+
+
+def predict(
+    fit: Fit,
+    pairs: FilePath | pd.DataFrame | Iterable[tuple[Hashable, Hashable]],
+    *,
+    of: str = "value",
+    level: float = 0.9,
+    draws: int = 500,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The posterior mean and a central interval for each pair, as columns user, item, prediction, low, high.
+
+    Args:
+        pairs: a file or DataFrame with a user and an item column, or a sequence of (user, item).
+        of: "value" for the count itself, whose interval includes the Poisson noise (for GR-ZIPF, the value given
+            that the pair is present); or "rate" or another of the model's `quantities`, whose interval is the
+            posterior's alone, and NaN for a point estimate.
+        level: the probability that the interval holds.
+        draws: how many posterior draws the interval is read from.
+    """
+    model = fit.model
+    require_choice("of", of, ("value", *model.quantities))
+    require_between("level", level, high=1)
+    require_whole("draws", draws, most=_CHUNK_VALUES)
+    require_whole("seed", seed, least=0)
+    rows, columns = locate_pairs(fit.counts, pairs)
+    rng = np.random.default_rng(seed)
+
+    def mean(sites: Sites, cells: Cells) -> Floats:
+        return model.observation(sites, cells).mean if of == "value" else model.quantity(of)(sites, cells)
+
+    def draw(sites: Sites, cells: Cells) -> Floats:
+        return model.observation(sites, cells).draw(rng) if of == "value" else mean(sites, cells)
+
+    prediction, interval = np.empty(len(rows)), np.full((2, len(rows)), np.nan)
+    by_user, size = np.argsort(rows, kind="stable"), _CHUNK_VALUES // draws
+    for chunk in (by_user[first : first + size] for first in range(0, len(rows), size)):
+        posterior, cells = narrowed(model, fit.posterior, fit.counts, rows[chunk], columns[chunk])
+        prediction[chunk] = mean_of(posterior, cells, mean)
+        if of == "value" or not posterior.is_point:
+            values = draws_of(posterior, cells, draw, draws, rng).reshape(-1, len(chunk))
+            interval[:, chunk] = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=0, method="inverted_cdf")
+    return labelled(fit.counts, rows, columns, prediction=prediction, low=interval[0], high=interval[1])

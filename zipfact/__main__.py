@@ -1,0 +1,3 @@
+from zipfact.cli import main
+
+main()
