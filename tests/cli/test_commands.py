@@ -1,0 +1,138 @@
+import io
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import zipfact as zf
+
+from support import MODELS, ROOT, assert_never_falls, small_counts
+
+VISITS = "user,item,count\nana,x,2\nana,y,1\n007,y,4\n007,=1+1,1\n-1,x,3\n-1,z,1\n"
+REAL_DATA = ROOT.parent / "shared" / "data"
+
+
+@pytest.fixture
+def folder(write, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(VISITS, "visits.csv")
+    write("item,region,title\nx,Leeds,@home\ny,Leeds,Y\nz,York,Z\n=1+1,York,Sum\n", "items.csv")
+    assert cli("fit", "visits.csv", "--items", "items.csv", "--model", "bpf", "--factors", 2, "-o", "m")[0] == 0
+    return tmp_path
+
+
+def rows(text):
+    return pd.read_csv(io.StringIO(text), dtype=str)
+
+
+def test_describe(cli, folder):
+    found = json.loads(cli("describe", "visits.csv", "--json")[1])
+    assert [found[key] for key in ("users", "items", "nonzeros", "total", "kind")] == [3, 4, 6, 12, "counts"]
+    assert found["columns"] == {"user": "user", "item": "item", "value": "count"}
+    assert "value column     count" in cli("describe", "visits.csv")[1]
+
+
+def test_fit_is_the_librarys_fit(cli, folder):
+    flags = "--model gr-zipf --factors 2 --communities 3 --link poisson --set user_shape=0.5 --sweeps 7 --seed 4 --json"
+    found = json.loads(cli("fit", "visits.csv", *flags.split())[1])
+    model = zf.models.GRZIPF(factors=2, communities=3, link="poisson", user_shape=0.5)
+    assert found["objective"] == zf.fit(model, zf.read("visits.csv"), sweeps=7, seed=4).objective.tolist()
+    assert found["converged"] is False
+    assert found["seconds"] > 0
+
+
+def test_recommend_keeps_ids_as_text_that_a_spreadsheet_will_not_run(cli, folder):
+    lists = rows(cli("recommend", "m", "--all")[1])
+    assert list(lists) == ["user", "rank", "item", "score", "title"]
+    assert set(lists["user"]) == {"ana", "007", "-1"}
+    assert set(lists["item"]) == {"x", "y", "z", "'=1+1"}
+    assert "'@home" in set(lists["title"])
+    exact = json.loads(cli("recommend", "m", "--user", "ana", "--json")[1])["recommendations"]
+    assert {row["item"] for row in exact} == {"z", "=1+1"}
+
+
+def test_a_file_of_users_may_give_each_a_region(cli, folder, write):
+    write("User;Region\n007;York\n-1;\n", "users.csv")
+    lists = rows(cli("recommend", "m", "--users", "users.csv", "--region", "Leeds")[1])
+    assert lists[["user", "item"]].values.tolist() == [["007", "z"], ["-1", "y"]]
+
+
+def test_predict_reads_what_recommend_writes(cli, folder):
+    cli("recommend", "m", "--all", "-o", "lists.csv")
+    lists, predicted = rows((folder / "lists.csv").read_text()), rows(cli("predict", "m", "lists.csv")[1])
+    assert list(predicted) == ["user", "item", "prediction", "low", "high", "title"]
+    assert predicted["prediction"].astype(float).tolist() == pytest.approx(
+        lists["score"].astype(float).tolist(), rel=1e-5
+    )
+
+
+def test_numbers_as_ids_from_python_answer_on_the_command_line(cli, tmp_path):
+    zf.fit(MODELS["bpf"], small_counts()).save(tmp_path / "m")
+    assert set(rows(cli("recommend", tmp_path / "m", "--user", 3)[1])["user"]) == {"3"}
+
+
+def test_compare(cli, folder):
+    flags = "--model bpf --factors 1 --methods cavi,gibbs --chains 2 --draws 300 --warmup 50 --json"
+    found = json.loads(cli("compare", "visits.csv", *flags.split())[1])
+    assert found["reference"] == "gibbs"
+    assert found["methods"]["cavi"].keys() >= {"correlation", "error_in_sds", "sd_ratio", "seconds"}
+    assert found["methods"]["gibbs"]["error_in_sds"] == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit absent.csv --model bpf -o out", "Cannot read absent.csv"),
+        ("fit visits.csv --model bpf --value plays -o out", "no column 'plays'"),
+        ("fit negative.csv --model bpf -o out", "negative value -2 in row 8"),
+        ("fit visits.csv --model svd -o out", "'bpf'"),
+        ("fit visits.csv --model bpf --communities 2 -o out", "no setting 'communities'"),
+        ("fit visits.csv --model bpf --set user_shape -o out", "NAME=VALUE"),
+        ("fit visits.csv --model bpf --chains 2 -o out", "--chains cannot be used"),
+        ("fit visits.csv --model bpf -o nowhere/out", "folder"),
+        ("fit visits.csv --model bpf -o visits.csv", "also an input"),
+        ("recommend m --user ana --user zed -o out", "Unknown user 'zed'"),
+        ("recommend m", "exactly one of"),
+        ("recommend absent --all", "Cannot read absent"),
+        ("recommend damaged --all -o out", "damaged"),
+        ("predict visits.csv visits.csv", "not a zipfact model"),
+        ("predict m items.csv", "no user column"),
+    ],
+)
+def test_a_mistake_gets_one_message_exit_2_and_no_output(cli, folder, write, command, message):
+    write(VISITS + "ana,z,-2\n", "negative.csv")
+    write((folder / "m").read_bytes()[:-40], "damaged")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    status, printed, complaint = cli(*command.split())
+    assert (status, printed, complaint.count("\n")) == (2, "", 1)
+    assert message in complaint
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(("command", "absent"), [("--help", "numpy pandas"), ("recommend m --all", "jax torch arviz")])
+def test_commands_import_only_what_they_need(folder, command, absent):
+    ran = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "zipfact", *command.split()], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    assert ran.returncode == 0
+    assert "typer" in imported
+    assert not imported & set(absent.split())
+
+
+def test_demo(cli):
+    status, printed, _ = cli("demo")
+    assert status == 0
+    assert "venue-" in printed
+    assert "numpyro-nuts" in printed
+
+
+@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the real data sets may not be redistributed")
+@pytest.mark.parametrize(("data", "model"), [("yelp", "gr-zipf"), ("gowalla", "bpf"), ("gowalla", "hpf")])
+def test_real_data_from_file_to_lists(cli, tmp_path, data, model):
+    fitted = cli("fit", REAL_DATA / data / "visits.csv.gz", "--model", model, "-o", tmp_path / "m", "--json")
+    assert_never_falls(json.loads(fitted[1])["objective"], 1e-7)
+    lists = rows(cli("recommend", tmp_path / "m", "--all")[1])
+    assert len(lists) == 10 * zf.load(tmp_path / "m").counts.shape[0]

@@ -1,0 +1,144 @@
+import gzip
+
+import pytest
+
+import zipfact as zf
+
+CLEAN = "user,item,count\nana,café,2\nbo,007,1\nana,007,3\nNA,café,4\n"
+PAIRS = {("ana", "café"): 2, ("bo", "007"): 1, ("ana", "007"): 3, ("NA", "café"): 4}
+
+
+def pairs(counts):
+    return {(user, item): value for user, item, value in counts.to_frame().itertuples(index=False)}
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "semicolons and decimal commas": "user;item;count\nana;café;2,0\nbo;007;1,0\nana;007;3,0\nNA;café;4,0\n",
+    "letter case and spaces": CLEAN.replace("user,item,count", " User ID , ITEM,Count ").replace("bo,", " bo , "),
+    "title": "Visits, spring 2024\n\n" + CLEAN,
+    "padded title": "Visits,,\n,,\n" + CLEAN,
+    "empty rows": CLEAN.replace("\nbo", "\n\n,,\nbo") + "\n\n",
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "no header": CLEAN.partition("\n")[2],
+    "other names": CLEAN.replace("user,item,count", "who,what,how many"),
+    "other order": "count,item,user\n2,café,ana\n1,007,bo\n3,007,ana\n4,café,NA\n",
+    "row numbers": ",who,what,times\n0,ana,café,2\n1,bo,007,1\n2,ana,007,3\n3,NA,café,4\n",
+    "quoted": "\n".join(",".join(f'"{cell}"' for cell in row.split(",")) for row in CLEAN.split()),
+    "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("content", SPELLINGS.values(), ids=SPELLINGS)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(write, content):
+    assert pairs(zf.read(write(content))) == PAIRS
+
+
+def test_gzip_and_a_name_like_a_pattern(write):
+    assert pairs(zf.read(write(gzip.compress(CLEAN.encode()), "r[1].csv.gz"))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "user,item\na,x\na,x\nb,y\n",
+        "a,x\na,x\nb,y\n",
+        "user,item,timestamp\na,x,5\na,x,6\nb,y,7\n",
+        "user,item,visitDate\na,x,20240101\na,x,20240102\nb,y,20240101\n",
+        "a,x,881250949\na,x,881250950\nb,y,881250951\n",
+        "user,item,review_id,comment\na,x,7,good\na,x,8,bad\nb,y,9,fine\n",
+    ],
+)
+def test_without_a_value_each_row_counts_one_and_a_time_is_never_the_value(write, content):
+    assert pairs(zf.read(write(content))) == {("a", "x"): 2, ("b", "y"): 1}
+
+
+def test_columns_can_be_named(write):
+    counts = zf.read(write("a,b,c,d\nx,ana,1,5\n"), user_column="B", item_column="a", value="d")
+    assert pairs(counts) == {("ana", "x"): 5}
+    assert counts.columns == {"user": "b", "item": "a", "value": "d"}
+
+
+def test_kind_follows_the_name_of_the_value(write):
+    rows = "a,x,0\nb,x,2\n"
+    assert pairs(zf.read(write("user,item,Stars\n" + rows))) == {("a", "x"): 0, ("b", "x"): 2}
+    assert pairs(zf.read(write("user,item,count\n" + rows))) == {("b", "x"): 2}
+    assert pairs(zf.read(write("user,item,count\n" + rows), kind="binary")) == {("b", "x"): 1}
+
+
+def test_a_repeated_rating_needs_a_choice(write):
+    path = write("user,item,rating\na,x,1\na,x,5\n")
+    with pytest.raises(zf.InputError, match="'a' rated item 'x' more than once"):
+        zf.read(path)
+    assert [zf.read(path, repeats=keep).total for keep in ("first", "last")] == [1, 5]
+
+
+def test_an_open_header_is_asked_about(write):
+    path = write("ana,pizza\nbo,sushi\n")
+    with pytest.raises(zf.InputError, match="header or data"):
+        zf.read(path)
+    assert [zf.read(path, header=header).nonzeros for header in (True, False)] == [1, 2]
+
+
+def test_a_title_without_a_header_is_reported(write):
+    with pytest.warns(zf.InputWarning, match="title"):
+        assert zf.read(write("Visits\na,x,1\nb,x,2\n")).total == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ("user,item,count\n", "no rows"),
+        ("user\nana\n", "no item column"),
+        ("user,count\nana,1\n", "no item column"),
+        (CLEAN + "bo,x,-1\n", "negative value -1 in row 6"),
+        (CLEAN + "bo,x,NaN\n", "'NaN' in row 6"),
+        (CLEAN + "bo,x,inf\n", "'inf' in row 6"),
+        (CLEAN + "bo,x,many\n", "'many' in row 6"),
+        (CLEAN + "bo,x\n", "'' in row 6"),
+        (CLEAN + ",x,1\n", "no user in row 6"),
+        (CLEAN + "bo,fish, chips,1\n", "more cells in row 6"),
+        (CLEAN + "bo,x,1\n" * 20_000 + "bo,fish, chips,1\n", "line 20006"),
+        (CLEAN + 'bo,"x,1\ncy,y,1\n', "quotes"),
+        (CLEAN + 'bo,"x,1\ncy,y",1\n', "stray quote"),
+        (CLEAN + 'bo,x,"1,234"\n', "thousands"),
+        (CLEAN + CLEAN, "header comes again in row 6"),
+        ("user,item,count,Count\na,x,1,2\n".replace("Count", "count"), "More than one column"),
+        (b"PK\x03\x04\x00\x00\x08\x00\x00", "not text"),
+    ],
+    ids=lambda case: str(case)[-24:],
+)
+def test_a_bad_file_is_refused_with_its_cause(write, content, message):
+    with pytest.raises(zf.InputError, match=message):
+        zf.read(write(content))
+
+
+def test_a_cut_gzip_is_refused(write):
+    with pytest.raises(zf.InputError, match="gzip"):
+        zf.read(write(gzip.compress(CLEAN.encode())[:-9], "cut.gz"))
+
+
+def test_an_items_table_adds_attributes_and_items(write):
+    items = write("Item;Region;Lat;Name\n007;Madison;43,07;Bond's\nnew;Leeds;;\n", "items.csv")
+    counts = zf.read(write(CLEAN), items=items)
+    assert list(counts.items) == ["007", "café", "new"]
+    assert counts.item_attributes.loc["007"].to_dict() == {"region": "Madison", "lat": 43.07, "title": "Bond's"}
+    assert counts.item_attributes["region"].isna().tolist() == [False, True, False]
+
+
+def test_attributes_can_come_with_the_counts_but_must_agree(write):
+    rows = "user,item,region\na,x,Leeds\nb,x,Leeds\n"
+    assert zf.read(write(rows)).item_attributes["region"].tolist() == ["Leeds"]
+    with pytest.raises(zf.InputError, match="more than one region: 'Leeds', 'York'"):
+        zf.read(write(rows + "c,x,York\n"))
+
+
+def test_an_items_table_with_other_ids_is_refused(write):
+    with pytest.raises(zf.InputError, match="same ids"):
+        zf.read(write(CLEAN), items=write("item,region\n7,Leeds\n", "items.csv"))

@@ -1,0 +1,82 @@
+"""The generic methods run for every model, return the same kind of fit, and leave no trace."""
+
+import jax
+import numpy as np
+import pyro
+import pytest
+import torch
+
+import zipfact as zf
+
+from support import MODELS, each_model, expected_counts, small_counts, table
+
+COUNTS = zf.Counts.from_sparse(table(), user_ids="abcdef")
+BRIEF = [
+    zf.methods.NumPyroSVI(),
+    zf.methods.PyroSVI(),
+    zf.methods.NumPyroNUTS(chains=2, max_tree_depth=3),
+    zf.methods.PyroNUTS(max_tree_depth=3),
+]
+
+
+def assert_serves(fit, path):
+    posterior = fit.to_arviz().posterior
+    for site, axes in fit.model.sites.items():
+        assert posterior[site].dims == ("chain", "draw", *axes)
+        if "user" in axes:
+            assert posterior[site]["user"].values.tolist() == list("abcdef")
+    fit.save(path)
+    assert np.array_equal(expected_counts(zf.load(path)), expected_counts(fit))
+    assert np.isfinite(zf.recommend(fit)["score"]).all()
+    assert np.isfinite(fit.objective).all()
+
+
+@each_model(without=["gr-zipf-poisson"])
+@pytest.mark.parametrize("method", BRIEF, ids=lambda method: method.name)
+def test_every_model_runs_under_every_generic_method(model, method, tmp_path):
+    fit = zf.fit(model, COUNTS, method=method, sweeps=20)
+    assert fit.method == method.name
+    assert_serves(fit, tmp_path / "fit")
+
+
+@pytest.mark.parametrize("method", [zf.methods.NumPyroSVI, zf.methods.PyroSVI])
+@pytest.mark.parametrize("guide", ["low-rank", "point"])
+def test_other_guides(method, guide, tmp_path):
+    fit = zf.fit(MODELS["bpf"], COUNTS, method=method(guide=guide), sweeps=100)
+    assert fit.objective[-10:].mean() > fit.objective[:3].mean()
+    assert fit.posterior.is_point == (guide == "point")
+    assert_serves(fit, tmp_path / "fit")
+
+
+def test_a_full_rank_guide_is_refused_on_a_large_table():
+    with pytest.raises(zf.InputError, match="low-rank"):
+        zf.fit(zf.models.BPF(), small_counts(200, 10), method=zf.methods.NumPyroSVI(guide="full-rank"))
+
+
+@pytest.mark.parametrize("method", ["numpyro-svi", "pyro-svi"])
+def test_init_is_where_svi_begins(method):
+    earlier = zf.fit(MODELS["bpf"], COUNTS)
+    later = zf.fit(MODELS["bpf"], COUNTS, method=method, sweeps=1, init=earlier)
+    np.testing.assert_allclose(expected_counts(later), expected_counts(earlier), rtol=0.25)
+
+
+def test_fits_are_seeded_and_change_no_global_state():
+    random_state, threads = torch.get_rng_state(), torch.get_num_threads()
+    for method in ("pyro-svi", "numpyro-svi"):
+        one, two = (zf.fit(MODELS["zip"], COUNTS, method=method, sweeps=5) for _ in range(2))
+        assert np.array_equal(one.objective, two.objective)
+    assert not list(pyro.get_param_store().keys())
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert (torch.get_num_threads(), torch.get_default_dtype()) == (threads, torch.float32)
+    assert not jax.config.jax_enable_x64
+
+
+def test_a_variational_fit_offers_no_chains_to_diagnose(tmp_path):
+    fit = zf.fit(MODELS["bpf"], COUNTS)
+    tree = fit.to_arviz()
+    assert tree.posterior.sizes["chain"] == 1
+    assert "R-hat" in tree.posterior.attrs["note"]
+    np.testing.assert_allclose(
+        tree.posterior["user_taste"].mean(("chain", "draw")), fit.to_frames()["user_taste"], rtol=0.2
+    )
+    tree.to_netcdf(tmp_path / "fit.nc")

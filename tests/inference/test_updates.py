@@ -1,0 +1,129 @@
+"""The closed-form updates are right, and one file of them serves every driver."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import zipfact as zf
+from zipfact.inference.drivers.ascent import levelled_off
+from zipfact.inference.drivers.steps import assigning
+from zipfact.inference.factors import Point
+from zipfact.inference.kernels.compiled import CompiledKernels
+from zipfact.inference.kernels.jax_kernels import JaxKernels
+from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.zoo import closed_forms
+
+import oracles
+from support import MODELS, assert_never_falls, each_model, masked_counts, small_counts
+
+
+def begin(model, counts, kernels):
+    updates = closed_forms(model)["cavi"](model.for_counts(counts), kernels)
+    return updates, updates.start(counts, np.random.default_rng(0)).map(assigning(kernels))
+
+
+def swept(model, counts, kernels, sweeps=5, n_shards=1, step=None):
+    updates, state = begin(model, counts, kernels)
+    shards = updates.shards(counts, n_shards)
+    for _ in range(sweeps):
+        state = updates.sweep(shards, state, step or assigning(kernels))
+    return updates, shards, state
+
+
+def assert_same(state, other):
+    for site, block in state.sites().items():
+        np.testing.assert_allclose(block.mean, other.sites()[site].mean, rtol=1e-9)
+
+
+@each_model("cavi")
+def test_compiled_sweeps_on_two_shards_equal_reference_sweeps_on_one(model):
+    updates, shards, state = swept(model, masked_counts(), CompiledKernels(np.float64), n_shards=2)
+    plain, whole, wanted = swept(model, masked_counts(), Kernels())
+    assert_same(state, wanted)
+    assert updates.objective(shards, state) == pytest.approx(plain.objective(whole, wanted), rel=1e-11)
+
+
+@pytest.mark.parametrize("name", ["bpf", "hpf", "gr-zipf"])
+def test_a_whole_sweep_runs_under_jit(name):
+    counts = masked_counts()
+    plain, whole, wanted = swept(MODELS[name], counts, Kernels())
+    with jax.enable_x64(True):
+        updates, state = begin(MODELS[name], counts, JaxKernels())
+        shards, step = updates.shards(counts), assigning(updates.kernels)
+
+        @jax.jit
+        def sweep(state):
+            state = updates.sweep(shards, state.map(step), step)
+            return state, updates.objective(shards, state)
+
+        for _ in range(5):
+            state, objective = sweep(state)
+        assert_same(state, wanted)
+        assert float(objective) == pytest.approx(plain.objective(whole, wanted), rel=1e-11)
+
+
+@each_model("gibbs")
+def test_at_known_values_the_objective_is_the_log_joint(model):
+    counts, rng = masked_counts(), np.random.default_rng(0)
+    updates, shards, state = swept(model, counts, Kernels())
+    points = state.map(lambda _, block: Point(block.draw(rng)))
+    sites = {site: block.value for site, block in points.sites().items()}
+    wanted = oracles.log_joint(updates.model, sites, counts)
+    assert updates.objective(shards, points) == pytest.approx(wanted, abs=1e-9, rel=0)
+
+
+def steepest_slope(updates, shards, state):
+    """The largest derivative of the ELBO along a random relative change to any one parameter."""
+    rng, slopes = np.random.default_rng(0), []
+    for site in updates.model.sites:
+        block = state.sites()[site]
+        for name, value in block.parameters.items():
+            change = 1e-5 * value * rng.choice([-1, 1], value.shape)
+            moved = (type(block)(**{**block.parameters, name: value + sign * change}) for sign in (1, -1))
+            up, down = (updates.objective(shards, with_block(state, site, new)) for new in moved)
+            slopes.append(abs(up - down) / 2e-5)
+    return max(slopes)
+
+
+def with_block(state, site, new):
+    return state.map(lambda name, block: new if name == site else block)
+
+
+@each_model("cavi")
+def test_the_fixed_point_of_the_updates_is_a_peak_of_the_elbo(model):
+    assert steepest_slope(*swept(model, masked_counts(), Kernels(), sweeps=1500)) < 1e-5
+
+
+def test_that_check_sees_a_rate_that_is_off_by_a_percent():
+    def step(site, target):
+        return replace(target, rate=1.01 * target.rate) if site == "item_weight" else target
+
+    assert steepest_slope(*swept(MODELS["gr-zipf"], masked_counts(), Kernels(), sweeps=1500, step=step)) > 1e-3
+
+
+@each_model("cavi")
+@given(data=st.data())
+def test_no_sweep_lowers_the_elbo(model, data):
+    priors = [name for name in vars(model) if name.endswith(("_shape", "_rate", "_mean"))]
+    settings = {name: data.draw(st.floats(0.02, 8), label=name) for name in priors}
+    settings |= {
+        name: data.draw(st.integers(1, 5), label=name) for name in ("factors", "communities") if name in vars(model)
+    }
+    users, items, seed = (data.draw(st.integers(1, 15)) for _ in range(3))
+    counts = small_counts(users, items, seed, data.draw(st.floats(0.2, 50)), data.draw(st.floats(0, 1)))
+    counts = counts.hide([(0, 0)] * data.draw(st.booleans()))
+    fit = zf.fit(
+        replace(model, **settings), counts, method=zf.methods.CAVI(dtype="float64"), sweeps=30, tol=0, seed=seed
+    )
+    assert len(fit.objective) == 30
+    assert_never_falls(fit.objective, 1e-10)
+
+
+def test_small_gains_that_grow_are_not_convergence():
+    assert levelled_off(-1000 + np.cumsum([0, 4e-3, 2e-3, 1e-3]), 1e-5)
+    assert not levelled_off(-1000 + np.cumsum([0, 1e-3, 2e-3, 4e-3]), 1e-5)
+    assert not levelled_off(-1000 + np.cumsum([0, 4.0, 2.0, 1.0]), 1e-5)

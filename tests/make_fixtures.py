@@ -1,0 +1,18 @@
+"""Save a small fit of each model that has none in the current format. Existing fixtures are never rewritten."""
+
+import numpy as np
+
+import zipfact as zf
+from zipfact.inference.saving import FORMAT_VERSION
+
+from support import MODELS, ROOT, expected_counts, masked_counts
+
+# Each model by its default method, then the other forms that a posterior is saved in.
+CASES = [*((name, None) for name in MODELS), ("bpf", "gibbs"), ("zip", "numpyro-svi"), ("zip", "em")]
+
+for name, method in CASES:
+    path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
+    if not path.exists():
+        fit = zf.fit(MODELS[name], masked_counts(), method=method, sweeps=20)
+        fit.save(path)
+        np.savetxt(path.with_suffix(".txt"), expected_counts(fit), fmt="%.8g")

@@ -1,0 +1,68 @@
+"""The models written out a second time, densely and in SciPy, to hold the programs and the updates against."""
+
+import numpy as np
+from scipy import stats
+from scipy.special import betaln, gammaln, softmax
+
+
+def gamma(value, shape, rate):
+    return stats.gamma.logpdf(value, shape, scale=1 / np.asarray(rate)).sum()
+
+
+def log_prior(m, s):
+    if m.name == "zip":
+        return stats.beta.logpdf(s["gate"], m.gate_shape, m.open_shape) + gamma(s["rate"], m.rate_shape, m.rate_rate)
+    if m.name == "hpf":
+        return (
+            gamma(s["user_rate"], m.user_rate_shape, m.user_rate_shape / m.user_rate_mean)
+            + gamma(s["item_rate"], m.item_rate_shape, m.item_rate_shape / m.item_rate_mean)
+            + gamma(s["user_taste"], m.user_shape, s["user_rate"][:, None])
+            + gamma(s["item_taste"], m.item_shape, s["item_rate"][:, None])
+        )
+    total = gamma(s["user_taste"], m.user_shape, m.user_rate) + gamma(s["item_taste"], m.item_shape, m.item_rate)
+    if m.name == "gr-zipf":
+        total += gamma(s["user_community"], m.user_community_shape, m.user_community_rate)
+        total += gamma(s["item_community"], m.item_community_shape, m.item_community_rate)
+        total += gamma(s["user_weight"], m.user_weight_shape, m.user_weight_rate)
+        total += gamma(s["item_weight"], m.item_weight_shape, m.item_weight_rate)
+    return total
+
+
+def zero_inflated(values, exposure, rate):
+    return np.log(exposure * stats.poisson.pmf(values, rate) + (1 - exposure) * (values == 0))
+
+
+def cell_log_likelihoods(m, s, counts):
+    """Shape (n_users, n_items)."""
+    values = counts.matrix.toarray()
+    if m.name == "zip":
+        return zero_inflated(values, 1 - s["gate"], s["rate"])
+    taste = s["user_taste"] @ s["item_taste"].T
+    if m.name == "gr-zipf":
+        present = values > 0
+        rate = np.outer(s["user_weight"], s["item_weight"]) * taste + s["user_community"] @ s["item_community"].T
+        link = stats.poisson(rate) if m.link == "poisson" else stats.bernoulli(1 - np.exp(-rate))
+        return link.logpmf(present) + np.where(present, stats.poisson.logpmf(values - 1, taste), 0)
+    return stats.poisson.logpmf(values, taste)
+
+
+def log_joint(model, sites, counts):
+    return log_prior(model, sites) + cell_log_likelihoods(model, sites, counts)[~counts.unknown.toarray()].sum()
+
+
+class ExactZIP:
+    """The posterior of ZIP: a mixture of Beta × Gamma over the number of structural zeros."""
+
+    def __init__(self, m, values):
+        n, zeros, total = len(values), int((values == 0).sum()), values.sum()
+        j = np.arange(zeros + 1)
+        yes, no, shape, rate = m.gate_shape + j, m.open_shape + n - j, m.rate_shape + total, m.rate_rate + n - j
+        ways = gammaln(zeros + 1) - gammaln(j + 1) - gammaln(zeros - j + 1)
+        gates = betaln(yes, no) - betaln(m.gate_shape, m.open_shape)
+        rates = m.rate_shape * np.log(m.rate_rate) - gammaln(m.rate_shape) + gammaln(shape) - shape * np.log(rate)
+        log_weights = ways + gates + rates - gammaln(values + 1).sum()
+        self.log_evidence = np.logaddexp.reduce(log_weights)
+        weights, self.mean, self.sd = softmax(log_weights), {}, {}
+        for site, part in {"gate": stats.beta(yes, no), "rate": stats.gamma(shape, scale=1 / rate)}.items():
+            self.mean[site] = weights @ part.mean()
+            self.sd[site] = np.sqrt(weights @ (part.var() + part.mean() ** 2) - self.mean[site] ** 2)

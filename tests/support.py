@@ -1,0 +1,77 @@
+"""Small models and tables that the tests share."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import zipfact as zf
+from zipfact.inference.zoo import closed_forms
+
+ROOT = Path(__file__).parent.parent
+
+# No two priors are equal, so that a formula with the wrong one cannot pass.
+TASTES = {"factors": 2, "user_shape": 0.7, "user_rate": 0.4, "item_shape": 1.3, "item_rate": 0.9}
+PRESENCE = {
+    "communities": 3,
+    "user_community_shape": 0.5,
+    "user_community_rate": 1.1,
+    "item_community_shape": 0.8,
+    "item_community_rate": 1.7,
+    "user_weight_shape": 1.2,
+    "user_weight_rate": 1.9,
+    "item_weight_shape": 2.1,
+    "item_weight_rate": 1.4,
+}
+MODELS = {
+    "zip": zf.models.ZIP(gate_shape=1.5, open_shape=2.5, rate_shape=2.0, rate_rate=0.7),
+    "bpf": zf.models.BPF(**TASTES),
+    "hpf": zf.models.HPF(
+        factors=2,
+        user_shape=0.7,
+        user_rate_shape=5.0,
+        user_rate_mean=0.8,
+        item_shape=1.3,
+        item_rate_shape=6.0,
+        item_rate_mean=1.5,
+    ),
+    "gr-zipf": zf.models.GRZIPF(**TASTES, **PRESENCE),
+    "gr-zipf-poisson": zf.models.GRZIPF(**TASTES, **PRESENCE, link="poisson"),
+}
+
+
+def each_model(method=None, *, having=None, without=()):
+    """Run a test for every model that has this closed-form method and this attribute."""
+    names = [
+        name
+        for name, model in MODELS.items()
+        if (method is None or method in closed_forms(model))
+        and (having is None or hasattr(model, having))
+        and name not in without
+    ]
+    return pytest.mark.parametrize("model", [MODELS[name] for name in names], ids=names)
+
+
+def table(users=6, items=8, seed=0, rate=2.0, density=0.6):
+    rng = np.random.default_rng(seed)
+    return rng.poisson(rate, (users, items)) * (rng.random((users, items)) < density)
+
+
+def small_counts(*arguments, **options):
+    return zf.Counts.from_sparse(table(*arguments, **options))
+
+
+def masked_counts():
+    """Three unknown cells, of which at least one held a count and one a zero."""
+    return small_counts().hide([(0, 0), (0, 2), (3, 5)])
+
+
+def expected_counts(fit):
+    """Shape (n_users, n_items), through the public interface."""
+    pairs = [(user, item) for user in fit.counts.users for item in fit.counts.items]
+    return zf.predict(fit, pairs, of="expected", draws=1)["prediction"].to_numpy().reshape(fit.counts.shape)
+
+
+def assert_never_falls(objective, relative):
+    assert np.isfinite(objective).all()
+    assert np.diff(objective).min(initial=0) >= -relative * max(np.abs(objective).max(), 1)
