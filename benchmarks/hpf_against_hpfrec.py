@@ -107,9 +107,7 @@ def main():
                 ratio = found["sweep"] / results["zipfact"]["sweep"]
                 figures = f"{found['sweep']:7.3f}  {ratio:13.1f}  {found['megabytes']:7.0f}  {found['quality']:.3f}"
                 print(f"{threads:7}  {name:13}  {figures}", flush=True)
-            print(
-                f"         zipfact's first one-sweep fit, with imports and any compiling: {results['zipfact']['first']:.1f} s"
-            )
+            print(f"         zipfact's first sweep, with imports and compiling: {results['zipfact']['first']:.1f} s")
 
 
 if __name__ == "__main__":

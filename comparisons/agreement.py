@@ -7,8 +7,8 @@ import numpy as np
 from zipfact.counts.holdout import HeldOut
 from zipfact.inference.fit import Fit
 from zipfact.inference.mixing import probe_cells
-from zipfact.inference.quantities import draws_of, narrowed
-from zipfact.models.cells import Floats
+from zipfact.inference.quantities import View
+from zipfact.models.cells import Cells, Floats, Sites
 
 _DRAWS = 2_000
 _HELD_OUT_DRAWS = 200
@@ -28,9 +28,9 @@ class Agreement(NamedTuple):
 
 
 def moments(fit: Fit, quantity: str, rng: np.random.Generator) -> Moments:
-    posterior, cells = narrowed(fit.model, fit.posterior, fit.counts, *probe_cells(fit.counts))
-    values = draws_of(posterior, cells, fit.model.quantity(quantity), 1 if posterior.is_point else _DRAWS, rng)
-    sd = np.full(cells.shape, np.nan) if posterior.is_point else values.std(axis=(0, 1))
+    view = View.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), *probe_cells(fit.counts))
+    values = view.draws(fit.model.quantity(quantity), 1 if fit.posterior.is_point else _DRAWS, rng)
+    sd = np.full(view.cells.shape, np.nan) if fit.posterior.is_point else values.std(axis=(0, 1))
     return Moments(values.mean(axis=(0, 1)), sd)
 
 
@@ -48,9 +48,12 @@ def held_out_density(fit: Fit, held_out: HeldOut, rng: np.random.Generator) -> f
     """The log of the posterior predictive probability, per cell of the table."""
     if not len(held_out.rows):
         return np.nan
-    posterior, cells = narrowed(fit.model, fit.posterior, fit.counts, held_out.rows, held_out.columns)
-    log_sum, n_draws = np.full(cells.shape, -np.inf), 0
-    for sites in posterior.draws(1 if posterior.is_point else _HELD_OUT_DRAWS, rng):
-        log_probability = fit.model.observation(sites, cells).log_probability(held_out.values, held_out.stored)
+    view = View.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), held_out.rows, held_out.columns)
+
+    def score(sites: Sites, cells: Cells) -> Floats:
+        return fit.model.observation(sites, cells).log_probability(held_out.values, held_out.stored)
+
+    log_sum, n_draws = np.full(view.cells.shape, -np.inf), 0
+    for log_probability in view.each_draw(score, 1 if fit.posterior.is_point else _HELD_OUT_DRAWS, rng):
         log_sum, n_draws = np.logaddexp(log_sum, log_probability), n_draws + 1
     return float((log_sum - np.log(n_draws)) @ held_out.weights)

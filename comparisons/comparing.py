@@ -19,7 +19,7 @@ from zipfact.inference.methods import CAVI, NUTS, Method, as_method
 from zipfact.inference.mixing import Mixing, mixing
 from zipfact.inference.posterior import Draws
 from zipfact.inference.zoo import methods_of
-from zipfact.models.base import Model, require_model
+from zipfact.models.base import FactorModel, Model, require_model
 
 CORE_SHAPE = (120, 80)  # smaller cores of real data have too many modes to compare on
 MOST_NUTS_TERMS = 12_000
@@ -85,7 +85,7 @@ def compare(
 ) -> Comparison:
     """Fit a model by several methods and measure each against the last.
 
-    If a method is NUTS and the likelihood has more than 12,000 terms, all methods run on a dense core of the data.
+    If a method is NUTS and a factor model's likelihood has more than 12,000 terms, all run on a dense core of the data.
 
     Args:
         methods: names or `zipfact.methods` objects. By default the model's best, numpyro-svi and numpyro-nuts.
@@ -101,7 +101,8 @@ def compare(
     chosen = _chosen(default_methods(model) if methods is None else methods)
 
     notes, core = [], None
-    if any(isinstance(method, NUTS) for method in chosen) and model.likelihood_terms(counts) > MOST_NUTS_TERMS:
+    has_nuts = any(isinstance(method, NUTS) for method in chosen)
+    if has_nuts and isinstance(model, FactorModel) and model.likelihood_terms(counts) > MOST_NUTS_TERMS:
         whole, counts = counts, dense_core(counts, *CORE_SHAPE)
         core = counts.shape
         notes.append(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from zipfact.counts.columns import Table
 from zipfact.counts.errors import InputError
 from zipfact.counts.ids import as_index
+
+_BLANKS = ("", "NA", "NaN", "nan")
 
 
 def read_ids(table: Table, column: Hashable, what: str) -> tuple[NDArray[np.intp], pd.Index]:
@@ -41,7 +44,7 @@ def read_numbers(table: Table, column: Hashable, *, optional: bool = False) -> N
             _refuse_ambiguous(table, text, codes)
         parsed = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(dtype=float)
         numbers = np.append(parsed, np.nan)[codes]
-        blank = np.append(text.isin(["", "NA", "NaN", "nan"]), True)[codes]
+        blank = np.append(text.isin(_BLANKS), True)[codes]
     bad = ~np.isfinite(numbers) & ~(blank & optional)
     if bad.any():
         at = int(bad.argmax())
@@ -62,6 +65,23 @@ def read_amounts(table: Table, column: Hashable) -> NDArray[np.float64]:
             "Counts and ratings start at 0: correct it or remove the row."
         )
     return amounts
+
+
+def read_covariate(table: Table, column: Hashable) -> NDArray[Any]:
+    """Numbers, with NaN for a blank; or text, with None for a blank. A file's column is numbers if all of it is."""
+    cells = table.frame[table.column(column)]
+    if cells.dtype.kind in "biuf":
+        return read_numbers(table, column, optional=True)
+    text = cells.astype(object).map(str, na_action="ignore").astype(object)
+    blank = (text.isna() | text.isin(_BLANKS)).to_numpy()
+    codes, distinct = pd.factorize(text[~blank])
+    numeric = pd.to_numeric(pd.Series(distinct, dtype=object).str.replace(",", "."), errors="coerce").notna()
+    if table.separator is None or not numeric.all():
+        labels: NDArray[Any] = text.to_numpy(copy=True)
+        labels[blank] = None
+        return labels
+    _refuse_ambiguous(Table(table.frame[~blank], table.source, table.separator), pd.Series(distinct), codes)
+    return read_numbers(table, column, optional=True)
 
 
 def _refuse_ambiguous(table: Table, text: pd.Series, codes: NDArray[np.intp]) -> None:

@@ -28,16 +28,21 @@ def hold_out_cells(counts: Counts, share: float, rng: np.random.Generator) -> tu
     stored = cell_numbers(counts.matrix)
     chosen = rng.choice(counts.nonzeros, round(share * counts.nonzeros), replace=False)
 
-    # The j-th zero lies j places along, plus one for each cell before it that is not a zero.
     taken = np.union1d(stored, cell_numbers(counts.unknown))
     ranks = rng.choice(n_zeros, min(round(share * n_zeros), _MOST_ZEROS), replace=False)
-    zeros = ranks + np.searchsorted(taken - np.arange(len(taken)), ranks, side="right")
+    zeros = nth_free(taken, ranks)
 
     rows, columns = np.unravel_index(np.concatenate([stored[chosen], zeros]), (n_users, n_items))
     is_stored = np.arange(len(rows)) < len(chosen)
     weights = np.where(is_stored, counts.nonzeros / max(len(chosen), 1), n_zeros / max(len(zeros), 1))
     values = np.concatenate([counts.matrix.data[chosen], np.zeros(len(zeros))])
     return hide_cells(counts, rows, columns), HeldOut(rows, columns, values, is_stored, weights / weights.sum())
+
+
+def nth_free(taken: NDArray[np.int64], ranks: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The whole numbers of these ranks, from 0, among those that are not in the sorted array `taken`."""
+    # Each lies as many places along as its rank, plus one for every taken number before it.
+    return ranks + np.searchsorted(taken - np.arange(len(taken)), ranks, side="right")
 
 
 def dense_core(counts: Counts, users: int, items: int) -> Counts:

@@ -45,6 +45,12 @@ def find(known: pd.Index, wanted: Iterable[Hashable]) -> NDArray[np.intp]:
     return positions
 
 
+def joined(known: pd.Index, more: pd.Index) -> tuple[pd.Index, NDArray[np.intp]]:
+    """`known` followed by the new ones of `more`, and the position there of each of `more`."""
+    both = as_index([*known, *more[find(known, more) < 0]])
+    return both, find(both, more)
+
+
 def locate(known: pd.Index, wanted: Iterable[Hashable], what: str) -> NDArray[np.intp]:
     """Positions of ids that must all be known. `what` is "user" or "item"."""
     asked = as_index(wanted)

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.attributes import item_attributes
-from zipfact.counts.cells import read_amounts, read_ids
+from zipfact.counts.cells import read_amounts, read_covariate, read_ids
 from zipfact.counts.columns import RATING_NAMES, Table, long_table_roles, plain
 from zipfact.counts.errors import InputError, listing, require_choice
 from zipfact.counts.files import FilePath
 from zipfact.counts.headers import as_table
-from zipfact.counts.ids import as_index, find, in_order, locate
+from zipfact.counts.ids import as_index, find, in_order, joined, locate
 
 Kind = Literal["counts", "ratings", "binary"]
 Repeats = Literal["error", "first", "last"]
@@ -97,6 +97,25 @@ class Counts:
         amounts = read_amounts(Table(pd.DataFrame({"value": values}), "the values"), "value")
         return cls.from_sparse(amounts[:, None], item_ids=["value"])
 
+    @classmethod
+    def from_rows(
+        cls, rows: FilePath | pd.DataFrame, *, value: Hashable, covariates: Iterable[Hashable] | None = None
+    ) -> "Counts":
+        """From a table with one count a row, for `ZIPRegression`: each row becomes a user of a single item.
+
+        The `covariates`, by default all other columns, become the users' attributes.
+        """
+        covariates = None if covariates is None else list(covariates)
+        table = as_table(rows, names=[value, *(covariates or ())])
+        value = table.column(value)
+        if table.frame.empty:
+            raise InputError(f"There are no rows in {table.source}.")
+        names = table.frame.columns.drop(value) if covariates is None else map(table.column, covariates)
+        labels = table.frame.index if table.frame.index.is_unique else None
+        counts = cls.from_sparse(read_amounts(table, value)[:, None], user_ids=labels, item_ids=[str(value)])
+        attributes = pd.DataFrame({str(name): read_covariate(table, name) for name in names}, index=counts.users)
+        return replace(counts, user_attributes=attributes, columns={"value": str(value)})
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.users), len(self.items)
@@ -123,6 +142,30 @@ class Counts:
     def hide(self, pairs: FilePath | pd.DataFrame) -> "Counts":
         """A copy in which these (user, item) cells are unknown, whatever they held."""
         return hide_cells(self, *locate_pairs(self, pairs))
+
+    def merge(self, newer: "Counts") -> "Counts":
+        """These counts with newer ones, whose new users and items go last. Counts add up; a newer rating wins."""
+        if newer.kind != self.kind:
+            raise InputError(f"Cannot merge {newer.kind} into {self.kind}. Read both with the same kind.")
+        users, new_rows = joined(self.users, newer.users)
+        items, new_columns = joined(self.items, newer.items)
+
+        def both(old: sparse.coo_array, new: sparse.coo_array) -> tuple[Positions, Positions, NDArray[np.float64]]:
+            rows, columns = np.append(old.row, new_rows[new.row]), np.append(old.col, new_columns[new.col])
+            return rows, columns, np.append(old.data, new.data)
+
+        def attributes(old: pd.DataFrame, new: pd.DataFrame, ids: pd.Index, places: Positions) -> pd.DataFrame:
+            known = new.set_axis(places).combine_first(old.reset_index(drop=True))
+            return known.reindex(range(len(ids))).set_axis(ids)
+
+        catalogue = attributes(self.item_attributes, newer.item_attributes, items, new_columns)
+        merged = _assemble(*both(self.matrix.tocoo(), newer.matrix.tocoo()), users, items, catalogue, self.kind, "last")
+        people = attributes(self.user_attributes, newer.user_attributes, users, new_rows)
+        rows, columns, _ = both(self.unknown.tocoo(), newer.unknown.tocoo())
+        unknown = ~np.isin(rows.astype(np.int64) * len(items) + columns, cell_numbers(merged.matrix))
+        return hide_cells(
+            replace(merged, user_attributes=people, columns=self.columns), rows[unknown], columns[unknown]
+        )
 
     def __repr__(self) -> str:
         return f"Counts({len(self.users):,} users, {len(self.items):,} items, {self.nonzeros:,} pairs, {self.kind})"

@@ -12,6 +12,8 @@ from scipy.special import betaln, digamma, expit, gammaln, xlog1py, xlogy
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.models.namespace import Array
 
+_NARROW = 100.0  # as if from this many observations
+
 
 @dataclass(eq=False)
 class Factor(ABC):
@@ -35,7 +37,25 @@ class Factor(ABC):
         return type(self)(**{name: function(value) for name, value in self.parameters.items()})
 
     def take(self, rows: Array) -> Self:
-        return self.map(lambda parameter: parameter[rows])
+        """These rows, with any expectations that are already worked out."""
+        part = self.map(lambda parameter: parameter[rows])
+        for name in vars(self).keys() - vars(part).keys():
+            setattr(part, name, getattr(self, name)[rows])
+        return part
+
+    def put(self, rows: Array, part: Self) -> None:
+        """Overwrite these rows in place. Every parameter must have its own array in the shape of the site."""
+        for name, values in vars(self).items():
+            values[rows] = getattr(part, name)
+
+    def blend(self, target: Self, weight: Array) -> Self:
+        """Move the natural parameters toward the target's. `weight` is one number, or one for each row."""
+        old, new = self.parameters, target.parameters
+        return type(self)(**{name: _between(old[name], new[name], weight) for name in old})
+
+    def centred_on(self, mean: Array) -> "Factor":
+        """A narrow factor with this mean, of the same family where that has one."""
+        return Point(mean)
 
     def prepared(self, kernels: Kernels) -> Self:
         """The same factor with the expectations that a sweep will ask for, worked out by these kernels."""
@@ -65,6 +85,9 @@ class Gamma(Factor):
         ready.mean, ready.geometric_mean = kernels.gamma_moments(ready.shape, ready.rate)
         return ready
 
+    def centred_on(self, mean: Array) -> Factor:
+        return Gamma(np.full(np.shape(mean), _NARROW), _NARROW / np.maximum(mean, 1e-12))
+
     def divergence_from_gamma(self, kernels: Kernels, shape: float, rate: Array) -> Array:
         return kernels.gamma_divergence(self.shape, self.rate, shape, rate)
 
@@ -78,12 +101,12 @@ class Beta(Factor):
     def mean(self) -> Array:
         return self.yes / (self.yes + self.no)
 
-    @property
+    @cached_property
     def log_mean(self) -> Array:
         """E[log x]."""
         return digamma(self.yes) - digamma(self.yes + self.no)
 
-    @property
+    @cached_property
     def log_complement(self) -> Array:
         """E[log(1 − x)]."""
         return digamma(self.no) - digamma(self.yes + self.no)
@@ -91,9 +114,73 @@ class Beta(Factor):
     def draw(self, rng: np.random.Generator) -> Array:
         return np.clip(rng.beta(self.yes, self.no), 1e-150, 1 - 1e-16)
 
+    def centred_on(self, mean: Array) -> Factor:
+        return Beta(_NARROW * mean + 1, _NARROW * (1 - mean) + 1)
+
     def divergence_from_beta(self, yes: float, no: float) -> float:
         cross = (self.yes - yes) * self.log_mean + (self.no - no) * self.log_complement
         return float(np.sum(betaln(yes, no) - betaln(self.yes, self.no) + cross))
+
+
+@dataclass(eq=False)
+class Dirichlet(Factor):
+    """Over the last axis."""
+
+    concentration: Array
+
+    @property
+    def mean(self) -> Array:
+        return self.concentration / self.concentration.sum(-1, keepdims=True)
+
+    @cached_property
+    def geometric_mean(self) -> Array:
+        return np.exp(self.log_mean)
+
+    @property
+    def log_mean(self) -> Array:
+        return digamma(self.concentration) - digamma(self.concentration.sum(-1, keepdims=True))
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        parts = Gamma(self.concentration, 1.0).draw(rng)
+        return parts / parts.sum(-1, keepdims=True)
+
+    def centred_on(self, mean: Array) -> Factor:
+        return Dirichlet(_NARROW * mean + 1 / mean.shape[-1])
+
+    def divergence_from_dirichlet(self, concentration: float) -> float:
+        """From the symmetric Dirichlet."""
+        own, size = self.concentration, self.concentration.shape[-1]
+        entries = gammaln(concentration) - gammaln(own) + (own - concentration) * self.log_mean
+        return float(np.sum(gammaln(own.sum(-1)) - gammaln(size * concentration)) + entries.sum())
+
+
+@dataclass(eq=False)
+class Normal(Factor):
+    location: Array
+    scale: Array
+
+    @classmethod
+    def from_natural(cls, pull: Array, precision: Array) -> Self:
+        """From precision × mean, and the precision."""
+        return cls(pull / precision, precision**-0.5)
+
+    @property
+    def mean(self) -> Array:
+        return self.location
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        return rng.normal(self.location, self.scale)
+
+    def blend(self, target: Self, weight: Array) -> Self:
+        old, new = self.scale**-2.0, target.scale**-2.0
+        return self.from_natural(_between(old * self.mean, new * target.mean, weight), _between(old, new, weight))
+
+    def centred_on(self, mean: Array) -> Factor:
+        return Normal(mean, _NARROW**-0.5)
+
+    def divergence_from_normal(self, location: float, scale: float) -> float:
+        ratio = (self.scale / scale) ** 2
+        return float(np.sum(ratio + ((self.location - location) / scale) ** 2 - 1 - np.log(ratio)) / 2)
 
 
 @dataclass(eq=False)
@@ -176,5 +263,12 @@ class Point(Factor):
         return float(np.sum(betaln(yes, no) - xlogy(yes - 1, self.value) - xlog1py(no - 1, -self.value)))
 
 
+def _between(old: Array, new: Array, weight: Array) -> Array:
+    weight = np.reshape(weight, np.shape(weight) + (1,) * (np.ndim(old) - np.ndim(weight)))
+    return (1 - weight) * old + weight * new
+
+
 # Saved fits name their factors' families and parameters, so none of these names may change.
-FAMILIES: dict[str, type[Factor]] = {family.__name__: family for family in (Gamma, Beta, LogNormal, LogitNormal, Point)}
+FAMILIES: dict[str, type[Factor]] = {
+    family.__name__: family for family in (Gamma, Beta, Dirichlet, Normal, LogNormal, LogitNormal, Point)
+}

@@ -5,22 +5,23 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.table import Counts
-from zipfact.inference.drivers import ascent, gibbs
+from zipfact.inference.drivers import ascent, gibbs, stochastic
 from zipfact.inference.fit import Fit
-from zipfact.inference.job import Job, Outcome, latent_size
-from zipfact.inference.methods import MCMC, NUTS, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
+from zipfact.inference.job import Job, Outcome
+from zipfact.inference.limits import require_room
+from zipfact.inference.methods import MCMC, NUTS, SVI, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
 from zipfact.inference.starts import carried_over
 from zipfact.inference.zoo import closed_forms, methods_of, require_method
 from zipfact.models.base import Model, require_model
 from zipfact.models.namespace import require_pyro
 from zipfact.models.simulation import MOST_SEED
-
-MOST_LATENT_VALUES = 2_000_000_000
 
 
 def fit(
@@ -66,7 +67,8 @@ def fit(
     start = None if init is None else carried_over(init, model, counts)
     label = f"{model.name} by {method.name}" if (sys.stderr.isatty() if progress is None else progress) else None
 
-    with ThreadPoolExecutor(threads) if threads > 1 else nullcontext() as pool:
+    # The pool's threads each multiply their own block, so BLAS must not start more.
+    with _blas().limit(limits=1), ThreadPoolExecutor(threads) if threads > 1 else nullcontext() as pool:
         jobs = (
             Job(model, counts, sweeps, tol, objective_every, start, threads, pool, restart_seed, label)
             for restart_seed in np.random.SeedSequence(int(seed)).spawn(restarts)
@@ -85,15 +87,7 @@ def checked_request(model: Model, counts: Counts, method: str | Method | None) -
     require_method(model, method.name)
     if isinstance(method, PyroSVI | PyroNUTS):
         require_pyro()
-    if (size := latent_size(model, counts)) > MOST_LATENT_VALUES:
-        raise InputError(
-            f"This fit has {size:,} latent values, and the limit is {MOST_LATENT_VALUES:,}. Use fewer factors."
-        )
-    if isinstance(method, NUTS) and (terms := model.likelihood_terms(counts)) > method.size_limit:
-        raise InputError(
-            f"The data is too large for {method.name}: its likelihood has {terms:,} terms and size_limit is "
-            f"{method.size_limit:,}. Use {methods_of(model)[0]}, or compare, which runs NUTS on a dense core."
-        )
+    require_room(model, counts, method)
     return model, method
 
 
@@ -106,6 +100,8 @@ def require_counts(counts: object) -> None:
 
 
 def _run(method: Method, job: Job) -> Outcome:
+    if isinstance(method, SVI):
+        return stochastic.run(closed_forms(job.model)[method.name], method, job)
     if isinstance(method, Ascent):
         return ascent.run(closed_forms(job.model)[method.name], method, job)
     if isinstance(method, Gibbs):
@@ -121,6 +117,11 @@ def _run(method: Method, job: Job) -> Outcome:
 def _final_objective(outcome: Outcome) -> float:
     tail = len(outcome.objective) // 10 if outcome.objective_name == "elbo_estimate" else 1
     return float(outcome.objective[-max(tail, 1) :].mean())
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _cores() -> int:

@@ -5,6 +5,8 @@ from typing import ClassVar, Literal, get_args
 
 from zipfact.counts.errors import require_between, require_choice, require_whole
 
+_MOST_CELLS = 50_000_000
+
 Guide = Literal["mean-field", "low-rank", "full-rank", "point"]
 
 
@@ -23,10 +25,52 @@ class Ascent(Method):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SVI(Ascent):
+    """Closed-form stochastic inference. A step updates some users and then some items; a sweep visits each once.
+
+    Attributes:
+        batch: how many users, or items if those are more, a step takes.
+        zeros: for models that visit every cell, how many of a node's zeros to sample, or "all" (set-based sampling).
+        heap: also keep a list of the zeros likeliest to be exposed, and count those exactly.
+        delay, forgetting: a node's step size is (delay + its visits)^−forgetting. The default forgetting is 0.6
+            where zeros are visited, and otherwise 0, since a node's target is then exact.
+    """
+
+    name: ClassVar[str] = "svi"
+
+    batch: int = 1024
+    zeros: int | Literal["all"] = 256
+    heap: bool = False
+    delay: float = 1.0  # τ0
+    forgetting: float | None = None  # κ
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_whole("batch", self.batch)
+        if self.zeros != "all":
+            require_whole("zeros", self.zeros, most=100_000)
+        if self.delay != 0:
+            require_between("delay", self.delay)
+        if self.forgetting not in (None, 0, 1):
+            require_between("forgetting, unless it is 0 or 1,", self.forgetting, 0.5, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class CAVI(Ascent):
-    """Closed-form coordinate ascent on the ELBO. `dtype` is float32 unless a prior shape is below 0.05."""
+    """Closed-form coordinate ascent on the ELBO.
+
+    Attributes:
+        dtype: by default float32, unless the model or a prior shape below 0.05 needs float64.
+        size_limit: refuse a model that visits every cell on a table with more cells than this.
+    """
 
     name: ClassVar[str] = "cavi"
+
+    size_limit: int = _MOST_CELLS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_whole("size_limit", self.size_limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +85,13 @@ class GenericSVI(Method):
     guide: Guide = "mean-field"
     learning_rate: float = 0.1
     particles: int = 1
+    size_limit: int = 10_000_000
 
     def __post_init__(self) -> None:
         require_choice("guide", self.guide, get_args(Guide))
         require_between("learning_rate", self.learning_rate)
         require_whole("particles", self.particles)
+        require_whole("size_limit", self.size_limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +102,7 @@ class NumPyroSVI(GenericSVI):
         guide: "mean-field", "low-rank" or "full-rank" for the guide's covariance, or "point" for a mode.
         learning_rate: at the first step. It falls geometrically to a thirtieth of that at the last.
         particles: draws from the guide in each step.
+        size_limit: refuse data with more cells, users and items than this in the likelihood.
     """
 
     name: ClassVar[str] = "numpyro-svi"
@@ -77,8 +124,10 @@ class MCMC(Method):
     chains: int = 4
     draws: int | None = None
     warmup: int | None = None
+    size_limit: int = 200_000
 
     def __post_init__(self) -> None:
+        require_whole("size_limit", self.size_limit)
         require_whole("chains", self.chains, most=1000)
         if self.draws is not None:
             require_whole("draws", self.draws)
@@ -93,23 +142,23 @@ class MCMC(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class Gibbs(MCMC):
-    """Gibbs sampling from the closed-form blocks, for whole counts. `draws` and `warmup` are per chain."""
+    """Gibbs sampling from the closed-form blocks, for whole counts. `size_limit` is as for `CAVI`."""
 
     name: ClassVar[str] = "gibbs"
     sweeps: ClassVar[int] = 2000
+
+    size_limit: int = _MOST_CELLS
 
 
 @dataclass(frozen=True, kw_only=True)
 class NUTS(MCMC):
     target_accept: float = 0.8
     max_tree_depth: int = 10
-    size_limit: int = 200_000
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_between("target_accept", self.target_accept, high=1)
         require_whole("max_tree_depth", self.max_tree_depth, most=20)
-        require_whole("size_limit", self.size_limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +185,7 @@ class PyroNUTS(NUTS):
 
 
 GENERIC: tuple[type[Method], ...] = (NumPyroSVI, NumPyroNUTS, PyroSVI, PyroNUTS)
-CLOSED_FORM: tuple[type[Method], ...] = (CAVI, EM, Gibbs)
+CLOSED_FORM: tuple[type[Method], ...] = (CAVI, SVI, EM, Gibbs)
 METHODS = {method.name: method for method in CLOSED_FORM + GENERIC}
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.job import Job, Outcome
 from zipfact.inference.posterior import Draws
-from zipfact.inference.quantities import draws_of, narrowed
+from zipfact.inference.quantities import View
 from zipfact.models.base import Model
 from zipfact.models.cells import Sites
 
@@ -43,9 +43,9 @@ def mixing(model: Model, counts: Counts, posterior: Draws) -> Mixing:
     divergences = int(np.sum(posterior.statistics.get("diverging", 0)))
     if posterior.length < _FEWEST_DRAWS:
         return Mixing(np.nan, np.nan, divergences)
-    part, cells = narrowed(model, posterior, counts, *probe_cells(counts))
+    view = View.of_pairs(model, posterior, model.inputs(counts), *probe_cells(counts))
     every, rng = posterior.chains * posterior.length, np.random.default_rng(0)
-    both = np.concatenate([draws_of(part, cells, quantity, every, rng) for quantity in (model.rate, model.expected)], 2)
+    both = np.concatenate([view.draws(quantity, every, rng) for quantity in (model.rate_at, model.expected_at)], 2)
     # Many models make the two equal, or give all cells the same value.
     values = both[:, :, np.unique(both.sum(axis=(0, 1)), return_index=True)[1]]
     if posterior.chains == 1:

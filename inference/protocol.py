@@ -50,6 +50,7 @@ class Updates(ABC, Generic[M]):
     objective_name: ClassVar[str] = "elbo"
     sweeps: ClassVar[int] = 200  # the default limit
     tolerance: ClassVar[float] = 1e-5
+    visits_zeros: ClassVar[bool] = False  # whether a sweep costs time for every cell, not only the stored ones
 
     def __init__(self, model: M, kernels: Kernels) -> None:
         self.model = model
@@ -66,6 +67,14 @@ class Updates(ABC, Generic[M]):
 
     @abstractmethod
     def start(self, counts: Counts, rng: np.random.Generator) -> State: ...
+
+    def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
+        """The start to use with no earlier fit, for a model that needs more than a random one."""
+        return self.start(counts, rng)
+
+    def at_optimum(self, shards: Sequence[Shard], state: State) -> bool:
+        """A second opinion on a fit whose objective has stopped rising."""
+        return True
 
     @abstractmethod
     def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
@@ -97,8 +106,11 @@ class TwoSided(Updates[M]):
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         """The new blocks of one side."""
 
-    def update_globals(self, statistics: Statistics, items: Blocks, shared: Blocks, step: Step) -> Blocks:
-        """The blocks that belong to no user or item, from the items' statistics and their new blocks."""
+    def pool(self, statistics: Statistics, own: Blocks) -> Statistics:
+        """What the blocks that belong to no user or item need, summed over these rows. Either side gives the same."""
+        return {}
+
+    def update_globals(self, pooled: Statistics, shared: Blocks, step: Step) -> Blocks:
         return shared
 
     @abstractmethod
@@ -125,7 +137,7 @@ class TwoSided(Updates[M]):
 
     def update_shared(self, statistics: Statistics, items: Blocks, shared: Blocks, step: Step) -> tuple[Blocks, Blocks]:
         items = self.update("item", statistics, items, shared, on_side("item", step))
-        return items, self.update_globals(statistics, items, shared, step)
+        return items, self.update_globals(self.pool(statistics, items), shared, step)
 
     def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
         results = [self.update_users(shard, self._part(state, shard, shards), step) for shard in shards]

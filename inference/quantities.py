@@ -1,10 +1,11 @@
 """The posterior of a model's quantities at chosen cells."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from zipfact.counts.table import Counts, Positions, subtable
+from zipfact.counts.table import Positions
 from zipfact.inference.posterior import Posterior
 from zipfact.models.base import Model
 from zipfact.models.cells import Cells, Floats, Sites
@@ -12,27 +13,36 @@ from zipfact.models.cells import Cells, Floats, Sites
 Quantity = Callable[[Sites, Cells], Floats]
 
 
-def narrowed(
-    model: Model, posterior: Posterior, counts: Counts, rows: Positions, columns: Positions
-) -> tuple[Posterior, Cells]:
-    """The posterior of only the users and items that these cells involve, which is cheaper to draw from."""
-    users, rows = np.unique(rows, return_inverse=True)
-    items, columns = np.unique(columns, return_inverse=True)
-    kept = {"user": users, "item": items}
-    by_site = {site: kept[axes[0]] for site, axes in model.sites.items() if axes and axes[0] in kept}
-    return posterior.take(by_site), Cells(subtable(counts, users, items), rows, columns)
+@dataclass(frozen=True)
+class View:
+    """A posterior, the model's fixed inputs, and the cells in question."""
 
+    posterior: Posterior
+    inputs: Sites
+    cells: Cells
 
-def draws_of(posterior: Posterior, cells: Cells, quantity: Quantity, most: int, rng: np.random.Generator) -> Floats:
-    """Shape (n_chains, n_draws, n_cells)."""
-    values = np.array([quantity(sites, cells) for sites in posterior.draws(most, rng)], dtype=float)
-    return values.reshape(posterior.chains, -1, *cells.shape)
+    @classmethod
+    def of_pairs(cls, model: Model, posterior: Posterior, inputs: Sites, rows: Positions, columns: Positions) -> "View":
+        """Keep only the users and items that these pairs involve, which are cheaper to draw."""
+        users, rows = np.unique(rows, return_inverse=True)
+        items, columns = np.unique(columns, return_inverse=True)
+        kept = {"user": users, "item": items}
+        by_site = {site: kept[axes[0]] for site, axes in model.sites.items() if axes and axes[0] in kept}
+        inputs = {name: values[kept[name.partition("_")[0]]] for name, values in inputs.items()}
+        return cls(posterior.take(by_site), inputs, Cells(rows, columns))
 
+    def mean(self, quantity: Quantity) -> Floats:
+        """For a factorised posterior this is the value at the means, which is exact for sums of products."""
+        values = (quantity({**sites, **self.inputs}, self.cells) for sites in self.posterior.for_means())
+        total, terms = next(values), 1
+        for value in values:
+            total, terms = np.add(total, value, dtype=float), terms + 1
+        return total if terms == 1 else total / terms
 
-def mean_of(posterior: Posterior, cells: Cells, quantity: Quantity) -> Floats:
-    """The posterior mean. For a factorised posterior it is the value at the means, which is exact for products."""
-    values = (quantity(sites, cells) for sites in posterior.for_means())
-    total, terms = next(values), 1
-    for value in values:
-        total, terms = np.add(total, value, dtype=float), terms + 1
-    return total if terms == 1 else total / terms
+    def each_draw(self, quantity: Quantity, most: int, rng: np.random.Generator) -> Iterator[Floats]:
+        return (quantity({**sites, **self.inputs}, self.cells) for sites in self.posterior.draws(most, rng))
+
+    def draws(self, quantity: Quantity, most: int, rng: np.random.Generator) -> Floats:
+        """Shape (n_chains, n_draws, n_cells)."""
+        values = np.array(list(self.each_draw(quantity, most, rng)), dtype=float)
+        return values.reshape(self.posterior.chains, -1, *self.cells.shape)

@@ -1,14 +1,19 @@
 """Starting from an earlier fit."""
 
+from functools import partial
+
 import numpy as np
 
 from zipfact.counts.errors import InputError
 from zipfact.counts.ids import find
-from zipfact.counts.table import Counts
+from zipfact.counts.table import Counts, Positions
 from zipfact.inference.factors import Factor, Point
 from zipfact.inference.fit import Fit
 from zipfact.inference.posterior import Draws, Factorised
 from zipfact.models.base import Model
+from zipfact.models.cells import Floats
+
+_BY_LABEL = ("user", "item", "region")
 
 
 def carried_over(earlier: Fit, model: Model, counts: Counts) -> dict[str, Factor]:
@@ -17,18 +22,23 @@ def carried_over(earlier: Fit, model: Model, counts: Counts) -> dict[str, Factor
         raise InputError(f"init must be an earlier Fit of {model.name}, not {earlier!r}.")
     factors = as_factors(earlier)
     old_axes, new_axes = earlier.model.axes(earlier.counts), model.axes(counts)
-    for axis in new_axes.keys() - {"user", "item"}:
+    for axis in new_axes.keys() - set(_BY_LABEL):
         if not new_axes[axis].equals(old_axes[axis]):
             raise InputError(
                 f"The earlier fit's {axis} axis (size {len(old_axes[axis])}) is not this model's "
                 f"(size {len(new_axes[axis])}). Use the same settings, or leave out init."
             )
-    for axis in ("user", "item"):
-        rows = find(old_axes[axis], new_axes[axis])
-        for site in (site for site, axes in model.sites.items() if axes[:1] == (axis,)):
-            # Position -1, which marks a new id, picks the appended average.
-            factors[site] = factors[site].map(lambda p: np.concatenate([p, p.mean(0, keepdims=True)])).take(rows)
+    places = {axis: find(old_axes[axis], new_axes[axis]) for axis in _BY_LABEL if axis in new_axes}
+    for site, axes in model.sites.items():
+        for dimension, axis in enumerate(axes):
+            if axis in places:
+                factors[site] = factors[site].map(partial(_matched, places[axis], dimension))
     return factors
+
+
+def _matched(places: Positions, dimension: int, parameter: Floats) -> Floats:
+    # Place -1, which marks a new label, picks the appended average.
+    return np.concatenate([parameter, parameter.mean(dimension, keepdims=True)], dimension).take(places, dimension)
 
 
 def as_factors(fit: Fit) -> dict[str, Factor]:

@@ -5,11 +5,16 @@ from typing import Any
 from zipfact.counts.errors import InputError, listing, require_choice
 from zipfact.inference.methods import CLOSED_FORM, GENERIC
 from zipfact.inference.protocol import Updates
+from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
 from zipfact.inference.updates.hpf import HPFUpdates
+from zipfact.inference.updates.nmf import NMFUpdates
+from zipfact.inference.updates.regional import RegionalUpdates
 from zipfact.inference.updates.zip import ZIPMaximumLikelihood, ZIPUpdates
-from zipfact.models import BPF, GRZIPF, HPF, ZIP
+from zipfact.inference.updates.zip_regression import ZIPRegressionUpdates
+from zipfact.inference.updates.zipf import ZIPFUpdates
+from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NMF, ZIP, ZIPF, Regional, ZIPRegression
 from zipfact.models.base import Model
 
 ClosedForms = dict[str, type[Updates[Any]]]
@@ -17,9 +22,14 @@ ClosedForms = dict[str, type[Updates[Any]]]
 # A model's first method is its default.
 ZOO: dict[type[Model], ClosedForms] = {
     ZIP: {"cavi": ZIPUpdates, "em": ZIPMaximumLikelihood, "gibbs": ZIPUpdates},
-    BPF: dict.fromkeys(("cavi", "gibbs"), BPFUpdates),
-    HPF: dict.fromkeys(("cavi", "gibbs"), HPFUpdates),
-    GRZIPF: dict.fromkeys(("cavi", "gibbs"), GRZIPFUpdates),
+    BPF: dict.fromkeys(("cavi", "svi", "gibbs"), BPFUpdates),
+    HPF: dict.fromkeys(("cavi", "svi", "gibbs"), HPFUpdates),
+    GRZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), GRZIPFUpdates),
+    ZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), ZIPFUpdates),
+    AMPZIPF: dict.fromkeys(("cavi", "svi"), AMPZIPFUpdates),
+    Regional: dict.fromkeys(("cavi", "svi", "gibbs"), RegionalUpdates),
+    NMF: {"em": NMFUpdates},
+    ZIPRegression: {"em": ZIPRegressionUpdates},
 }
 _REGISTERED: dict[type[Model], ClosedForms] = {}
 

@@ -1,8 +1,13 @@
 """The zoo. Each model holds its settings, its generative program and what it predicts, and knows nothing of fitting."""
 
+from zipfact.models.amp_zipf import AMPZIPF
 from zipfact.models.bpf import BPF
 from zipfact.models.gr_zipf import GRZIPF
 from zipfact.models.hpf import HPF
+from zipfact.models.nmf import NMF
+from zipfact.models.regional import Regional
 from zipfact.models.zip import ZIP
+from zipfact.models.zip_regression import ZIPRegression
+from zipfact.models.zipf import ZIPF
 
-__all__ = ["BPF", "GRZIPF", "HPF", "ZIP"]
+__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NMF", "ZIP", "ZIPF", "Regional", "ZIPRegression"]

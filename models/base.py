@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.errors import InputError, require_between, require_choice, require_whole
@@ -24,7 +25,7 @@ class Model(ABC):
     """A generative program with its settings. Subclass it as a frozen dataclass; docs/architecture.md shows how."""
 
     name: ClassVar[str]
-    # What can be asked of a cell. Each is a method, and none depends on the order or the scale of the factors.
+    # What can be asked of a cell, each by a method such as `rate_at`. None depends on the order or scale of factors.
     quantities: ClassVar[tuple[str, ...]] = ("expected", "rate")
     simulated_kind: ClassVar[Kind] = "counts"
 
@@ -45,6 +46,16 @@ class Model(ABC):
         """The labels along every axis that `sites` names."""
         return {"user": counts.users, "item": counts.items}
 
+    def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
+        """Fixed arrays that the quantities read beside the sites. Names begin with their first axis: user_ or item_."""
+        return {}
+
+    def blank_table(self, users: int, items: int) -> Counts:
+        """An empty table with whatever attributes the program needs in order to simulate."""
+        require_whole("users", users)
+        require_whole("items", items)
+        return Counts.from_sparse(sparse.coo_array((users, items)))
+
     def for_counts(self, counts: Counts) -> Self:
         """The model with any settings that depend on the data filled in."""
         return self
@@ -53,17 +64,21 @@ class Model(ABC):
         """How many cells, users and items one evaluation of the program touches."""
         return counts.nonzeros + int(counts.unknown.nnz) + sum(counts.shape)
 
-    def expected(self, sites: Sites, cells: Cells) -> Floats:
+    def expected_at(self, sites: Sites, cells: Cells) -> Floats:
         """The expected count, an absent pair being 0."""
         return self.observation(sites, cells).expected
 
-    def rate(self, sites: Sites, cells: Cells) -> Floats:
+    def rate_at(self, sites: Sites, cells: Cells) -> Floats:
         """The Poisson rate of the value."""
         return self.observation(sites, cells).rate
 
+    def value_at(self, sites: Sites, cells: Cells) -> Floats:
+        """The mean of the value that `predict` is asked for."""
+        return self.observation(sites, cells).mean
+
     def quantity(self, name: str) -> Callable[[Sites, Cells], Floats]:
         require_choice(f"A quantity of {self.name}", name, self.quantities)
-        function: Callable[[Sites, Cells], Floats] = getattr(self, name)
+        function: Callable[[Sites, Cells], Floats] = getattr(self, f"{name}_at")
         return function
 
     def site_shapes(self, counts: Counts) -> dict[str, tuple[int, ...]]:
@@ -88,7 +103,7 @@ class Model(ABC):
 
         def program(counts: Counts | None = None, *, users: int = 0, items: int = 0, observed: bool = True) -> None:
             if counts is None:
-                counts, observed = blank_table(users, items), False
+                counts, observed = self.blank_table(users, items), False
             model, data = prepare(counts, observed)
             model.declare(ppl, data)
 
@@ -117,18 +132,12 @@ class FactorModel(Model):
     def axes(self, counts: Counts) -> dict[str, pd.Index]:
         return {**super().axes(counts), "factor": pd.RangeIndex(self.factors)}
 
-    def taste(self, sites: Sites, cells: Cells) -> Floats:
+    def taste_at(self, sites: Sites, cells: Cells) -> Floats:
         """θ_u·β_i."""
         return cells.dot(sites["user_taste"], sites["item_taste"])
 
     def observation(self, sites: Sites, cells: Cells) -> Poisson:
-        return Poisson(self.taste(sites, cells))
-
-
-def blank_table(users: int, items: int) -> Counts:
-    require_whole("users", users)
-    require_whole("items", items)
-    return Counts.from_sparse(sparse.coo_array((users, items)))
+        return Poisson(self.taste_at(sites, cells))
 
 
 def require_model(model: object) -> None:

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zipfact.counts.table import Counts, Positions
+from zipfact.counts.table import Positions
 
 Floats = NDArray[np.floating[Any]]
-Sites = Mapping[str, Floats]  # one value for each latent site of a program
+Sites = Mapping[str, Floats]  # one value for each latent site of a program, and the model's fixed inputs
 
 
 @dataclass(frozen=True)
 class Cells:
-    """The pairs (users[j], items[j]) of `counts`. Results have shape (n_cells,)."""
+    """The pairs (users[j], items[j]). Results have shape (n_cells,)."""
 
-    counts: Counts
     users: Positions
     items: Positions
 
@@ -30,12 +29,17 @@ class Cells:
         products: Floats = np.einsum("ck,ck->c", user_factors[self.users], item_factors[self.items])
         return products
 
-    def of_users(self, values: Floats) -> Floats:
+    def of_users(self, values: NDArray[Any]) -> NDArray[Any]:
         """Spread one value per user over the cells."""
         return values[self.users]
 
     def of_items(self, values: Floats) -> Floats:
         return values[self.items]
+
+    def pick(self, per_user: Floats, column_of_item: NDArray[Any]) -> Floats:
+        """per_user[u, column_of_item[i]] in each cell."""
+        picked: Floats = per_user[self.of_users(np.arange(len(per_user))), column_of_item[self.items]]
+        return picked
 
     def everywhere(self, value: Floats | float) -> Floats:
         return np.broadcast_to(value, self.shape)
@@ -45,8 +49,8 @@ class Grid(Cells):
     """Every one of `users` with every one of `items`. Results have shape (len(users), len(items))."""
 
     @classmethod
-    def whole(cls, counts: Counts) -> "Grid":
-        return cls(counts, np.arange(counts.shape[0]), np.arange(counts.shape[1]))
+    def whole(cls, n_users: int, n_items: int) -> "Grid":
+        return cls(np.arange(n_users), np.arange(n_items))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,5 +59,5 @@ class Grid(Cells):
     def dot(self, user_factors: Floats, item_factors: Floats) -> Floats:
         return user_factors[self.users] @ item_factors[self.items].T
 
-    def of_users(self, values: Floats) -> Floats:
+    def of_users(self, values: NDArray[Any]) -> NDArray[Any]:
         return values[self.users, None]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import gammaln
 
-from zipfact.counts.table import Counts
+from zipfact.counts.table import Counts, cell_numbers
 
 
 class CellList(NamedTuple):
@@ -71,6 +71,18 @@ class Data:
     @cached_property
     def tally(self) -> Tally:
         return Tally.of(self.values, self.counts.known_cells)
+
+    @cached_property
+    def positives(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The places of the values above zero, reading the table row by row, and those values."""
+        above = self.values > 0
+        return cell_numbers(self.counts.matrix)[above], self.values[above]
+
+    @cached_property
+    def zeros(self) -> NDArray[np.bool_]:
+        """Which cells are known to be zero. Shape (n_users, n_items), so for small tables only."""
+        zeros: NDArray[np.bool_] = self.known() & (self.counts.matrix.toarray() == 0)
+        return zeros
 
     def known(self) -> NDArray[np.bool_]:
         """Shape (n_users, n_items), so for small tables only."""

@@ -117,15 +117,15 @@ class GRZIPF(GammaTastes):
             excess = ppl.sample("excess", ppl.dist.Poisson(tastes[0] @ tastes[1].T), data.shape)
         pin(ppl, data, "counts", present * (self.offset + excess), data.counts.matrix.toarray())
 
-    def exposure(self, sites: Sites, cells: Cells) -> Floats:
+    def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
         """ξ_u·ζ_i: the part of presence that taste does not explain."""
         return cells.dot(sites["user_community"], sites["item_community"])
 
-    def presence(self, sites: Sites, cells: Cells) -> Floats:
+    def presence_at(self, sites: Sites, cells: Cells) -> Floats:
         """L_ui."""
         return self.observation(sites, cells).presence_rate
 
     def observation(self, sites: Sites, cells: Cells) -> Hurdle:
-        taste = self.taste(sites, cells)
+        taste = self.taste_at(sites, cells)
         weight = cells.of_users(sites["user_weight"]) * cells.of_items(sites["item_weight"])
-        return Hurdle(taste, weight * taste + self.exposure(sites, cells), self.offset)
+        return Hurdle(taste, weight * taste + self.exposure_at(sites, cells), self.offset)

@@ -31,6 +31,15 @@ class Namespace(ABC):
     def beta(self, name: str, yes: float, no: float, size: tuple[int, ...] = ()) -> Array:
         return self.sample(name, self.dist.Beta(self.array(yes), self.array(no)), size)
 
+    def normal(self, name: str, mean: Array, sd: Array, size: tuple[int, ...] = ()) -> Array:
+        return self.sample(name, self.dist.Normal(self.array(mean), self.array(sd)), size)
+
+    def sigmoid(self, logits: Array) -> Array:
+        return self.xp.exp(self.log_sigmoid(logits))
+
+    def log_sigmoid(self, logits: Array) -> Array:
+        return -self.xp.logaddexp(self.array(0.0), -logits)
+
     def factor(self, name: str, log_density: Array) -> None:
         self._primitives.factor(name, log_density)
 

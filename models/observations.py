@@ -35,6 +35,18 @@ class Poisson:
 
 
 @dataclass(frozen=True)
+class UnitNormal(Poisson):
+    """Normal(rate, 1), the reading of a squared loss."""
+
+    def draw(self, rng: np.random.Generator) -> Floats:
+        return rng.normal(self.rate)
+
+    def log_probability(self, values: Floats, stored: NDArray[np.bool_]) -> Floats:
+        log_probability: Floats = -((values - self.rate) ** 2 + np.log(2 * np.pi)) / 2
+        return log_probability
+
+
+@dataclass(frozen=True)
 class ZeroInflated(Poisson):
     """Poisson where the pair is exposed, else 0."""
 

@@ -1,5 +1,6 @@
 """Counts whose truth is known: from a model's own program, or from planted cities."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy import sparse
 
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.table import Counts
-from zipfact.models.base import Model, blank_table, require_model
+from zipfact.models.base import Model, require_model
 from zipfact.models.cells import Grid
 
 MOST_CELLS = 50_000_000
@@ -31,15 +32,17 @@ def simulate(model: Model, *, users: int, items: int, seed: int = 0) -> Simulati
 
     require_model(model)
     _require_size(users, items, seed)
-    blank = blank_table(users, items)
+    blank = model.blank_table(users, items)
+    model = model.for_counts(blank)
     with jax.enable_x64(True):
         trace = handlers.trace(handlers.seed(model.program("numpyro"), seed)).get_trace(blank, observed=False)
     drawn = {name: np.asarray(site["value"]) for name, site in trace.items()}
-    stored = np.nonzero(drawn.get("present", drawn["counts"]))
+    stored = np.nonzero(drawn.get("present", drawn["counts"]) > 0)
     matrix = sparse.coo_array((drawn["counts"][stored], stored), shape=blank.shape)
     truth = {site: drawn[site] for site in model.sites}
-    expected = np.array(model.expected(truth, Grid.whole(blank)))
-    return Simulation(Counts.from_sparse(matrix, kind=model.simulated_kind), {**truth, "expected": expected})
+    expected = np.array(model.expected_at({**truth, **model.inputs(blank)}, Grid.whole(users, items)))
+    counts = replace(Counts.from_sparse(matrix, kind=model.simulated_kind), item_attributes=blank.item_attributes)
+    return Simulation(counts, {**truth, "expected": expected})
 
 
 def simulate_cities(

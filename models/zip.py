@@ -52,9 +52,9 @@ class ZIP(Model):
             drawn = ppl.sample("drawn", ppl.dist.Poisson(rates), data.shape)
             pin(ppl, data, "counts", drawn, data.counts.matrix.toarray())
 
-    def exposure(self, sites: Sites, cells: Cells) -> Floats:
+    def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
         """1 − gate."""
         return cells.everywhere(1 - sites["gate"])
 
     def observation(self, sites: Sites, cells: Cells) -> ZeroInflated:
-        return ZeroInflated(cells.everywhere(sites["rate"]), self.exposure(sites, cells))
+        return ZeroInflated(cells.everywhere(sites["rate"]), self.exposure_at(sites, cells))

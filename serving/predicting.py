@@ -1,16 +1,20 @@
 """Predictions for given pairs, with intervals."""
 
 from collections.abc import Hashable, Iterable
+from os import PathLike
 
 import numpy as np
 import pandas as pd
 
+from zipfact.counts.columns import Table
 from zipfact.counts.errors import require_between, require_choice, require_whole
 from zipfact.counts.files import FilePath
-from zipfact.counts.table import locate_pairs
+from zipfact.counts.headers import as_table
+from zipfact.counts.table import Positions, locate_pairs
 from zipfact.inference.fit import Fit
-from zipfact.inference.quantities import draws_of, mean_of, narrowed
+from zipfact.inference.quantities import View
 from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.models.zip_regression import ZIPRegression
 from zipfact.serving.labels import labelled
 
 # Draws are held for about this many (draw, pair) combinations at a time.
@@ -29,7 +33,8 @@ def predict(
     """The posterior mean and a central interval for each pair, as columns user, item, prediction, low, high.
 
     Args:
-        pairs: a file or DataFrame with a user and an item column, or a sequence of (user, item).
+        pairs: a file or DataFrame with a user and an item column, or a sequence of (user, item). For
+            `ZIPRegression`, new rows with its covariates; the result then has the column row for user and item.
         of: "value" for the count itself, whose interval includes the Poisson noise (for GR-ZIPF, the value given
             that the pair is present); or "rate" or another of the model's `quantities`, whose interval is the
             posterior's alone, and NaN for a point estimate.
@@ -41,21 +46,29 @@ def predict(
     require_between("level", level, high=1)
     require_whole("draws", draws, most=_CHUNK_VALUES)
     require_whole("seed", seed, least=0)
-    rows, columns = locate_pairs(fit.counts, pairs)
     rng = np.random.default_rng(seed)
-
-    def mean(sites: Sites, cells: Cells) -> Floats:
-        return model.observation(sites, cells).mean if of == "value" else model.quantity(of)(sites, cells)
+    mean = model.value_at if of == "value" else model.quantity(of)
 
     def draw(sites: Sites, cells: Cells) -> Floats:
         return model.observation(sites, cells).draw(rng) if of == "value" else mean(sites, cells)
 
-    prediction, interval = np.empty(len(rows)), np.full((2, len(rows)), np.nan)
-    by_user, size = np.argsort(rows, kind="stable"), _CHUNK_VALUES // draws
-    for chunk in (by_user[first : first + size] for first in range(0, len(rows), size)):
-        posterior, cells = narrowed(model, fit.posterior, fit.counts, rows[chunk], columns[chunk])
-        prediction[chunk] = mean_of(posterior, cells, mean)
-        if of == "value" or not posterior.is_point:
-            values = draws_of(posterior, cells, draw, draws, rng).reshape(-1, len(chunk))
-            interval[:, chunk] = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=0, method="inverted_cdf")
-    return labelled(fit.counts, rows, columns, prediction=prediction, low=interval[0], high=interval[1])
+    def summarise(inputs: Sites, rows: Positions, columns: Positions) -> dict[str, Floats]:
+        prediction, interval = np.empty(len(rows)), np.full((2, len(rows)), np.nan)
+        by_user, size = np.argsort(rows, kind="stable"), _CHUNK_VALUES // draws
+        for chunk in (by_user[first : first + size] for first in range(0, len(rows), size)):
+            view = View.of_pairs(model, fit.posterior, inputs, rows[chunk], columns[chunk])
+            prediction[chunk] = view.mean(mean)
+            if of == "value" or not fit.posterior.is_point:
+                values, tails = view.draws(draw, draws, rng), [(1 - level) / 2, (1 + level) / 2]
+                interval[:, chunk] = np.quantile(values, tails, axis=(0, 1), method="inverted_cdf")
+        return {"prediction": prediction, "low": interval[0], "high": interval[1]}
+
+    if isinstance(model, ZIPRegression):
+        table = (
+            as_table(pairs, names=model.columns) if isinstance(pairs, str | PathLike) else Table(pd.DataFrame(pairs))
+        )
+        rows: Positions = np.arange(len(table.frame))
+        labels = table.frame.index if table.separator is None else rows + 1
+        return pd.DataFrame({"row": labels, **summarise(model.designs(table), rows, np.zeros_like(rows))})
+    rows, columns = locate_pairs(fit.counts, pairs)
+    return labelled(fit.counts, rows, columns, **summarise(model.inputs(fit.counts), rows, columns))

@@ -10,7 +10,7 @@ from zipfact.counts.errors import InputError, listing, require_whole
 from zipfact.counts.ids import as_index, locate
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.fit import Fit
-from zipfact.inference.quantities import mean_of
+from zipfact.inference.quantities import View
 from zipfact.models.cells import Floats, Grid
 from zipfact.serving.labels import labelled
 
@@ -44,7 +44,7 @@ def recommend(
         include_seen: also offer items that the user has a stored pair with.
     """
     require_whole("n", n)
-    counts, quantity = fit.counts, fit.model.quantity(by)
+    counts, quantity, inputs = fit.counts, fit.model.quantity(by), fit.model.inputs(fit.counts)
     rows = np.arange(counts.shape[0]) if users is None else locate(counts.users, _several(users), "user")
     eligible = np.full(counts.shape[1], pool is None)
     if pool is not None:
@@ -54,7 +54,7 @@ def recommend(
     # One entry per recommendation: the place of its user in the request, its rank, its item and its score.
     found = [(np.empty(0, int), np.empty(0, int), np.empty(0, int), np.empty(0))]
     for places, columns in _chunks(counts, len(rows), region, eligible):
-        scores = np.array(mean_of(fit.posterior, Grid(counts, rows[places], columns), quantity))
+        scores = np.array(View(fit.posterior, inputs, Grid(rows[places], columns)).mean(quantity))
         if not include_seen:
             seen = counts.matrix[rows[places]][:, columns].tocoo()
             scores[seen.row, seen.col] = -np.inf

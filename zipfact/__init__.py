@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from zipfact.models.simulation import simulate, simulate_cities
     from zipfact.serving.predicting import predict
     from zipfact.serving.recommending import recommend
+    from zipfact.serving.regression import coefficients
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "InputWarning",
     "Model",
+    "coefficients",
     "compare",
     "experimental",
     "fit",
@@ -52,6 +54,7 @@ _HOMES = {
     "simulate_cities": "models.simulation",
     "predict": "serving.predicting",
     "recommend": "serving.recommending",
+    "coefficients": "serving.regression",
 }
 
 

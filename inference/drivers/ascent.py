@@ -1,6 +1,7 @@
 """Coordinate ascent: CAVI and EM."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from zipfact.inference.drivers.steps import assigning, first_state
 from zipfact.inference.job import Job, Outcome, require_finite
 from zipfact.inference.kernels.compiled import CompiledKernels
+from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.methods import Ascent
 from zipfact.inference.posterior import Factorised
 from zipfact.inference.protocol import State, Updates
@@ -15,17 +17,39 @@ from zipfact.inference.protocol import State, Updates
 OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
 
 
+def kernels_for(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> CompiledKernels:
+    return CompiledKernels(method.dtype or closed_form.precision(job.model), job.pool)
+
+
 def run(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Outcome:
-    updates = closed_form(job.model, CompiledKernels(method.dtype or closed_form.precision(job.model), job.pool))
+    updates = closed_form(job.model, kernels_for(closed_form, method, job))
+    shards, start = updates.shards(job.counts), first_state(updates, job, np.random.default_rng(job.seed))
+    return climb(updates, shards, ascending(updates, shards, start), job)
+
+
+def ascending(updates: Updates[Any], shards: Sequence[Shard], state: State) -> Iterator[State]:
+    """The state after each sweep, without end."""
+    step = assigning(updates.kernels)
+    while True:
+        state = updates.sweep(shards, state, step)
+        yield state
+
+
+def settled(updates: Updates[Any], shards: Sequence[Shard], start: State, sweeps: int) -> tuple[float, State]:
+    """The objective and the state after so many sweeps, for a start that is itself a fit."""
+    state = next(islice(ascending(updates, shards, start.map(assigning(updates.kernels))), sweeps - 1, None))
+    return float(updates.objective(shards, state)), state
+
+
+def climb(updates: Updates[Any], shards: Sequence[Shard], states: Iterator[State], job: Job) -> Outcome:
+    """Follow the states of successive sweeps until the objective levels off."""
     sweeps = job.sweeps or updates.sweeps
     tolerance = updates.tolerance if job.tol is None else job.tol
-    shards, step = updates.shards(job.counts), assigning(updates.kernels)
-    state = first_state(updates, job, np.random.default_rng(job.seed))
     objective: list[float] = []
     # An overflow shows in the objective, where it gets a message of its own.
     with job.progress(sweeps) as advance, np.errstate(all="ignore"):
         for sweep in range(1, sweeps + 1):
-            state = updates.sweep(shards, state, step)
+            state = next(states)
             advance(1)
             if sweep % job.objective_every == 0 or sweep == sweeps:
                 objective.append(float(updates.objective(shards, state)))
@@ -33,6 +57,7 @@ def run(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Outcome:
                 if tolerance and levelled_off(objective, tolerance * job.objective_every):
                     break
     converged = levelled_off(objective, (tolerance or updates.tolerance) * job.objective_every)
+    converged = converged and updates.at_optimum(shards, state)
     return Outcome(factorised(state, job), np.array(objective), updates.objective_name, converged)
 
 
@@ -42,7 +67,7 @@ def levelled_off(objective: Sequence[float], tolerance: float) -> bool:
     if len(gains) < 3:
         return False
     small = tolerance * abs(objective[-1])
-    return bool(gains.max() <= small and gains[-1] <= max(gains[0], small / 100))
+    return bool(np.abs(gains).max() <= small and gains[-1] <= max(gains[0], small / 100))
 
 
 def factorised(state: State, job: Job) -> Factorised:

@@ -1,16 +1,21 @@
 """What generic SVI does alike in both frameworks."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zipfact.counts.errors import InputError
-from zipfact.inference.factors import Factor, LogitNormal, LogNormal
+from zipfact.inference.factors import Factor, LogitNormal, LogNormal, Normal
 from zipfact.inference.job import Job, Outcome, draws_that_fit, latent_size, require_finite
 from zipfact.inference.methods import GenericSVI
 from zipfact.inference.posterior import Draws, Posterior
 from zipfact.models.cells import Sites
+from zipfact.models.namespace import Array, Namespace
+
+Site = dict[str, Any]  # a framework's record of one sample statement
 
 STEPS = 3000
 DECAY = 1 / 30  # of the learning rate, over the whole run
@@ -18,6 +23,7 @@ DECAY = 1 / 30  # of the learning rate, over the whole run
 BETAS = (0.9, 0.99)
 RANK = 10
 INITIAL_SCALE = 0.1
+_START_NOISE = 0.5
 _MOST_FULL_RANK_SITES = 3_000
 
 
@@ -30,10 +36,26 @@ def require_guide_fits(method: GenericSVI, job: Job) -> None:
         )
 
 
-def start_values(job: Job) -> dict[str, NDArray[np.float64]]:
-    """Where an earlier fit left the sites, kept off the edge of their range."""
-    means = {site: np.asarray(factor.mean, dtype=float) for site, factor in (job.start or {}).items()}
-    return {site: np.where(mean == 0, 1e-12, mean) for site, mean in means.items()}
+def initialiser(
+    job: Job, ppl: Namespace, biject_to: Callable[[Any], Any], normal: Callable[[Site, Array], Array]
+) -> Callable[[Site], Array]:
+    """What gives a site its first value: an earlier fit's mean, or else the prior's with noise.
+
+    `normal(site, like)` draws standard Normals. The frameworks' own strategies will not do: they either start all
+    factors alike or compile a sampler for every site.
+    """
+
+    def first_value(site: Site) -> Array:
+        if site["type"] != "sample" or site["name"] not in job.model.sites:
+            return None
+        if job.start:
+            mean = np.asarray(job.start[site["name"]].mean, dtype=float)
+            return ppl.array(np.where(mean == 0, 1e-12, np.where(mean == 1, 1 - 1e-12, mean)))  # off the range's edge
+        transform = biject_to(site["fn"].support)
+        centre = transform.inv(site["fn"].mean)
+        return transform(centre + _START_NOISE * normal(site, centre))
+
+    return partial(first_value)  # NumPyro takes anything else for a factory
 
 
 def normal_family(support: object, constraints: object) -> type[Factor] | None:
@@ -44,6 +66,7 @@ def normal_family(support: object, constraints: object) -> type[Factor] | None:
         "positive": LogNormal,
         "nonnegative": LogNormal,
         "unit_interval": LogitNormal,
+        "real": Normal,
     }
     return next((family for name, family in families.items() if support is getattr(constraints, name)), None)
 

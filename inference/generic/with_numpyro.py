@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro import infer, optim
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints
 from numpyro.infer import autoguide
 from numpyro.infer.util import log_density
 
@@ -17,6 +17,7 @@ from zipfact.inference.job import Job, Outcome
 from zipfact.inference.methods import NUTS, GenericSVI
 from zipfact.inference.mixing import chains_outcome
 from zipfact.inference.posterior import Factorised, Posterior
+from zipfact.models.namespace import bind
 
 _STRETCH = 25
 
@@ -26,7 +27,10 @@ def _bound_program(job: Job) -> Callable[[], None]:
 
 
 def _initialiser(job: Job) -> Any:
-    return infer.init_to_value(values=guides.start_values(job)) if job.start else infer.init_to_median()
+    def normal(site: guides.Site, like: Any) -> Any:
+        return jax.random.normal(site["kwargs"]["rng_key"], like.shape)
+
+    return guides.initialiser(job, bind("numpyro"), biject_to, normal)
 
 
 def run_svi(method: GenericSVI, job: Job) -> Outcome:
@@ -45,7 +49,8 @@ def run_svi(method: GenericSVI, job: Job) -> Outcome:
         adam = optim.Adam(lambda step: method.learning_rate * guides.DECAY ** (step / steps), *guides.BETAS)
         svi = infer.SVI(program, guide, adam, infer.Trace_ELBO(method.particles))
         fit_key, draw_key = jax.random.split(jax.random.key(job.integer_seed))
-        state, update = svi.init(fit_key), jax.jit(svi.update)
+        # Outside jit, setting up compiles hundreds of operations one by one.
+        state, update = jax.jit(svi.init)(fit_key), jax.jit(svi.update)
         losses = []
         for _ in range(steps):
             state, loss = update(state)
@@ -64,7 +69,7 @@ def _posterior(method: GenericSVI, job: Job, guide: Any, parameters: Any, key: A
     if method.guide == "mean-field" and all(families.values()):
         normals = {site: [np.asarray(parameters[f"{site}_auto_{p}"]) for p in ("loc", "scale")] for site in sites}
         return Factorised({site: family(*normals[site]) for site, family in families.items() if family})
-    return guides.sampled(job, lambda n_draws: guide.sample_posterior(key, parameters, sample_shape=(n_draws,)))
+    return guides.sampled(job, lambda n: jax.jit(partial(guide.sample_posterior, sample_shape=(n,)))(key, parameters))
 
 
 def run_nuts(method: NUTS, job: Job) -> Outcome:
@@ -78,7 +83,7 @@ def run_nuts(method: NUTS, job: Job) -> Outcome:
             init_strategy=_initialiser(job),
         )
         keys = jax.random.split(jax.random.PRNGKey(job.integer_seed), method.chains)
-        states = [kernel.init(key, warmup, None, (), {}) for key in keys]
+        states = list(map(jax.jit(lambda key: kernel.init(key, warmup, None, (), {})), keys))
 
         def transition(state: Any, _: None) -> tuple[Any, Any]:
             state = kernel.sample(state, (), {})

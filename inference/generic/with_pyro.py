@@ -19,6 +19,7 @@ from zipfact.inference.job import Job, Outcome
 from zipfact.inference.methods import NUTS, GenericSVI
 from zipfact.inference.mixing import chains_outcome
 from zipfact.inference.posterior import Factorised, Posterior
+from zipfact.models.namespace import bind
 
 # On tensors smaller than this, PyTorch's threads cost more than they save.
 _THREADS_FROM_TERMS = 50_000
@@ -38,15 +39,7 @@ def _isolated(job: Job) -> Iterator[Callable[[], None]]:
 
 
 def _initialiser(job: Job) -> Any:
-    values = {site: torch.as_tensor(value) for site, value in guides.start_values(job).items()}
-    return autoguide.init_to_value(values=values) if job.start else _median_of_draws
-
-
-def _median_of_draws(site: dict[str, Any]) -> Any:
-    """Pyro's own init_to_median starts a site with event axes at its mean, where all factors are alike."""
-    draws = site["fn"].sample((15,))
-    median = draws.median(0).values
-    return median if site["fn"].support.check(median).all() else draws.mean(0)  # medians fall off a simplex
+    return guides.initialiser(job, bind("pyro"), torch.distributions.biject_to, lambda _, like: torch.randn_like(like))
 
 
 def run_svi(method: GenericSVI, job: Job) -> Outcome:

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.inference.kernels import loops
 from zipfact.inference.kernels.pairs import Pairs
-from zipfact.inference.kernels.reference import Count, Kernels, Term
+from zipfact.inference.kernels.reference import Count, Kernels, Result, Term
 from zipfact.models.namespace import Array
-
-Result = TypeVar("Result")
 
 # Compiling for one K takes a few seconds, once. Below this many pairs, or above this K, it would not pay.
 _SPECIALISE_FROM_PAIRS = 100_000
@@ -26,9 +23,8 @@ class CompiledKernels(Kernels):
         self.pool = pool
 
     def each(self, work: Callable[..., Result], blocks: Sequence[tuple[object, ...]]) -> list[Result]:
-        """Run `work(*block)` for every block; the results come in the order of the blocks."""
         if self.pool is None or len(blocks) == 1:
-            return [work(*block) for block in blocks]
+            return super().each(work, blocks)
         return list(self.pool.map(lambda block: work(*block), blocks))
 
     def dense(self, array: Array) -> Array:
@@ -42,11 +38,16 @@ class CompiledKernels(Kernels):
         )
         return out
 
-    def sum_over(self, pairs: Pairs, other: Array) -> Array:
+    def sum_over(self, pairs: Pairs, other: Array, weights: Array = None) -> Array:
         out = np.empty((pairs.n_rows, other.shape[1]), self.dtype)
-        arguments = (pairs.starts, pairs.columns, self.dense(other), _width(pairs, other), out)
+        weights = self.dense([] if weights is None else weights)
+        arguments = (pairs.starts, pairs.columns, weights, self.dense(other), _width(pairs, other), out)
         self.each(lambda first, last: loops.sum_over(first, last, *arguments), pairs.blocks)
         return out
+
+    def rates(self, pairs: Pairs, own: Array, other: Array) -> Array:
+        arguments = (pairs.starts, pairs.columns, self.dense(own), self.dense(other), _width(pairs, other))
+        return np.concatenate(self.each(lambda first, last: loops.rates(first, last, *arguments), pairs.blocks))
 
     def sum_terms(self, pairs: Pairs, own: Array, other: Array, term: Term) -> Array:
         arguments = (pairs.starts, pairs.columns, self.dense(own), self.dense(other), _width(pairs, other))

@@ -1,7 +1,9 @@
 """Kernels for Gibbs sampling: where the others take the expectation of a local variable, these draw it."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
 
@@ -25,12 +27,22 @@ class DrawingKernels(CompiledKernels):
         """One per block, so that the draws do not depend on which thread comes first."""
         return [self.rng] if n_blocks == 1 else self.rng.spawn(n_blocks)
 
+    def indicators(self, n_blocks: int) -> list[Callable[[Array], Array]]:
+        return [partial(_draw_indicators, rng) for rng in self.streams(n_blocks)]
+
+    def plain(self) -> CompiledKernels:
+        return CompiledKernels(self.dtype, self.pool)
+
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         out = np.zeros(own.shape)
         arguments = (pairs.starts, pairs.columns, pairs.values, self.dense(own), self.dense(other), int(count), out)
         blocks = [(*rows, rng) for rows, rng in zip(pairs.blocks, self.streams(len(pairs.blocks)), strict=True)]
         self.each(lambda first, last, rng: _draw_allocation(first, last, *arguments, rng), blocks)
         return out
+
+
+def _draw_indicators(rng: np.random.Generator, probabilities: Array) -> Array:
+    return (rng.random(probabilities.shape) < probabilities).astype(float)
 
 
 @inlined

@@ -77,15 +77,18 @@ def allocate(
 
 
 @compiled
-def sum_over(first: int, last: int, starts: Array, columns: Array, other: Array, width: Width, out: Array) -> None:
+def sum_over(
+    first: int, last: int, starts: Array, columns: Array, weights: Array, other: Array, width: Width, out: Array
+) -> None:
+    """With no weights, each is 1."""
     n_factors = len(width) or other.shape[1]
     sums = np.empty(n_factors, other.dtype)
     for row in range(first, last):
         sums[:] = 0
         for pair in range(starts[row], starts[row + 1]):
-            column = columns[pair]
+            column, weight = columns[pair], weights[pair] if len(weights) else np.float32(1)
             for k in range(n_factors):
-                sums[k] += other[column, k]
+                sums[k] += weight * other[column, k]
         for k in range(n_factors):
             out[row, k] = sums[k]
 

@@ -25,13 +25,16 @@ class Pairs:
     values: NDArray[np.floating[Any]]  # (n_pairs,)
     n_columns: int
     unknown: "Pairs | None" = None  # cells that are neither stored nor zero
+    zeros: "Pairs | None" = None  # a sample that stands for all of each row's zeros, with weights for values
 
     @classmethod
     def of(cls, matrix: sparse.csr_array, dtype: DTypeLike, unknown: sparse.csr_array | None = None) -> "Pairs":
+        with np.errstate(over="ignore"):  # the objective will show it
+            values = matrix.data.astype(dtype)
         return cls(
             matrix.indptr.astype(np.uint64),
             matrix.indices.astype(np.uint32),
-            matrix.data.astype(dtype),
+            values,
             matrix.shape[1],
             cls.of(unknown, dtype) if unknown is not None and unknown.nnz else None,
         )
@@ -54,10 +57,22 @@ class Pairs:
         unknown = 0 if self.unknown is None else len(self.unknown.columns)
         return Tally.of(self.values, self.n_rows * self.n_columns - unknown)
 
+    def take(self, rows: NDArray[Any]) -> "Pairs":
+        """These rows only, in time proportional to their pairs."""
+        first = self.starts[rows].astype(np.int64)
+        degrees = self.starts[rows + 1].astype(np.int64) - first
+        starts = np.concatenate([[0], np.cumsum(degrees)])
+        places = np.repeat(first - starts[:-1], degrees) + np.arange(starts[-1])
+        unknown = None if self.unknown is None else self.unknown.take(rows)
+        return Pairs(starts.astype(np.uint64), self.columns[places], self.values[places], self.n_columns, unknown)
+
     @cached_property
     def blocks(self) -> list[tuple[int, int]]:
+        return self.blocks_of(self.starts.astype(np.int64))
+
+    def blocks_of(self, cells_before: NDArray[np.int64]) -> list[tuple[int, int]]:
         """Row ranges of about equal work. They never depend on the thread count, so neither does any result."""
-        work = self.starts.astype(np.int64) + np.arange(self.n_rows + 1)
+        work = cells_before + np.arange(self.n_rows + 1)
         n_blocks = int(np.clip(work[-1] // _BLOCK_WORK, 1, _MOST_BLOCKS))
         return list(pairwise(np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_blocks + 1))).tolist()))
 

@@ -1,8 +1,8 @@
 """The kernels as plain array code. This class defines what each one means; the others are tested against it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +11,7 @@ from scipy import special
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.models.namespace import Array
 
+Result = TypeVar("Result")
 Term = Callable[[Array, Array], Array]  # from the values and the rates of some pairs to one number each
 
 
@@ -31,25 +32,46 @@ class Kernels:
     def __init__(self, dtype: DTypeLike = np.float64) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
 
+    def each(self, work: Callable[..., Result], blocks: Sequence[tuple[object, ...]]) -> list[Result]:
+        """Run `work(*block)` for every block; the results come in the order of the blocks."""
+        return [work(*block) for block in blocks]
+
+    def indicators(self, n_blocks: int) -> list[Callable[[Array], Array]]:
+        """For each block, what turns the probabilities of local indicators into what an update sums."""
+        return [lambda probabilities: probabilities] * n_blocks
+
+    def plain(self) -> "Kernels":
+        """These kernels, taking expectations even if these draw."""
+        return self
+
     def cast(self, array: Array) -> Array:
         return self.xp.asarray(array, dtype=self.dtype)
 
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         """Split each pair's count in proportion to own ∘ other, and sum over each row's pairs. Shape (n_rows, K)."""
-        rates = self._rates(pairs, own, other) + np.finfo(self.dtype).tiny
+        rates = self.rates(pairs, own, other) + np.finfo(self.dtype).tiny
         if count == Count.POSITIVE:
             weights = -1 / self.xp.expm1(-rates)
         else:
             weights = (pairs.values if count == Count.VALUE else 1) / rates
         return own * self._sum_rows(pairs, weights[:, None] * other[pairs.columns])
 
-    def sum_over(self, pairs: Pairs, other: Array) -> Array:
-        """Σ other_column over each row's pairs, shape (n_rows, K)."""
-        return self._sum_rows(pairs, other[pairs.columns])
+    def sum_over(self, pairs: Pairs, other: Array, weights: Array = None) -> Array:
+        """Σ other_column over each row's pairs, shape (n_rows, K), with a weight for each pair if any are given."""
+        return self._sum_rows(pairs, other[pairs.columns] * (1 if weights is None else weights[:, None]))
+
+    def rates(self, pairs: Pairs, own: Array, other: Array) -> Array:
+        """z for each pair, shape (n_pairs,)."""
+        return (own[pairs.rows] * other[pairs.columns]).sum(axis=1)
+
+    def sum_by_group(self, pairs: Pairs, weights: Array, group_of_column: Array, n_groups: int) -> Array:
+        """Σ weight over each row's pairs in each group of columns, shape (n_rows, n_groups)."""
+        bins, size = pairs.rows * n_groups + group_of_column[pairs.columns], pairs.n_rows * n_groups
+        return self.cast(np.bincount(bins, weights, size).reshape(-1, n_groups))
 
     def sum_terms(self, pairs: Pairs, own: Array, other: Array, term: Term) -> Array:
         """Σ term(value, z) over all pairs, in float64."""
-        return term(self._wide(pairs.values), self._wide(self._rates(pairs, own, other))).sum()
+        return term(self._wide(pairs.values), self._wide(self.rates(pairs, own, other))).sum()
 
     def column_totals(self, array: Array) -> Array:
         """Shape (K,), in float64."""
@@ -89,9 +111,6 @@ class Kernels:
 
     def _wide(self, array: Array) -> Array:
         return self.xp.asarray(array, dtype=float)
-
-    def _rates(self, pairs: Pairs, own: Array, other: Array) -> Array:
-        return (own[pairs.rows] * other[pairs.columns]).sum(axis=1)
 
     def _sum_rows(self, pairs: Pairs, per_pair: Array) -> Array:
         sums = np.zeros((pairs.n_rows, per_pair.shape[1]), self.dtype)

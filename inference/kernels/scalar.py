@@ -32,7 +32,7 @@ def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
 def exp(x: float) -> float:
     """e^x = 2^n e^r. Below e^−700 it gives 0, and above e^700 it stays there."""
     bounded = min(max(x, -700.0), 700.0)
-    twos = np.floor(bounded / _LOG_2 + 0.5)
+    twos = np.floor(bounded * (1 / _LOG_2) + 0.5)
     scale = np.int64(np.int64(np.int32(twos) + 1023) << 52).view(np.float64)
     return _polynomial(_EXP_SERIES, bounded - twos * _LOG_2) * scale * (x > -700.0)
 

@@ -87,7 +87,9 @@ def test_the_predictive_distribution_is_the_likelihood(model):
     counts = small_counts()
     model = model.for_counts(counts)
     sites, values = some_sites(model, counts), counts.matrix.toarray()
-    found = model.observation(sites, Grid.whole(counts)).log_probability(values, values > 0)
+    found = model.observation(sites | model.inputs(counts), Grid.whole(*counts.shape)).log_probability(
+        values, values > 0
+    )
     np.testing.assert_allclose(found, oracles.cell_log_likelihoods(model, sites, counts), atol=1e-12)
 
 

@@ -1,0 +1,130 @@
+"""Closed-form stochastic inference: update a few users and items at a time, blending each block toward its target."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from zipfact.counts.table import Positions
+from zipfact.inference.drivers.ascent import climb, kernels_for
+from zipfact.inference.drivers.steps import first_state
+from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
+from zipfact.inference.factors import Factor
+from zipfact.inference.job import Job, Outcome
+from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.methods import SVI
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided, Updates
+from zipfact.models.namespace import Array
+
+_OPPOSITE: dict[Side, Side] = {"user": "item", "item": "user"}
+_NOISY_SWEEPS = 100
+# Up to this many cells the ELBO is exact. Beyond, it is estimated from one fixed sample of each user's zeros.
+_EXACT_CELLS = 2_000_000
+_OBJECTIVE_ZEROS = 256
+
+
+class Stochastic:
+    """A state that is updated in place, so that a step costs nothing for the users and items that it leaves alone."""
+
+    def __init__(self, updates: TwoSided[Any], method: SVI, job: Job, state: State, rng: np.random.Generator) -> None:
+        self.updates, self.method, self.counts, self.rng = updates, method, job.counts, rng
+        self.state = state.map(lambda _, block: block.map(np.array).prepared(updates.kernels))
+        self.shard = updates.shards(job.counts)[0]
+        self.pairs: dict[Side, Pairs] = {"user": self.shard.by_user, "item": self.shard.by_item}
+        self.blocks: dict[Side, Blocks] = {"user": self.state.users, "item": self.state.items}
+        self.totals = {side: updates.totals(side, blocks) for side, blocks in self.blocks.items()}
+        self.visits = {side: np.zeros(pairs.n_rows) for side, pairs in self.pairs.items()}
+        self.steps = 0
+        self.samples_zeros = updates.visits_zeros and method.zeros != "all"
+        self.heap = sparse.csr_array(job.counts.shape)
+        self.likely: dict[Side, Pairs] = {}
+
+    def sweep(self) -> State:
+        """Visit every user and every item once, in a random order."""
+        sizes = self.counts.shape
+        n_steps = min(-(-max(sizes) // self.method.batch), *sizes)
+        batches = (np.array_split(self.rng.permutation(size), n_steps) for size in sizes)
+        for users, items in zip(*batches, strict=True):
+            self.step(np.sort(users), np.sort(items))
+        if self.samples_zeros and self.method.heap:
+            self.refill_heap()
+        return self.state
+
+    def step(self, users: Positions, items: Positions) -> None:
+        # Each side's rows estimate the same sums over the whole table, so the two are averaged.
+        halves = self._update("user", users), self._update("item", items)
+        pooled = {name: (halves[0][name] + halves[1][name]) / 2 for name in halves[0]}
+        self.steps += 1
+        shared = self.state.shared
+        shared.update(self.updates.update_globals(pooled, shared, self._blending(shared, self.steps, noisy=True)))
+
+    def estimate(self, side: Side, rows: Positions) -> tuple[Blocks, Statistics, Statistics]:
+        """These rows' blocks, and unbiased estimates of their statistics and of the table's pooled ones."""
+        pairs, other = self.pairs[side].take(rows), self.blocks[_OPPOSITE[side]]
+        if self.samples_zeros:
+            likely = self.likely[side].take(rows) if self.likely else None
+            pairs = with_sampled_zeros(pairs, int(self.method.zeros), self.rng, likely)
+        if self.samples_zeros or not self.updates.visits_zeros:
+            pairs, other = _neighbours_only(pairs, other)
+        own = {name: block.take(rows) for name, block in self.blocks[side].items()}
+        statistics = self.updates.gather(side, pairs, own, other, self.totals[_OPPOSITE[side]], self.state.shared)
+        scale = self.pairs[side].n_rows / len(rows)
+        return own, statistics, {name: scale * value for name, value in self.updates.pool(statistics, own).items()}
+
+    def _update(self, side: Side, rows: Positions) -> Statistics:
+        old, statistics, pooled = self.estimate(side, rows)
+        self.visits[side][rows] += 1
+        step = self._blending(old, self.visits[side][rows], self.updates.visits_zeros)
+        new = self.updates.update(side, statistics, old, self.state.shared, step)
+        for name, block in self.blocks[side].items():
+            block.put(rows, new[name])
+        before, after = (self.updates.totals(side, blocks) for blocks in (old, new))
+        self.totals[side] = {name: total + after[name] - before[name] for name, total in self.totals[side].items()}
+        return pooled
+
+    def _blending(self, blocks: Blocks, visits: Array, noisy: bool) -> Step:
+        forgetting = self.method.forgetting
+        weight = (self.method.delay + visits) ** -(0.6 * noisy if forgetting is None else float(forgetting))
+
+        def step(name: str, target: Factor) -> Factor:
+            blended: Factor = blocks[name].blend(target, weight)
+            return blended.prepared(self.updates.kernels)
+
+        return step
+
+    def refill_heap(self) -> None:
+        seen = with_sampled_zeros(self.shard.by_user, int(self.method.zeros), self.rng).zeros
+        assert seen is not None
+        means = {site: block.mean for site, block in self.state.sites().items()}
+        self.heap = likeliest_zeros(self.updates.model, self.counts, means, self.heap, seen)
+        self.likely = {"user": Pairs.of(self.heap, float), "item": Pairs.of(self.heap.T.tocsr(), float)}
+
+
+def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
+    """Renumber the columns that these pairs involve, and keep only their rows of the other side."""
+    parts = {"stored": pairs, "unknown": pairs.unknown, "zeros": pairs.zeros}
+    lists = {name: part for name, part in parts.items() if part is not None}
+    # Column 0 keeps the other side from being empty.
+    places, kept = pd.factorize(np.concatenate([*(part.columns for part in lists.values()), np.zeros(1, np.uint32)]))
+    pieces = np.split(places.astype(np.uint32), np.cumsum([len(part.columns) for part in lists.values()]))
+    new: dict[str, Any] = {
+        name: replace(part, columns=columns, n_columns=len(kept))
+        for (name, part), columns in zip(lists.items(), pieces[:-1], strict=True)
+    }
+    return replace(new.pop("stored"), **new), {name: block.take(kept) for name, block in other.items()}
+
+
+def run(closed_form: type[Updates[Any]], method: SVI, job: Job) -> Outcome:
+    updates, rng = closed_form(job.model, kernels_for(closed_form, method, job)), np.random.default_rng(job.seed)
+    assert isinstance(updates, TwoSided)
+    walk = Stochastic(updates, method, job, first_state(updates, job, rng), rng)
+    shard, estimated = walk.shard, updates.visits_zeros and job.counts.known_cells > _EXACT_CELLS
+    if estimated:
+        shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
+
+    if updates.visits_zeros:
+        job = replace(job, sweeps=job.sweeps or _NOISY_SWEEPS)
+    outcome = climb(updates, [shard], iter(walk.sweep, None), job)
+    return outcome._replace(objective_name="elbo_estimate") if estimated else outcome

@@ -1,0 +1,121 @@
+"""AMP-ZIPF: the plug-in of ZIPF that learns communities, and its start from regions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from numpy.typing import DTypeLike
+
+from zipfact.counts.table import Counts, Positions
+from zipfact.inference.drivers.ascent import settled
+from zipfact.inference.factors import Dirichlet, Gamma, Normal
+from zipfact.inference.kernels.communities import Nodes, Sums, community_sums
+from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
+from zipfact.inference.updates.bpf import BPFUpdates
+from zipfact.inference.updates.regional import RegionalUpdates
+from zipfact.inference.updates.zipf import PlugIn, ZIPFUpdates, register_exposure
+from zipfact.models import AMPZIPF, BPF, Regional
+from zipfact.models.amp_zipf import Communities
+from zipfact.models.namespace import Array
+from zipfact.models.regions import has_regions, item_regions
+
+_START_SD = 0.1
+_FINDER_STARTS = 4
+_FINDER_SWEEPS = 80
+
+
+class CommunityUpdates(PlugIn[Communities]):
+    def start(self, counts: Counts, rng: np.random.Generator) -> State:
+        exposure = self.exposure
+
+        def one_side(n_rows: int) -> Blocks:
+            propensity = Normal(np.full(n_rows, float(exposure.propensity[0])), _START_SD)
+            return {"community": Dirichlet(1 + rng.random((n_rows, exposure.size))), "propensity": propensity}
+
+        strength = Normal(np.full(exposure.size, float(exposure.strength[0])), _START_SD)
+        return State(one_side(counts.shape[0]), one_side(counts.shape[1]), {"community_strength": strength})
+
+    def _sums(self, pairs: Pairs, own: Blocks, other: Blocks, shared: Blocks) -> Sums:
+        def nodes(blocks: Blocks) -> Nodes:
+            mean, sd = blocks["propensity"].parameters.values()
+            return Nodes(blocks["taste"].mean, blocks["community"].geometric_mean, mean, sd**2)
+
+        mean, sd = (np.append(0.0, part) for part in shared["community_strength"].parameters.values())
+        return community_sums(self.kernels, pairs, nodes(own), nodes(other), mean, sd**2)
+
+    def gather(self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, shared: Blocks) -> Statistics:
+        return self._sums(pairs, own, other, shared)._asdict()
+
+    def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
+        curvature = statistics["curvature"]
+        pull = statistics["pull"].sum(axis=1) - curvature[:, 1:] @ shared["community_strength"].mean
+        return {
+            "community": step("community", Dirichlet(self.exposure.concentration + statistics["picks"])),
+            "propensity": step("propensity", _posterior(self.exposure.propensity, pull, curvature.sum(axis=1))),
+        }
+
+    def pool(self, statistics: Statistics, own: Blocks) -> Statistics:
+        curvature = statistics["curvature"][:, 1:]
+        pull = statistics["pull"][:, 1:].sum(axis=0) - own["propensity"].mean @ curvature
+        return {"pull": pull, "curvature": curvature.sum(axis=0)}
+
+    def update_globals(self, pooled: Statistics, shared: Blocks, step: Step) -> Blocks:
+        return {"community_strength": step("community_strength", _posterior(self.exposure.strength, **pooled))}
+
+    def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> float:
+        return float(self._sums(pairs, users, items, shared).log_normaliser.sum())
+
+    def divergence(self, side: Side | None, blocks: Blocks) -> float:
+        if side is None:
+            return float(blocks["community_strength"].divergence_from_normal(*self.exposure.strength))
+        membership = blocks["community"].divergence_from_dirichlet(self.exposure.concentration)
+        return float(membership + blocks["propensity"].divergence_from_normal(*self.exposure.propensity))
+
+
+def _posterior(prior: tuple[float, float], pull: Array, curvature: Array) -> Normal:
+    mean, sd = prior
+    return Normal.from_natural(mean / sd**2 + pull, 1 / sd**2 + curvature)
+
+
+register_exposure(Communities, CommunityUpdates)
+
+
+class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
+    @classmethod
+    def precision(cls, model: AMPZIPF) -> DTypeLike:
+        return np.float64
+
+    def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
+        """Communities from the regions, tastes from an aligned regional fit. A random start keeps geography in θ."""
+        exposure, (n_users, n_items) = self.model.plug_in, counts.shape
+        if not has_regions(counts):
+            found = pd.DataFrame({"region": self._find_regions(counts, rng).astype(str)}, index=counts.items)
+            counts = replace(counts, item_attributes=found)
+        region, names = item_regions(counts)
+        settings = {name: getattr(self.model, name) for name in vars(BPF())}
+        regional = RegionalUpdates(Regional(**settings).for_counts(counts), self.kernels).best_start(counts, rng)
+
+        visits = self.kernels.sum_by_group(Pairs.of(counts.matrix, float), counts.matrix.data, region, len(names))
+        shares = (visits + 1e-9) / (visits + 1e-9).sum(axis=1, keepdims=True)
+        # With more regions than communities, the smallest share the last one.
+        ranks = np.argsort(np.argsort(-visits.sum(axis=0), kind="stable"))
+        community = np.arange(len(names)) if len(names) <= exposure.size else np.minimum(ranks, exposure.size - 1)
+        membership = np.eye(exposure.size)[community]
+
+        state, taste = self.start(counts, rng), regional.users["taste"]
+        at_home = (shares * regional.users["exposure"].mean).sum(axis=1, keepdims=True)
+        state.users["taste"] = Gamma(taste.shape, taste.rate / at_home)
+        state.items["taste"] = regional.items["taste"]
+        state.users["community"] = Dirichlet(exposure.concentration + n_items * shares @ membership)
+        state.items["community"] = Dirichlet(exposure.concentration + n_users * membership[region])
+        return state
+
+    def _find_regions(self, counts: Counts, rng: np.random.Generator) -> Positions:
+        """BPF spends its factors on geography, so with one factor for each community it finds the regions."""
+        finder = BPFUpdates(BPF(factors=self.model.plug_in.size), self.kernels)
+        shards = finder.shards(counts)
+        fits = (settled(finder, shards, finder.start(counts, rng), _FINDER_SWEEPS) for _ in range(_FINDER_STARTS))
+        best = max(fits, key=lambda result: result[0])[1]
+        regions: Positions = (best.items["taste"].mean * best.users["taste"].mean.sum(axis=0)).argmax(axis=1)
+        return regions

@@ -1,0 +1,118 @@
+"""AMP-ZIPF (Simchowitz): ZIPF whose exposure is an assortative mixed-membership network with popularities."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from zipfact.counts.errors import require_between, require_whole
+from zipfact.counts.table import Counts
+from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.models.data import Data
+from zipfact.models.namespace import Array, Namespace
+from zipfact.models.regions import has_regions, item_regions
+from zipfact.models.zipf import ExposedTastes, Exposure
+
+_WITHOUT_REGIONS = 4
+_MOST_BY_DEFAULT = 16
+
+
+@dataclass(frozen=True)
+class Communities(Exposure):
+    """User and item each pick a community; p = σ(ξ_u + ξ_i + ψ_k) if both pick k, else σ(ξ_u + ξ_i)."""
+
+    size: int
+    concentration: float
+    propensity: tuple[float, float]  # mean and sd
+    strength: tuple[float, float]
+
+    @property
+    def sites(self) -> Mapping[str, tuple[str, ...]]:
+        return {
+            "user_community": ("user", "community"),  # π
+            "item_community": ("item", "community"),
+            "user_propensity": ("user",),  # ξ
+            "item_propensity": ("item",),
+            "community_strength": ("community",),  # ψ
+        }
+
+    def _declare_sites(self, ppl: Namespace, data: Data) -> tuple[Array, Array, Array, Array]:
+        n_users, n_items = data.shape
+        membership = ppl.dist.Dirichlet(ppl.array(np.full(self.size, self.concentration)))
+        users = ppl.sample("user_community", membership, (n_users,))
+        items = ppl.sample("item_community", membership, (n_items,))
+        user_propensity = ppl.normal("user_propensity", *self.propensity, (n_users,))
+        item_propensity = ppl.normal("item_propensity", *self.propensity, (n_items,))
+        strength = ppl.normal("community_strength", *self.strength, (self.size,))
+        return users, items, user_propensity[:, None] + item_propensity, strength
+
+    def declare(self, ppl: Namespace, data: Data) -> Array:
+        users, items, logits, strength = self._declare_sites(ppl, data)
+        apart = ppl.sigmoid(logits)
+        lift = ppl.sigmoid(logits[..., None] + strength) - apart[..., None]
+        return apart + (users[:, None, :] * items * lift).sum(-1)
+
+    def declare_indicators(self, ppl: Namespace, data: Data) -> Array:
+        users, items, logits, strength = self._declare_sites(ppl, data)
+        by_user = ppl.sample("user_pick", ppl.dist.Categorical(probs=users[:, None, :]), data.shape)
+        by_item = ppl.sample("item_pick", ppl.dist.Categorical(probs=items), data.shape)
+        logits = logits + (by_user == by_item) * strength[by_user]
+        return ppl.sample("exposed", ppl.dist.Bernoulli(logits=logits), data.shape)
+
+    def probability(self, sites: Sites, cells: Cells) -> Floats:
+        logits = cells.of_users(sites["user_propensity"]) + cells.of_items(sites["item_propensity"])
+        apart = total = expit(logits)
+        for k, strength in enumerate(sites["community_strength"]):
+            together = cells.of_users(sites["user_community"][:, k]) * cells.of_items(sites["item_community"][:, k])
+            total = total + together * (expit(logits + strength) - apart)
+        probability: Floats = np.clip(total, 0, 1)
+        return probability
+
+
+@dataclass(frozen=True, kw_only=True)
+class AMPZIPF(ExposedTastes):
+    """ZIPF in which a user is far likelier to be exposed to the items of the same community.
+
+    Attributes:
+        communities: by default as many as the items have regions, from 2 to 16; or 4 if they have none.
+        concentration: of the Dirichlet prior on memberships, by default 1 / communities.
+    """
+
+    name: ClassVar[str] = "amp-zipf"
+
+    communities: int | None = None  # K'
+    concentration: float | None = None  # α
+    propensity_mean: float = -2.0  # of ξ
+    propensity_sd: float = 0.5
+    strength_mean: float = 6.0  # of ψ
+    strength_sd: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.communities is not None:
+            require_whole("communities", self.communities, least=2, most=200)
+        if self.concentration is not None:
+            # Below this, exp E[log π] underflows for a community that a node does not use.
+            require_between("concentration", self.concentration, low=0.004)
+        self._require_positive("propensity_sd", "strength_sd")
+        for name in ("propensity_mean", "strength_mean"):
+            require_between(name, getattr(self, name), -math.inf)
+
+    @property
+    def plug_in(self) -> Communities:
+        size = self.communities or _WITHOUT_REGIONS
+        priors = (self.propensity_mean, self.propensity_sd), (self.strength_mean, self.strength_sd)
+        return Communities(size, self.concentration or 1 / size, *priors)
+
+    def axes(self, counts: Counts) -> dict[str, pd.Index]:
+        return {**super().axes(counts), "community": pd.RangeIndex(self.plug_in.size)}
+
+    def for_counts(self, counts: Counts) -> Self:
+        if self.communities is not None:
+            return self
+        regions = len(item_regions(counts)[1]) if has_regions(counts) else _WITHOUT_REGIONS
+        return replace(self, communities=min(max(regions, 2), _MOST_BY_DEFAULT))

@@ -1,0 +1,127 @@
+"""Zero-inflated Poisson regression (Lambert)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import expit
+
+from zipfact.counts.cells import read_numbers
+from zipfact.counts.columns import Table
+from zipfact.counts.errors import InputError
+from zipfact.counts.table import Counts
+from zipfact.models.base import Model
+from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.models.data import Data
+from zipfact.models.design import Term, design_matrix, find_terms
+from zipfact.models.likelihoods import pin
+from zipfact.models.namespace import Array, Namespace
+from zipfact.models.observations import ZeroInflated
+
+PARTS = ("rate", "zero")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZIPRegression(Model):
+    """log rate and logit gate are each linear in a row's covariates. Make the data with `Counts.from_rows`.
+
+    The sites are coefficients of centred and scaled columns; `zipfact.coefficients` gives them in the table's units.
+
+    Attributes:
+        rate_on, zero_on: the columns of each part, beside its intercept. Text columns are categories.
+        offset: a column added to the log rate, such as the log of the time observed.
+        categorical: numeric columns to take as categories.
+        intercept_sd, slope_sd: of the Normal priors on the sites. EM ignores them.
+        rate_terms, zero_terms: filled in by a fit.
+    """
+
+    name: ClassVar[str] = "zip-regression"
+    quantities: ClassVar[tuple[str, ...]] = (*Model.quantities, "exposure")
+
+    rate_on: Sequence[str] = ()
+    zero_on: Sequence[str] = ()
+    offset: str | None = None
+    categorical: Sequence[str] = ()
+    intercept_sd: float = 10.0
+    slope_sd: float = 2.5
+    rate_terms: Sequence[Term] = field(default=(), repr=False)
+    zero_terms: Sequence[Term] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        self._require_positive("intercept_sd", "slope_sd")
+        for name in ("rate_on", "zero_on", "categorical"):
+            columns = getattr(self, name)
+            object.__setattr__(self, name, (columns,) if isinstance(columns, str) else tuple(map(str, columns)))
+        for part in PARTS:
+            object.__setattr__(self, f"{part}_terms", tuple(Term(*term) for term in self.terms(part)))
+        if unused := set(self.categorical) - set(self.columns):
+            raise InputError(f"categorical names {min(unused)!r}, which is not in rate_on or zero_on.")
+
+    def terms(self, part: str) -> Sequence[Term]:
+        return self.rate_terms if part == "rate" else self.zero_terms
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*self.rate_on, *self.zero_on, *([] if self.offset is None else [self.offset])]))
+
+    @property
+    def sites(self) -> Mapping[str, tuple[str, ...]]:
+        return {f"{part}_standardised": (f"{part}_term",) for part in PARTS}
+
+    def axes(self, counts: Counts) -> dict[str, pd.Index]:
+        labels = {f"{part}_term": pd.Index(["intercept", *(term.label for term in self.terms(part))]) for part in PARTS}
+        return {**super().axes(counts), **labels}
+
+    def for_counts(self, counts: Counts) -> Self:
+        if counts.shape[1] != 1:
+            raise InputError("ZIP regression takes one count a row. Make the data with Counts.from_rows.")
+        table = Table(counts.user_attributes)
+        rate_terms, zero_terms = (find_terms(table, on, self.categorical) for on in (self.rate_on, self.zero_on))
+        return replace(self, rate_terms=rate_terms, zero_terms=zero_terms)
+
+    def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
+        return _inputs(self, counts)
+
+    def designs(self, table: Table) -> dict[str, NDArray[Any]]:
+        """The inputs for any rows that have the model's columns."""
+        offset = np.zeros(len(table.frame)) if self.offset is None else read_numbers(table, table.column(self.offset))
+        return {"user_offset": offset, **{f"user_{p}_design": design_matrix(table, self.terms(p)) for p in PARTS}}
+
+    def declare(self, ppl: Namespace, data: Data) -> None:
+        inputs = self.inputs(data.counts)
+
+        def linear(part: str) -> Array:
+            sds = np.array([self.intercept_sd] + [self.slope_sd] * len(self.terms(part)))
+            return ppl.array(inputs[f"user_{part}_design"]) @ ppl.normal(f"{part}_standardised", 0.0, sds, sds.shape)
+
+        log_rate, logits = linear("rate") + ppl.array(inputs["user_offset"]), linear("zero")
+        if data.observed and not data.augmented:
+            exposed_zero = ppl.log_sigmoid(-logits) - ppl.xp.exp(log_rate)
+            zeros = ppl.array(data.zeros[:, 0]) @ ppl.xp.logaddexp(ppl.log_sigmoid(logits), exposed_zero)
+            rows, values = data.positives
+            positives = ppl.take(exposed_zero, rows).sum() + ppl.array(values) @ ppl.take(log_rate, rows)
+            ppl.factor("counts", zeros + positives - data.tally.log_factorials)
+        else:
+            structural = ppl.sample("structural", ppl.dist.Bernoulli(logits=logits[:, None]), data.shape)
+            rates = ppl.array(data.known()) * (1 - structural) * ppl.xp.exp(log_rate)[:, None]
+            drawn = ppl.sample("drawn", ppl.dist.Poisson(rates), data.shape)
+            pin(ppl, data, "counts", drawn, data.counts.matrix.toarray())
+
+    def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
+        """1 − gate."""
+        return cells.everywhere(cells.of_users(expit(-sites["user_zero_design"] @ sites["zero_standardised"])))
+
+    def observation(self, sites: Sites, cells: Cells) -> ZeroInflated:
+        log_rate = sites["user_rate_design"] @ sites["rate_standardised"] + sites["user_offset"]
+        rate = np.exp(np.minimum(log_rate, 700))
+        return ZeroInflated(cells.everywhere(cells.of_users(rate)), self.exposure_at(sites, cells))
+
+
+# Pyro runs the program at every step.
+@lru_cache(maxsize=1)
+def _inputs(model: ZIPRegression, counts: Counts) -> dict[str, NDArray[Any]]:
+    return model.designs(Table(counts.user_attributes))
