@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from zipfact.counts.errors import InputError
+from zipfact.counts.errors import InputError, listing
 from zipfact.counts.files import FilePath, atomic_write, unreadable
 from zipfact.counts.ids import as_index
 from zipfact.counts.table import Counts
@@ -25,6 +25,7 @@ from zipfact.models.base import Model
 FORMAT_VERSION = 1
 _MANIFEST = "zipfact.json"
 _PLAIN_FIELDS = ("method", "objective_name", "converged", "seconds", "seed")
+_PLAIN_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
 _CSR_PARTS = ("data", "indices", "indptr")
 # What zipfile, json and NumPy raise on bytes that are not what they should be.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError)
@@ -34,10 +35,13 @@ Arrays = dict[str, NDArray[Any]]
 
 def save(fit: Fit, path: FilePath) -> None:
     arrays: Arrays = {"objective": fit.objective}
+    settings = {setting.name: getattr(fit.model, setting.name) for setting in fields(fit.model)}
+    objects = [name for name, value in settings.items() if not isinstance(value, _PLAIN_TYPES)]
     manifest = {
         "format_version": FORMAT_VERSION,
         "model": fit.model.name,
-        "settings": {setting.name: getattr(fit.model, setting.name) for setting in fields(fit.model)},
+        "settings": {name: value for name, value in settings.items() if name not in objects},
+        "object_settings": objects,
         "counts": _pack_counts(fit.counts, arrays),
         "posterior": _pack_posterior(fit.posterior, arrays),
         **{name: getattr(fit, name) for name in _PLAIN_FIELDS},
@@ -54,7 +58,8 @@ def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
     """Open a saved fit. Nothing in the file is run.
 
     Args:
-        model: for a model from outside the zoo, its class or any instance of it. The settings come from the file.
+        model: for a model from outside the zoo, its class or an instance. Settings come from the file, except those
+            that are objects, such as an exposure model of your own: these need the instance.
     """
     try:
         stream = Path(path).open("rb")  # noqa: SIM115
@@ -82,7 +87,7 @@ def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
 def _plain(value: object) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    raise InputError(f"Cannot save the {type(value).__name__} {value!r}. Ids and settings must be text or numbers.")
+    raise InputError(f"Cannot save the {type(value).__name__} {value!r}. Ids must be text or numbers.")
 
 
 def _unpack_model(manifest: dict[str, Any], given: Model | type[Model] | None, path: FilePath) -> Model:
@@ -92,7 +97,12 @@ def _unpack_model(manifest: dict[str, Any], given: Model | type[Model] | None, p
         raise InputError(f"{path} holds the model {name!r}, which this zipfact lacks. Pass it to load as model=.")
     if model.name != name:
         raise InputError(f"{path} holds the model {name!r}, not {model.name!r}.")
-    return (type(model) if isinstance(model, Model) else model)(**manifest["settings"])
+    if isinstance(model, Model):
+        return replace(model, **manifest["settings"])
+    if manifest["object_settings"]:
+        objects = listing(manifest["object_settings"])
+        raise InputError(f"{path} was fitted with its own {objects}. Open it with load(path, model=that model).")
+    return model(**manifest["settings"])
 
 
 def _pack_counts(counts: Counts, arrays: Arrays) -> dict[str, Any]:

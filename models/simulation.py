@@ -57,7 +57,12 @@ def simulate_cities(
     require_whole("cities", cities, least=2, most=items)
     require_whole("tastes", tastes)
     rng = np.random.default_rng(seed)
-    taste = rng.gamma(0.3, 1.6, (users, tastes)) @ rng.gamma(0.3, 1.6, (items, tastes)).T
+
+    def factors(n_rows: int) -> NDArray[np.float64]:
+        """How busy each row is, times a mixture that leans to one or two tastes."""
+        return rng.gamma(4, 1 / 4, (n_rows, 1)) * rng.dirichlet(np.full(tastes, 0.3), n_rows)
+
+    taste = 0.56 * tastes * factors(users) @ factors(items).T
     home, city = np.arange(users) % cities, np.arange(items) % cities
     second = np.where(rng.random(users) < 0.1, (home + rng.integers(1, cities, users)) % cities, -1)
     exposure = 0.8 * (home[:, None] == city) + 0.4 * (second[:, None] == city)

@@ -1,16 +1,22 @@
 """What a model of your own is written with. Unlike the rest of zipfact, these may change between releases."""
 
-from zipfact.inference.factors import Beta, Gamma, Point
+from zipfact.inference.factors import Beta, Dirichlet, Gamma, Normal, Point
 from zipfact.inference.protocol import State, TwoSided, Updates
+from zipfact.inference.updates.zipf import ExposureUpdates, register_exposure
 from zipfact.inference.zoo import register
 from zipfact.models.base import FactorModel
 from zipfact.models.likelihoods import poisson_factorization
 from zipfact.models.observations import Poisson, ZeroInflated
+from zipfact.models.zipf import Exposure
 
 __all__ = [
     "Beta",
+    "Dirichlet",
+    "Exposure",
+    "ExposureUpdates",
     "FactorModel",
     "Gamma",
+    "Normal",
     "Point",
     "Poisson",
     "State",
@@ -19,4 +25,5 @@ __all__ = [
     "ZeroInflated",
     "poisson_factorization",
     "register",
+    "register_exposure",
 ]

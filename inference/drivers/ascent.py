@@ -13,6 +13,7 @@ from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.methods import Ascent
 from zipfact.inference.posterior import Factorised
 from zipfact.inference.protocol import State, Updates
+from zipfact.models.base import Model
 
 OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
 
@@ -58,7 +59,7 @@ def climb(updates: Updates[Any], shards: Sequence[Shard], states: Iterator[State
                     break
     converged = levelled_off(objective, (tolerance or updates.tolerance) * job.objective_every)
     converged = converged and updates.at_optimum(shards, state)
-    return Outcome(factorised(state, job), np.array(objective), updates.objective_name, converged)
+    return Outcome(factorised(state, job.model), np.array(objective), updates.objective_name, converged)
 
 
 def levelled_off(objective: Sequence[float], tolerance: float) -> bool:
@@ -70,6 +71,6 @@ def levelled_off(objective: Sequence[float], tolerance: float) -> bool:
     return bool(np.abs(gains).max() <= small and gains[-1] <= max(gains[0], small / 100))
 
 
-def factorised(state: State, job: Job) -> Factorised:
+def factorised(state: State, model: Model) -> Factorised:
     blocks = state.sites()
-    return Factorised({site: blocks[site].map(np.asarray) for site in job.model.sites})
+    return Factorised({site: blocks[site].map(np.asarray) for site in model.sites})

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from zipfact.counts.table import Positions
+from zipfact.counts.table import Counts, Positions
 from zipfact.inference.drivers.ascent import climb, kernels_for
 from zipfact.inference.drivers.steps import first_state
 from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
@@ -28,17 +28,19 @@ _OBJECTIVE_ZEROS = 256
 class Stochastic:
     """A state that is updated in place, so that a step costs nothing for the users and items that it leaves alone."""
 
-    def __init__(self, updates: TwoSided[Any], method: SVI, job: Job, state: State, rng: np.random.Generator) -> None:
-        self.updates, self.method, self.counts, self.rng = updates, method, job.counts, rng
+    def __init__(
+        self, updates: TwoSided[Any], method: SVI, counts: Counts, state: State, rng: np.random.Generator
+    ) -> None:
+        self.updates, self.method, self.counts, self.rng = updates, method, counts, rng
         self.state = state.map(lambda _, block: block.map(np.array).prepared(updates.kernels))
-        self.shard = updates.shards(job.counts)[0]
+        self.shard = updates.shards(counts)[0]
         self.pairs: dict[Side, Pairs] = {"user": self.shard.by_user, "item": self.shard.by_item}
         self.blocks: dict[Side, Blocks] = {"user": self.state.users, "item": self.state.items}
         self.totals = {side: updates.totals(side, blocks) for side, blocks in self.blocks.items()}
         self.visits = {side: np.zeros(pairs.n_rows) for side, pairs in self.pairs.items()}
         self.steps = 0
         self.samples_zeros = updates.visits_zeros and method.zeros != "all"
-        self.heap = sparse.csr_array(job.counts.shape)
+        self.heap = sparse.csr_array(counts.shape)
         self.likely: dict[Side, Pairs] = {}
 
     def sweep(self) -> State:
@@ -119,7 +121,7 @@ def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
 def run(closed_form: type[Updates[Any]], method: SVI, job: Job) -> Outcome:
     updates, rng = closed_form(job.model, kernels_for(closed_form, method, job)), np.random.default_rng(job.seed)
     assert isinstance(updates, TwoSided)
-    walk = Stochastic(updates, method, job, first_state(updates, job, rng), rng)
+    walk = Stochastic(updates, method, job.counts, first_state(updates, job, rng), rng)
     shard, estimated = walk.shard, updates.visits_zeros and job.counts.known_cells > _EXACT_CELLS
     if estimated:
         shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))

@@ -13,17 +13,22 @@ def demo(seed: o.Seed = 0) -> None:
 
     counts = zf.simulate_cities(seed=seed).counts
     print(f"1. Simulated visits in four cities: {counts}\n\n2. Closed-form fits", flush=True)
-    for model in (zf.models.ZIP(), zf.models.HPF(factors=16), zf.models.GRZIPF(factors=4, communities=4)):
+    for model in (
+        zf.models.ZIP(),
+        zf.models.BPF(factors=4),
+        zf.models.GRZIPF(factors=4, communities=4),
+        zf.models.Regional(factors=4),
+    ):
         fitted = zf.fit(model, counts, sweeps=1000, seed=seed)
-        print(f"   {fitted} after {len(fitted.objective)} sweeps in {fitted.seconds:.1f} s", flush=True)
+        print(f"   {fitted} in {fitted.seconds:.1f} s", flush=True)
 
     with TemporaryDirectory() as folder:
         fitted.save(Path(folder, "cities.zipfact"))
         fitted = zf.load(Path(folder, "cities.zipfact"))
-    best = zf.recommend(fitted, "user-0", n=5)
-    intervals = zf.predict(fitted, best, of="expected")[["low", "high"]]
+    best = zf.recommend(fitted, "user-0", n=5, region="city-1", by="taste")
+    intervals = zf.predict(fitted, best, of="taste")[["low", "high"]]
     shown = best.join(intervals).join(counts.item_attributes, on="item")
-    print("\n3. From the saved fit: expected visits of a user who lives in city-0, with 90% intervals\n")
+    print("\n3. From the saved fit: what a user of city-0 would like in city-1, with 90% intervals\n")
     print(shown.to_string(index=False, float_format="{:.2f}".format))
 
     print("\n4. Can the fast fit be trusted? BPF on two small cities, by each kind of method\n", flush=True)

@@ -1,14 +1,13 @@
 """The commands that read counts: describe, fit and compare."""
 
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import zipfact as zf
 from zipfact.cli import options as o
-from zipfact.cli.output import print_facts, print_json, require_output
+from zipfact.cli.output import print_facts, print_fit, print_json, require_output
 
 
 def describe(
@@ -42,18 +41,30 @@ def describe(
 
 def fit(
     data: o.Data,
-    model: o.ModelName,
-    method: Annotated[str | None, Option(help="cavi, em, gibbs, or numpyro- or pyro- with svi or nuts.")] = None,
+    model: o.ModelName = None,
+    method: Annotated[str | None, Option(help="cavi, svi, em, gibbs, or numpyro- or pyro- with svi or nuts.")] = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Save the fit here.")] = None,
     factors: o.Factors = None,
     communities: o.Communities = None,
     link: o.Link = None,
+    loss: o.Loss = None,
+    exposure: o.Exposure = None,
+    rate_on: o.RateOn = None,
+    zero_on: o.ZeroOn = None,
+    offset: o.Offset = None,
+    categorical: o.Categorical = None,
     settings: o.Settings = None,
     sweeps: Annotated[int | None, Option(help="The most passes over the data, or steps, or a chain's length.")] = None,
     tol: Annotated[float | None, Option(help="Stop at this relative gain per sweep. 0 runs every sweep.")] = None,
     restarts: Annotated[int, Option(help="Keep the best of this many starts.")] = 1,
     init: Annotated[Path | None, Option(help="Start from this saved fit.")] = None,
+    continued: Annotated[
+        Path | None, Option("--continue", help="Add DATA to this saved fit's counts and go on.")
+    ] = None,
+    unknown: o.Unknown = None,
     objective_every: Annotated[int, Option(help="Sweeps between evaluations of the objective.")] = 1,
+    batch: o.Batch = None,
+    zeros: o.Zeros = None,
     guide: o.Guide = None,
     chains: o.Chains = None,
     draws: o.Draws = None,
@@ -73,49 +84,44 @@ def fit(
     flags = dict(locals())
     from zipfact.inference.zoo import methods_of
 
-    require_output(output, data, items)
-    chosen = o.build_model(flags)
+    require_output(output, data, items, unknown)
+    if init and continued:
+        raise zf.InputError("Give --init to fit DATA alone from a saved start, or --continue to add it; not both.")
+    earlier = None if (saved := init or continued) is None else zf.load(saved)
+    names = [method.strip().lower()] if method else []
+    chosen, counts = o.model_and_counts(flags, names, earlier if continued else None)
+    if not names:
+        names = [earlier.method if earlier and continued else methods_of(chosen)[0]]
     fitted = zf.fit(
         chosen,
-        o.read_counts(flags),
-        method=o.build_methods([method or methods_of(chosen)[0]], flags)[0],
-        init=None if init is None else zf.load(init),
+        counts,
+        method=o.build_methods(names, flags)[0],
+        init=earlier,
         **{name: flags[name] for name in ("sweeps", "tol", "restarts", "objective_every", "threads", "seed")},
     )
     if output is not None:
         fitted.save(output)
-    _print_fit(fitted, output, as_json)
-
-
-def _print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
-    facts: dict[str, Any] = {"model": fitted.model.name, "method": fitted.method, "converged": fitted.converged}
-    estimates = {
-        site: float(fitted.to_frames()[site].iloc[0, 0]) for site, axes in fitted.model.sites.items() if not axes
-    }
-    if not fitted.converged:
-        print("Warning: The fit has not converged. More --sweeps may improve it.", file=sys.stderr)
-    if as_json:
-        objective = {"objective_name": fitted.objective_name, "objective": fitted.objective.tolist()}
-        print_json({**facts, "seconds": fitted.seconds, "estimates": estimates, **objective})
-        return
-    figures = {
-        name: f"{figure:.8g}" for name, figure in {fitted.objective_name: fitted.objective[-1], **estimates}.items()
-    }
-    print_facts(
-        {**facts, **figures, "seconds": f"{fitted.seconds:.1f}", "saved": output or "no: give -o FILE to keep it"}
-    )
+    print_fit(fitted, output, as_json)
 
 
 def compare(
     data: o.Data,
-    model: o.ModelName,
+    model: o.ModelName = None,
     methods: Annotated[str | None, Option(help="Separated by commas. The last is the reference.")] = None,
     quantity: Annotated[str, Option(help="What to compare in each cell: expected, rate, taste, ...")] = "expected",
     held_out: Annotated[float, Option(help="The share of cells hidden from the fits, to score them on.")] = 0.1,
     factors: o.Factors = None,
     communities: o.Communities = None,
     link: o.Link = None,
+    loss: o.Loss = None,
+    exposure: o.Exposure = None,
+    rate_on: o.RateOn = None,
+    zero_on: o.ZeroOn = None,
+    offset: o.Offset = None,
+    categorical: o.Categorical = None,
     settings: o.Settings = None,
+    batch: o.Batch = None,
+    zeros: o.Zeros = None,
     guide: o.Guide = None,
     chains: o.Chains = None,
     draws: o.Draws = None,
@@ -135,11 +141,12 @@ def compare(
     flags = dict(locals())
     from zipfact.comparisons.comparing import default_methods
 
-    chosen = o.build_model(flags)
+    names = o.names_in((methods or "").lower())
+    chosen, counts = o.model_and_counts(flags, names)
     comparison = zf.compare(
         chosen,
-        o.read_counts(flags),
-        methods=o.build_methods(methods.split(",") if methods else default_methods(chosen), flags),
+        counts,
+        methods=o.build_methods(names or default_methods(chosen), flags),
         **{name: flags[name] for name in ("quantity", "held_out", "threads", "seed")},
     )
     if as_json:

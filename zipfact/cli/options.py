@@ -26,16 +26,25 @@ Value = Annotated[str | None, Option(help="The column of counts or ratings. With
 Repeats = Annotated[str, Option(help="Where a pair is rated twice: error, or keep the first or the last.")]
 Header = Annotated[bool | None, Option("--header/--no-header", help="Needed only where the file leaves it open.")]
 
-ModelName = Annotated[str, Option("--model", help="zip, bpf, hpf or gr-zipf.")]
+ModelName = Annotated[str | None, Option("--model", help="zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf or regional.")]
 Factors = Annotated[int | None, Option(help="The number of tastes.  [default: 20]")]
-Communities = Annotated[int | None, Option(help="The number of communities, for gr-zipf.  [default: 8]")]
+Communities = Annotated[int | None, Option(help="The number of communities, for gr-zipf and amp-zipf.")]
 Link = Annotated[str | None, Option(help="bernoulli or poisson, for gr-zipf.  [default: bernoulli]")]
+Loss = Annotated[str | None, Option(help="kl or l2, for nmf.  [default: kl]")]
+Exposure = Annotated[str | None, Option(help="item, user or constant, for zipf.  [default: item]")]
+RateOn = Annotated[str | None, Option(metavar="A,B", help="For zip on a plain table: the columns that set the rate.")]
+ZeroOn = Annotated[str | None, Option(metavar="A,B", help="The columns that set the chance of a structural zero.")]
+Offset = Annotated[str | None, Option(help="A column that is added to the log rate.")]
+Categorical = Annotated[str | None, Option(metavar="A,B", help="Numeric columns to take as categories.")]
+Unknown = Annotated[Path | None, Option(help="A file of (user, item) pairs to leave out of the fit: not even zeros.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting of the model.")]
 
 Guide = Annotated[str | None, Option(help="For generic SVI: mean-field, low-rank, full-rank or point.")]
 Chains = Annotated[int | None, Option(help="For MCMC: the number of chains.")]
 Draws = Annotated[int | None, Option(help="For MCMC: the draws of each chain.")]
 Warmup = Annotated[int | None, Option(help="For MCMC: the warm-up of each chain.")]
+Batch = Annotated[int | None, Option(help="For svi: the users or items in a step.")]
+Zeros = Annotated[str | None, Option(help="For svi: how many of a user's or item's zeros to sample, or all.")]
 Threads = Annotated[int | None, Option(help="By default one per core.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -43,25 +52,70 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 # Commands declare their flags as parameters, and hand them on by these names.
 Flags = Mapping[str, Any]
 _READING = ("items", "kind", "user_column", "item_column", "value", "repeats", "header")
-_MODEL = ("factors", "communities", "link")
-_METHOD = ("guide", "chains", "draws", "warmup")
+_MODEL = ("factors", "communities", "link", "loss", "exposure", "offset")
+_COLUMN_LISTS = ("rate_on", "zero_on", "categorical")
+_METHOD = ("guide", "chains", "draws", "warmup", "batch", "zeros")
 
 
 def read_counts(flags: Flags) -> "zf.Counts":
     return zf.read(flags["data"], **_given(flags, _READING))
 
 
-def build_model(flags: Flags) -> "zf.Model":
+def model_and_counts(
+    flags: Flags, methods: list[str], earlier: "zf.Fit | None" = None
+) -> tuple["zf.Model", "zf.Counts"]:
+    """With an `earlier` fit to continue, its model, and its counts merged with the file's."""
     from zipfact.inference.zoo import model_named
 
-    model = model_named(flags["model"].lower())
-    settings = _given(flags, _MODEL)
+    if earlier is not None:
+        if flags["model"] not in (None, earlier.model.name) or _given(flags, (*_MODEL, *_COLUMN_LISTS, "settings")):
+            raise InputError("--continue takes the model and its settings from the saved fit. Leave them out.")
+        if "user" not in earlier.counts.columns and earlier.counts.shape[1] == 1:
+            raise InputError("--continue is for users and items. Fit a plain table again with all of its rows.")
+        model = earlier.model
+        counts = earlier.counts.merge(read_counts({**flags, "kind": flags["kind"] or earlier.counts.kind}))
+    elif flags["model"] is None:
+        raise InputError("Choose a model with --model: zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf or regional.")
+    elif flags["model"].lower() in ("zip", "zip-regression") and _is_plain_table(flags):
+        model, counts = _plain_table(flags, methods)
+    else:
+        model, counts = _build_model(model_named(flags["model"].lower()), flags), read_counts(flags)
+    return model, counts if flags.get("unknown") is None else counts.hide(flags["unknown"])
+
+
+def _is_plain_table(flags: Flags) -> bool:
+    """Whether each row is one observation, as for a regression, and not a user and item pair."""
+    from zipfact.counts.headers import as_table
+
+    if _given(flags, (*_COLUMN_LISTS, "offset")):
+        return True
+    if flags["value"] is None or _given(flags, ("user_column", "item_column", "items")):
+        return False
+    table = as_table(flags["data"], names=[flags["value"]], header=flags["header"])
+    return len(table.roles({"user": None, "item": None})) < 2
+
+
+def _plain_table(flags: Flags, methods: list[str]) -> tuple["zf.Model", "zf.Counts"]:
+    if flags["value"] is None:
+        raise InputError("Name the column of counts with --value.")
+    # With no covariates this is the plain ZIP, which has more closed-form methods.
+    is_plain = not _given(flags, (*_COLUMN_LISTS, "offset")) and {"cavi", "gibbs"} & set(methods)
+    model = _build_model(zf.models.ZIP if is_plain else zf.models.ZIPRegression, flags)
+    return model, zf.Counts.from_rows(flags["data"], value=flags["value"], covariates=getattr(model, "columns", ()))
+
+
+def names_in(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def _build_model(model: type["zf.Model"], flags: Flags) -> "zf.Model":
+    settings = _given(flags, _MODEL) | {name: names_in(text) for name, text in _given(flags, _COLUMN_LISTS).items()}
     for setting in flags["settings"] or ():
         name, equals, text = setting.partition("=")
         if not equals:
             raise InputError(f"--set takes NAME=VALUE, such as user_shape=0.1, not {setting!r}.")
         settings[name.strip().replace("-", "_")] = _number_or_text(text.strip())
-    known = [field.name for field in fields(model)]
+    known = [field.name for field in fields(model) if field.repr]
     if unknown := [name for name in settings if name not in known]:
         raise InputError(f"{model.name} has no setting {listing(unknown)}. Its settings are {listing(known, most=30)}.")
     return model(**settings)
@@ -71,7 +125,8 @@ def build_methods(names: list[str], flags: Flags) -> list["Method"]:
     """Each method takes those of the flags that apply to it, and every flag must apply to one."""
     from zipfact.inference.methods import as_method
 
-    options, defaults = _given(flags, _METHOD), [as_method(name.strip().lower()) for name in names]
+    options = {name: _number_or_text(str(value)) for name, value in _given(flags, _METHOD).items()}
+    defaults = [as_method(name) for name in names]
     if unused := [f"--{name}" for name in options if not any(hasattr(method, name) for method in defaults)]:
         raise InputError(f"{' and '.join(unused)} cannot be used with {listing(names)}. Choose another method.")
     return [
@@ -80,7 +135,7 @@ def build_methods(names: list[str], flags: Flags) -> list["Method"]:
 
 
 def _given(flags: Flags, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: flags[name] for name in names if flags.get(name) is not None}
+    return {name: flags[name] for name in names if flags.get(name) not in (None, [], ())}
 
 
 def _number_or_text(text: str) -> object:

@@ -19,6 +19,32 @@ def print_facts(facts: Mapping[str, object]) -> None:
         print(f"{name:<{width}}  {fact}")
 
 
+def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
+    is_regression = isinstance(fitted.model, zf.models.ZIPRegression)
+    if not fitted.converged:
+        separated = ", unless a column separates the zeros or there are too few of them" if is_regression else ""
+        print(f"Warning: The fit has not converged. More --sweeps may improve it{separated}.", file=sys.stderr)
+    facts = {"model": fitted.model.name, "method": fitted.method, "converged": fitted.converged}
+    figures = {fitted.objective_name: float(fitted.objective[-1])}
+    figures |= {site: fitted.to_frames()[site].iloc[0, 0] for site, axes in fitted.model.sites.items() if not axes}
+    table: Any = zf.coefficients(fitted) if is_regression else None
+    if as_json:
+        parts = {}
+        if is_regression:
+            plain = table.astype(object).where(table.notna(), None)
+            for key, column in (("coefficients", "estimate"), ("standard_errors", "standard_error")):
+                parts[key] = {part: plain[column][part].to_dict() for part in ("rate", "zero")}
+        objective = {"objective_name": fitted.objective_name, "objective": fitted.objective.tolist()}
+        print_json({**facts, **figures, **parts, "seconds": fitted.seconds, **objective})
+        return
+    shown = {name: f"{figure:.8g}" for name, figure in figures.items()}
+    print_facts(
+        {**facts, **shown, "seconds": f"{fitted.seconds:.1f}", "saved": output or "no: give -o FILE to keep it"}
+    )
+    if is_regression:
+        print("\n" + table.to_string(float_format="{:.5g}".format))
+
+
 def write_rows(frame: Any, key: str, as_json: bool, output: Path | None) -> None:
     """CSV in which no text can pass for a spreadsheet's formula; or JSON, with the rows under `key`."""
     from zipfact.counts.files import atomic_write
