@@ -5,14 +5,22 @@ import numpy as np
 import zipfact as zf
 from zipfact.inference.saving import FORMAT_VERSION
 
-from support import MODELS, ROOT, expected_counts, masked_counts
+from support import MODELS, REGRESSION, ROOT, expected_counts, masked_counts, small_rows
 
 # Each model by its default method, then the other forms that a posterior is saved in.
-CASES = [*((name, None) for name in MODELS), ("bpf", "gibbs"), ("zip", "numpyro-svi"), ("zip", "em")]
+CASES = [
+    *((name, None) for name in MODELS),
+    ("bpf", "gibbs"),
+    ("zip", "numpyro-svi"),
+    ("zip", "em"),
+    ("zip-regression", None),
+]
+ROWS = zf.Counts.from_rows(small_rows().head(40), value="count")
 
 for name, method in CASES:
     path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
     if not path.exists():
-        fit = zf.fit(MODELS[name], masked_counts(), method=method, sweeps=20)
+        model, counts = (MODELS[name], masked_counts()) if name in MODELS else (REGRESSION, ROWS)
+        fit = zf.fit(model, counts, method=method, sweeps=20)
         fit.save(path)
         np.savetxt(path.with_suffix(".txt"), expected_counts(fit), fmt="%.8g")

@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import stats
-from scipy.special import betaln, gammaln, softmax
+from scipy.special import betaln, expit, gammaln, softmax
 
 
 def gamma(value, shape, rate):
@@ -25,7 +25,28 @@ def log_prior(m, s):
         total += gamma(s["item_community"], m.item_community_shape, m.item_community_rate)
         total += gamma(s["user_weight"], m.user_weight_shape, m.user_weight_rate)
         total += gamma(s["item_weight"], m.item_weight_shape, m.item_weight_rate)
+    if m.name == "zipf":
+        total += stats.beta.logpdf(s[m.plug_in.site], m.exposed_shape, m.hidden_shape).sum()
+    if m.name == "regional":
+        total += gamma(s["user_exposure"], m.exposure_shape, m.exposure_rate)
+    if m.name == "amp-zipf":
+        for side in ("user", "item"):
+            total += stats.dirichlet.logpdf(s[f"{side}_community"].T, [m.concentration] * m.communities).sum()
+            total += stats.norm.logpdf(s[f"{side}_propensity"], m.propensity_mean, m.propensity_sd).sum()
+        total += stats.norm.logpdf(s["community_strength"], m.strength_mean, m.strength_sd).sum()
     return total
+
+
+def exposure(m, s):
+    if m.name == "zipf":
+        return s["user_exposure"][:, None] if m.exposure == "user" else s[m.plug_in.site]
+    logits = np.add.outer(s["user_propensity"], s["item_propensity"])
+    return sum(
+        np.outer(s["user_community"][:, k], s["item_community"][:, j])
+        * expit(logits + (k == j) * s["community_strength"][k])
+        for k in range(m.communities)
+        for j in range(m.communities)
+    )
 
 
 def zero_inflated(values, exposure, rate):
@@ -43,11 +64,26 @@ def cell_log_likelihoods(m, s, counts):
         rate = np.outer(s["user_weight"], s["item_weight"]) * taste + s["user_community"] @ s["item_community"].T
         link = stats.poisson(rate) if m.link == "poisson" else stats.bernoulli(1 - np.exp(-rate))
         return link.logpmf(present) + np.where(present, stats.poisson.logpmf(values - 1, taste), 0)
+    if m.name in ("zipf", "amp-zipf"):
+        return zero_inflated(values, exposure(m, s), taste)
+    if m.name == "regional":
+        taste = taste * s["user_exposure"][:, (counts.item_attributes["region"] == "York").to_numpy(int)]
+    if m.name == "nmf" and m.loss == "l2":
+        return stats.norm.logpdf(values, taste)
     return stats.poisson.logpmf(values, taste)
 
 
 def log_joint(model, sites, counts):
     return log_prior(model, sites) + cell_log_likelihoods(model, sites, counts)[~counts.unknown.toarray()].sum()
+
+
+def entropy(factor):
+    first, *rest = factor.parameters.values()
+    if type(factor).__name__ == "Dirichlet":
+        return sum(stats.dirichlet.entropy(row) for row in first)
+    if type(factor).__name__ == "Gamma":
+        return stats.gamma.entropy(first, scale=1 / rest[0]).sum()
+    return {"Beta": stats.beta, "Normal": stats.norm}[type(factor).__name__].entropy(first, *rest).sum()
 
 
 class ExactZIP:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import zipfact as zf
@@ -37,7 +38,19 @@ MODELS = {
     ),
     "gr-zipf": zf.models.GRZIPF(**TASTES, **PRESENCE),
     "gr-zipf-poisson": zf.models.GRZIPF(**TASTES, **PRESENCE, link="poisson"),
+    **{
+        f"zipf-{sharing}": zf.models.ZIPF(**TASTES, exposure=sharing, exposed_shape=2.2, hidden_shape=1.4)
+        for sharing in ("item", "user", "constant")
+    },
+    "amp-zipf": zf.models.AMPZIPF(
+        **TASTES, communities=2, concentration=0.8, propensity_mean=-0.4, propensity_sd=0.7, strength_mean=2.0
+    ),
+    "regional": zf.models.Regional(**TASTES, exposure_shape=1.6, exposure_rate=1.2),
+    "nmf-kl": zf.models.NMF(**TASTES),
+    "nmf-l2": zf.models.NMF(**TASTES, loss="l2"),
 }
+# The same program or code path as another of MODELS, for tests that take seconds each.
+VARIANTS = ["gr-zipf-poisson", "zipf-user", "zipf-constant", "nmf-kl"]
 
 
 def each_model(method=None, *, having=None, without=()):
@@ -57,8 +70,27 @@ def table(users=6, items=8, seed=0, rate=2.0, density=0.6):
     return rng.poisson(rate, (users, items)) * (rng.random((users, items)) < density)
 
 
+def as_counts(values, **options):
+    """With the items in two regions by turns."""
+    items = pd.DataFrame({"item": range(values.shape[1])})
+    items["region"] = items["item"].map(lambda item: ("Leeds", "York")[item % 2])
+    return zf.Counts.from_sparse(values, items=items, **options)
+
+
 def small_counts(*arguments, **options):
-    return zf.Counts.from_sparse(table(*arguments, **options))
+    return as_counts(table(*arguments, **options))
+
+
+def small_rows():
+    """A table for ZIP regression, with a number, a category and an offset."""
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": rng.normal(40, 10, 400), "town": rng.choice(["Hull", "Leeds", "York"], 400)})
+    rows["log_days"] = np.log(rng.integers(1, 4, 400))
+    rate = np.exp(-0.5 + 0.03 * rows["age"] + 0.4 * (rows["town"] == "York") + rows["log_days"])
+    return rows.assign(count=rng.poisson(rate) * (rng.random(400) > 1 / (1 + np.exp(3 - 0.05 * rows["age"]))))
+
+
+REGRESSION = zf.models.ZIPRegression(rate_on=["age", "town"], zero_on=["age"], offset="log_days")
 
 
 def masked_counts():
@@ -69,6 +101,8 @@ def masked_counts():
 def expected_counts(fit):
     """Shape (n_users, n_items), through the public interface."""
     pairs = [(user, item) for user in fit.counts.users for item in fit.counts.items]
+    if fit.model.name == "zip-regression":
+        pairs = fit.counts.user_attributes
     return zf.predict(fit, pairs, of="expected", draws=1)["prediction"].to_numpy().reshape(fit.counts.shape)
 
 

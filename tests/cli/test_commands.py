@@ -8,7 +8,7 @@ import pytest
 
 import zipfact as zf
 
-from support import MODELS, ROOT, assert_never_falls, small_counts
+from support import MODELS, REGRESSION, ROOT, assert_never_falls, small_counts, small_rows
 
 VISITS = "user,item,count\nana,x,2\nana,y,1\n007,y,4\n007,=1+1,1\n-1,x,3\n-1,z,1\n"
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -73,6 +73,57 @@ def test_numbers_as_ids_from_python_answer_on_the_command_line(cli, tmp_path):
     assert set(rows(cli("recommend", tmp_path / "m", "--user", 3)[1])["user"]) == {"3"}
 
 
+def test_a_saved_fit_goes_on_with_new_rows_users_and_items(cli, folder, write):
+    write("user,item,count\nana,x,1\ncy,x,2\ncy,new,1\n", "more.csv")
+    assert cli("fit", "more.csv", "--continue", "m", "--method", "svi", "-o", "m")[0] == 0
+    assert (zf.load("m").counts.shape, zf.load("m").counts.total) == ((4, 5), 16)
+    assert "new" in set(rows(cli("recommend", "m", "--user", "ana")[1])["item"])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["nmf --loss l2", "zipf --exposure user --method svi --zeros 2", "amp-zipf --zeros all --method svi", "regional"],
+)
+def test_each_model_is_on_the_command_line(cli, folder, write, flags):
+    write("user,item\nana,z\n", "unknown.csv")
+    common = "visits.csv --items items.csv --unknown unknown.csv --factors 2 -o m --model"
+    assert cli("fit", *common.split(), *flags.split())[0] == 0
+    assert (zf.load("m").model.name, zf.load("m").counts.unknown.nnz) == (flags.split()[0], 1)
+
+
+def test_regression_from_a_file_to_predictions(cli, folder):
+    small_rows().to_csv("rows.csv", index=False, sep=";", decimal=",")
+    flags = "--model zip --value Count --rate-on AGE,town --zero-on age --offset log_days -o m --json"
+    found = json.loads(cli("fit", "rows.csv", *flags.split())[1])
+    fit = zf.fit(REGRESSION, zf.Counts.from_rows(small_rows(), value="count"))
+    assert found["log_likelihood"] == pytest.approx(fit.objective[-1])
+    assert found["standard_errors"]["zero"] == pytest.approx(zf.coefficients(fit)["standard_error"]["zero"].to_dict())
+    predicted = pd.read_csv(io.StringIO(cli("predict", "m", "rows.csv")[1]))
+    assert predicted["prediction"].tolist() == pytest.approx(zf.predict(fit, small_rows())["prediction"].tolist())
+
+
+@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the real data sets may not be redistributed")
+@pytest.mark.parametrize(
+    ("name", "value", "rate_on", "zero_on"),
+    [("fish", "count", "child,camper", "persons"), ("biochemists", "art", *["fem,mar,kid5,phd,ment"] * 2)],
+)
+def test_the_published_regressions_are_reproduced(cli, name, value, rate_on, zero_on):
+    published = json.loads((REAL_DATA / "zip" / "fits.json").read_text())[name]
+    command = ["fit", REAL_DATA / "zip" / f"{name}.csv", "--model", "zip", "--value", value, "--json"]
+    for key, flags in (
+        ("intercept_only_refit", []),
+        ("refit_statsmodels", ["--rate-on", rate_on, "--zero-on", zero_on]),
+    ):
+        found = json.loads(cli(*command, *flags)[1])
+        assert found["converged"]
+        assert found["log_likelihood"] == pytest.approx(published[key]["loglik"], abs=1e-4)
+        assert found["coefficients"]["rate"] == pytest.approx(published[key]["count"], abs=1e-4)
+        assert found["coefficients"]["zero"] == pytest.approx(published[key]["zero_logit"], abs=1e-4)
+    if name == "fish":
+        errors = [error for part in found["standard_errors"].values() for error in part.values()]
+        assert errors == pytest.approx(published["published"]["count_se"] + published["published"]["zero_se"], abs=1e-4)
+
+
 def test_compare(cli, folder):
     flags = "--model bpf --factors 1 --methods cavi,gibbs --chains 2 --draws 300 --warmup 50 --json"
     found = json.loads(cli("compare", "visits.csv", *flags.split())[1])
@@ -94,6 +145,9 @@ def test_compare(cli, folder):
         ("fit visits.csv --model bpf -o nowhere/out", "folder"),
         ("fit visits.csv --model bpf -o visits.csv", "also an input"),
         ("recommend m --user ana --user zed -o out", "Unknown user 'zed'"),
+        ("fit visits.csv -o out", "--model"),
+        ("fit visits.csv --continue m --factors 3 -o out", "from the saved fit"),
+        ("fit visits.csv --model zip --rate-on user -o out", "--value"),
         ("recommend m", "exactly one of"),
         ("recommend absent --all", "Cannot read absent"),
         ("recommend damaged --all -o out", "damaged"),

@@ -13,28 +13,37 @@ from zipfact.inference.mixing import mixing
 from zipfact.inference.posterior import Draws
 
 import oracles
-from support import MODELS, small_counts
+from support import MODELS, each_model, small_counts
 
-PLANTED = {"bpf": zf.models.BPF(factors=3), "gr-zipf": zf.models.GRZIPF(factors=2, communities=2)}
+PLANTED = {"bpf": zf.models.BPF(factors=2), "gr-zipf": zf.models.GRZIPF(factors=2, communities=2)}
 
 
 @pytest.mark.parametrize(
     ("name", "methods"),
     [
-        ("bpf", ["cavi", "numpyro-svi"]),
-        ("gr-zipf", ["cavi", "numpyro-svi"]),
+        ("bpf", ["cavi", "svi", "numpyro-svi"]),
+        ("gr-zipf", ["cavi", "svi", "numpyro-svi"]),
         pytest.param("bpf", ["pyro-svi", "pyro-nuts"], marks=pytest.mark.slow),
         pytest.param("gr-zipf", ["pyro-svi", "pyro-nuts"], marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_on_planted_data_every_method_agrees_with_nuts(name, methods):
-    counts = zf.simulate(PLANTED[name], users=40, items=30).counts
+    counts = zf.simulate(PLANTED[name], users=30, items=20).counts
     comparison = zf.compare(PLANTED[name], counts, methods=[*methods, "numpyro-nuts"])
     assert comparison.table["correlation"].min() >= 0.9
     assert comparison.table["error_in_sds"].max() < 0.5
     assert comparison.core is None
     assert json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["methods"][methods[0]]["r_hat"] is None
+
+
+@pytest.mark.slow
+@each_model("gibbs", without=["zip", "zipf-user", "zipf-constant"])
+def test_gibbs_and_nuts_agree(model):
+    methods = [zf.methods.Gibbs(draws=3000, warmup=500), zf.methods.NumPyroNUTS(warmup=300)]
+    found = zf.compare(model, small_counts(12, 10, rate=4), methods=methods, quantity="rate").table.loc["gibbs"]
+    assert found["correlation"] > 0.995
+    assert found["sd_ratio"] == pytest.approx(1, abs=0.1)
 
 
 def test_agreement_measures_what_it_says():

@@ -69,6 +69,19 @@ def test_held_out_cells_are_weighted_as_in_the_table_and_never_unknown():
     assert not masked_counts().unknown.toarray()[held.rows, held.columns].any()
 
 
+@pytest.mark.parametrize(("kind", "repeated"), [("counts", 5), ("ratings", 3), ("binary", 1)])
+def test_merging_keeps_positions_and_follows_the_kind(kind, repeated):
+    def make(rows):
+        return zf.Counts.from_frame(pd.DataFrame(rows, columns=["user", "item", "value", "region"]), kind=kind)
+
+    older = make([(7, "x", 2, "Leeds"), (8, "y", 1, "York")]).hide([(7, "y"), (8, "x")])
+    merged = older.merge(make([("7", "x", 3, "Leeds"), ("7", "y", 1, "York"), ("1", "a", 1, "Hull")]))
+    assert (list(merged.users), list(merged.items)) == ([7, 8, "1"], ["x", "y", "a"])
+    assert merged.matrix.toarray().tolist() == [[repeated, 1, 0], [0, 1, 0], [0, 0, 1]]
+    assert np.argwhere(merged.unknown.toarray()).tolist() == [[1, 0]]
+    assert merged.item_attributes["region"].tolist() == ["Leeds", "York", "Hull"]
+
+
 def test_the_core_is_the_dense_block():
     values = table(60, 50, density=0.05)
     values[20:32, 5:13] = 1

@@ -5,30 +5,35 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import zipfact as zf
 from zipfact.inference import job
+from zipfact.inference.drivers import ascent
 from zipfact.inference.zoo import ZOO
 
-from support import MODELS, assert_never_falls, each_model, expected_counts, small_counts, table
+from support import MODELS, REGRESSION, as_counts, assert_never_falls, each_model, expected_counts, small_counts, table
 
 SHORT_CHAINS = zf.methods.Gibbs(chains=2, draws=3, warmup=2)
 
 
 def test_the_shared_tests_cover_the_zoo():
-    assert {type(model) for model in MODELS.values()} == set(ZOO)
+    assert {type(model) for model in [*MODELS.values(), REGRESSION]} == set(ZOO)
 
 
 @each_model(having="factors")
 def test_the_seed_decides_the_result_and_the_threads_do_not(model):
     counts = small_counts(700, 300)
-    one, two, other = (zf.fit(model, counts, sweeps=3, threads=t, seed=s) for t, s in ((1, 0), (3, 0), (1, 1)))
+    start = zf.fit(model, small_counts(), sweeps=1) if model.name in ("regional", "amp-zipf") else None
+    one, two, other = (
+        zf.fit(model, counts, sweeps=3, threads=t, seed=s, init=start) for t, s in ((1, 0), (3, 0), (1, 1))
+    )
     assert np.array_equal(one.objective, two.objective)
     assert one.to_frames()["item_taste"].equals(two.to_frames()["item_taste"])
-    assert not np.array_equal(one.objective, other.objective)
+    assert start or not np.array_equal(one.objective, other.objective)
 
 
-@each_model("gibbs")
+@each_model("gibbs", without=["regional"])
 def test_gibbs_does_not_depend_on_the_threads(model):
     one, two = (zf.fit(model, small_counts(700, 300), method=SHORT_CHAINS, threads=threads) for threads in (1, 3))
     assert np.array_equal(one.objective, two.objective)
@@ -38,16 +43,16 @@ def test_gibbs_does_not_depend_on_the_threads(model):
 def test_what_an_unknown_cell_holds_makes_no_difference(model):
     zero, many = table(), table()
     zero[2, 3], many[2, 3] = 0, 99
-    first, second = (zf.fit(model, zf.Counts.from_sparse(values).hide([(2, 3)])) for values in (zero, many))
+    first, second = (zf.fit(model, as_counts(values).hide([(2, 3)])) for values in (zero, many))
     assert np.array_equal(first.objective, second.objective)
-    assert first.objective[-1] != zf.fit(model, zf.Counts.from_sparse(zero)).objective[-1]
+    assert first.objective[-1] != zf.fit(model, as_counts(zero)).objective[-1]
 
 
 def with_cell(value):
     values = table().astype(float)
     values[0, 0] = value
     values[3], values[:, 4] = 0, 0
-    return zf.Counts.from_sparse(values)
+    return as_counts(values)
 
 
 @each_model()
@@ -91,11 +96,13 @@ def test_converged_is_honest():
     assert not zf.fit(MODELS["bpf"], small_counts(), sweeps=5).converged
 
 
-def test_restarts_keep_the_best():
-    model, counts = zf.models.BPF(factors=5), small_counts(20, 20)
-    finals = [zf.fit(model, counts, restarts=restarts).objective[-1] for restarts in (1, 3, 9)]
-    assert finals == sorted(finals)
-    assert finals[0] < finals[-1]
+def test_restarts_differ_and_the_best_is_kept(monkeypatch):
+    outcomes, run = [], ascent.run
+    monkeypatch.setattr(ascent, "run", lambda *arguments: outcomes.append(run(*arguments)) or outcomes[-1])
+    fit = zf.fit(zf.models.BPF(factors=5), small_counts(20, 20), restarts=6, sweeps=10)
+    finals = {outcome.objective[-1] for outcome in outcomes}
+    assert len(finals) == 6
+    assert fit.objective[-1] == max(finals)
 
 
 @each_model()
@@ -149,6 +156,18 @@ def test_draws_are_thinned_to_a_bound(monkeypatch):
 def test_a_bad_request_is_refused(options, message):
     with pytest.raises(zf.InputError, match=message):
         zf.fit(MODELS["bpf"], with_cell(0.5), **options)
+
+
+@pytest.mark.parametrize("name", ["zipf-item", "amp-zipf"])
+def test_a_batch_fit_over_too_many_pairs_is_refused_with_an_estimate_and_advice(name):
+    counts = zf.Counts.from_sparse(sparse.eye_array(10_000))
+    with pytest.raises(zf.InputError, match=r"100,000,000 user and item pairs.*minutes.*--method svi"):
+        zf.fit(MODELS[name], counts)
+
+
+def test_regional_needs_regions():
+    with pytest.raises(zf.InputError, match="--items"):
+        zf.fit(MODELS["regional"], zf.Counts.from_sparse(table()))
 
 
 def test_the_wrong_kind_of_argument_is_explained():

@@ -8,15 +8,16 @@ import torch
 
 import zipfact as zf
 
-from support import MODELS, each_model, expected_counts, small_counts, table
+from support import MODELS, VARIANTS, as_counts, expected_counts, small_counts, table
 
-COUNTS = zf.Counts.from_sparse(table(), user_ids="abcdef")
+COUNTS = as_counts(table(), user_ids="abcdef")
 BRIEF = [
     zf.methods.NumPyroSVI(),
     zf.methods.PyroSVI(),
     zf.methods.NumPyroNUTS(chains=2, max_tree_depth=3),
     zf.methods.PyroNUTS(max_tree_depth=3),
 ]
+QUICK = [("amp-zipf", "numpyro-svi"), ("hpf", "numpyro-nuts")]
 
 
 def assert_serves(fit, path):
@@ -31,10 +32,15 @@ def assert_serves(fit, path):
     assert np.isfinite(fit.objective).all()
 
 
-@each_model(without=["gr-zipf-poisson"])
-@pytest.mark.parametrize("method", BRIEF, ids=lambda method: method.name)
-def test_every_model_runs_under_every_generic_method(model, method, tmp_path):
-    fit = zf.fit(model, COUNTS, method=method, sweeps=20)
+def case(name, method):
+    """JAX takes ten seconds to compile each, so most of NumPyro's are left to the long run."""
+    slow = method.name.startswith("numpyro") and (name, method.name) not in QUICK
+    return pytest.param(name, method, id=f"{name} {method.name}", marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize(("name", "method"), [case(n, m) for n in MODELS if n not in VARIANTS for m in BRIEF])
+def test_every_model_runs_under_every_generic_method(name, method, tmp_path):
+    fit = zf.fit(MODELS[name], COUNTS, method=method, sweeps=20)
     assert fit.method == method.name
     assert_serves(fit, tmp_path / "fit")
 

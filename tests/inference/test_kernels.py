@@ -1,13 +1,17 @@
 """Each kernel against its reference."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 from scipy import sparse, special, stats
 
+from zipfact.inference.drivers.zeros import with_sampled_zeros
 from zipfact.inference.kernels import scalar
+from zipfact.inference.kernels.all_pairs import exposed_sums, exposure_terms
+from zipfact.inference.kernels.communities import Nodes, community_sums
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.jax_kernels import JaxKernels
@@ -19,6 +23,9 @@ from support import table
 CALLS = {
     **{f"allocate {c.name}": lambda k, pairs, own, other, c=c: k.allocate(pairs, own, other, c) for c in Count},
     "sum_over": lambda k, pairs, own, other: k.sum_over(pairs, other),
+    "weighted sum_over": lambda k, pairs, own, other: k.sum_over(pairs, other, pairs.values),
+    "rates": lambda k, pairs, own, other: k.rates(pairs, own, other),
+    "sum_by_group": lambda k, pairs, own, other: k.sum_by_group(pairs, pairs.values, np.arange(len(other)) % 3, 3),
     "count_terms": lambda k, pairs, own, other: k.count_terms(pairs, own, other),
     "total_rate": lambda k, pairs, own, other: k.total_rate(pairs, own, other),
     "sum_known": lambda k, pairs, own, other: k.sum_known(pairs, other, k.column_totals(other)),
@@ -50,6 +57,42 @@ def test_jax_kernels_equal_the_reference(call):
     arguments = problem(9, 30, 11, np.float64)
     with jax.enable_x64(True):
         np.testing.assert_allclose(call(JaxKernels(), *arguments), call(Kernels(), *arguments), rtol=1e-11)
+
+
+@pytest.mark.parametrize("zeros", ["all", "all, none unknown", "sampled"])
+@pytest.mark.parametrize("communities", [2, 5])
+def test_the_compiled_pass_over_communities_equals_the_reference(zeros, communities):
+    pairs, *tastes = problem(130, 600, 3, np.float64)
+    rng = np.random.default_rng(0)
+    pairs = {"all": pairs, "sampled": with_sampled_zeros(pairs, 700, rng)}.get(zeros, replace(pairs, unknown=None))
+    sides = [
+        Nodes(taste, 0.9 * rng.dirichlet([0.5] * communities, n), rng.normal(-1, 2, n), rng.uniform(0.01, 1, n))
+        for taste in tastes
+        for n in [len(taste)]
+    ]
+    psi = np.append(0, rng.normal(3, 2, communities)), np.append(0, rng.uniform(0.01, 1, communities))
+    with ThreadPoolExecutor(2) as pool:
+        found = community_sums(CompiledKernels(np.float64, pool), pairs, *sides, *psi)
+    for ours, wanted in zip(found, community_sums(Kernels(), pairs, *sides, *psi), strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-10, atol=1e-10)
+
+
+def test_the_streamed_pass_over_zeros_is_the_dense_formula():
+    pairs, own, other = problem(500, 600, 3, np.float64)
+    chance = np.random.default_rng(0).uniform(0.1, 0.9, 600)
+    stored, known = np.zeros((500, 600), bool), np.ones((500, 600), bool)
+    stored[pairs.rows, pairs.columns], known[pairs.unknown.rows, pairs.unknown.columns] = True, False
+    exposed = chance * np.exp(-own @ other.T)
+    share = np.where(stored, 1, exposed / (exposed + 1 - chance))
+    arguments = (
+        CompiledKernels(np.float64),
+        pairs,
+        own,
+        other,
+        lambda at: np.log([chance[at.items], 1 - chance[at.items]]),
+    )
+    np.testing.assert_allclose(exposed_sums(*arguments, other), [share * known @ other, (1 - share) * known @ other])
+    assert exposure_terms(*arguments) == pytest.approx(np.log(exposed + ~stored * (1 - chance))[known].sum())
 
 
 def test_the_reference_allocation_is_the_dense_formula():

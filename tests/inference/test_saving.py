@@ -51,7 +51,7 @@ def test_ids_that_would_not_come_back_are_refused(tmp_path):
 
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
 def test_fits_saved_by_earlier_releases_give_the_answers_they_gave(path):
-    np.testing.assert_allclose(expected_counts(zf.load(path)), np.loadtxt(path.with_suffix(".txt")), rtol=1e-5)
+    np.testing.assert_allclose(expected_counts(zf.load(path)), np.loadtxt(path.with_suffix(".txt"), ndmin=2), rtol=1e-5)
 
 
 def test_every_model_has_such_a_fixture():

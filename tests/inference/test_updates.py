@@ -105,22 +105,56 @@ def test_that_check_sees_a_rate_that_is_off_by_a_percent():
     assert steepest_slope(*swept(MODELS["gr-zipf"], masked_counts(), Kernels(), sweeps=1500, step=step)) > 1e-3
 
 
-@each_model("cavi")
+@each_model()
 @given(data=st.data())
-def test_no_sweep_lowers_the_elbo(model, data):
-    priors = [name for name in vars(model) if name.endswith(("_shape", "_rate", "_mean"))]
+def test_no_sweep_lowers_the_objective(model, data):
+    priors = [name for name in vars(model) if name.endswith(("_shape", "_rate", "_mean", "_sd", "concentration"))]
     settings = {name: data.draw(st.floats(0.02, 8), label=name) for name in priors}
     settings |= {
-        name: data.draw(st.integers(1, 5), label=name) for name in ("factors", "communities") if name in vars(model)
+        name: data.draw(st.integers(1 + (name == "communities"), 5), label=name)
+        for name in ("factors", "communities")
+        if name in vars(model)
     }
     users, items, seed = (data.draw(st.integers(1, 15)) for _ in range(3))
     counts = small_counts(users, items, seed, data.draw(st.floats(0.2, 50)), data.draw(st.floats(0, 1)))
     counts = counts.hide([(0, 0)] * data.draw(st.booleans()))
     fit = zf.fit(
-        replace(model, **settings), counts, method=zf.methods.CAVI(dtype="float64"), sweeps=30, tol=0, seed=seed
+        replace(model, **settings),
+        counts,
+        method=(zf.methods.EM if model.name == "nmf" else zf.methods.CAVI)(dtype="float64"),
+        sweeps=30,
+        tol=0,
+        seed=seed,
     )
     assert len(fit.objective) == 30
     assert_never_falls(fit.objective, 1e-10)
+
+
+@pytest.mark.parametrize("name", ["nmf-kl", "nmf-l2"])
+def test_nmf_reaches_a_peak_of_its_likelihood(name):
+    model, counts = MODELS[name], masked_counts()
+    fit = zf.fit(model, counts, method=zf.methods.EM(dtype="float64"), sweeps=3000, tol=0, objective_every=100)
+    sites = {site: frame.to_numpy() for site, frame in fit.to_frames().items()}
+
+    def likelihood(values):
+        return oracles.log_joint(model, values, counts) - oracles.log_prior(model, values)
+
+    assert fit.objective[-1] == pytest.approx(likelihood(sites), abs=1e-8)
+    for site, value in sites.items():
+        change = 1e-5 * value * np.random.default_rng(0).choice([-1, 1], value.shape)
+        assert abs(likelihood(sites | {site: value + change}) - likelihood(sites | {site: value - change})) < 1e-10
+
+
+@each_model("cavi")
+def test_the_elbo_is_a_lower_bound_and_a_near_one(model):
+    """Against the marginalised program's ELBO at the same q, which is higher by what the locals and bounds cost."""
+    counts, rng = masked_counts(), np.random.default_rng(0)
+    updates, shards, state = swept(model, counts, Kernels(), sweeps=50)
+    factors = {site: state.sites()[site] for site in model.sites}
+    draws = ({site: np.asarray(factor.draw(rng)) for site, factor in factors.items()} for _ in range(300))
+    joints = [oracles.log_joint(updates.model, sites, counts) for sites in draws]
+    gap = np.mean(joints) + sum(map(oracles.entropy, factors.values())) - updates.objective(shards, state)
+    assert -4 * np.std(joints) / np.sqrt(300) < gap < 0.5 * counts.known_cells
 
 
 def test_small_gains_that_grow_are_not_convergence():

@@ -11,6 +11,7 @@ import torch
 from numpyro import handlers
 from numpyro.infer.util import log_density
 from pyro import poutine
+from scipy import special, stats
 
 import zipfact as zf
 from zipfact.models.cells import Grid
@@ -18,7 +19,7 @@ from zipfact.models.likelihoods import log_zero_inflated_zero
 from zipfact.models.namespace import bind
 
 import oracles
-from support import MODELS, each_model, masked_counts, small_counts
+from support import MODELS, REGRESSION, VARIANTS, as_counts, each_model, masked_counts, small_counts, small_rows
 
 FRAMEWORKS = pytest.mark.parametrize("framework", ["numpyro", "pyro"])
 
@@ -26,15 +27,20 @@ FRAMEWORKS = pytest.mark.parametrize("framework", ["numpyro", "pyro"])
 def program_log_joint(model, framework, sites, counts, form="marginalised"):
     program = model.program(framework, form=form)
     if framework == "pyro":
-        given = {name: torch.tensor(value, dtype=torch.float64) for name, value in sites.items()}
+        given = {name: torch.tensor(value) for name, value in sites.items()}
         return float(poutine.trace(poutine.condition(program, given)).get_trace(counts).log_prob_sum())
     with jax.enable_x64(True):
         return float(log_density(program, (counts,), {}, sites)[0])
 
 
-def some_sites(model, counts):
+def some_sites(model, counts, scale=1.0):
     rng = np.random.default_rng(1)
-    return {site: np.asarray(rng.uniform(0.1, 0.9, shape)) for site, shape in model.site_shapes(counts).items()}
+    sites = {
+        site: np.asarray(scale * rng.uniform(0.1, 0.9, shape)) for site, shape in model.site_shapes(counts).items()
+    }
+    for site in ("user_community", "item_community") if model.name == "amp-zipf" else ():
+        sites[site] /= sites[site].sum(axis=1, keepdims=True)
+    return sites
 
 
 @each_model()
@@ -55,6 +61,21 @@ def test_that_comparison_sees_a_prior_off_by_a_millionth(framework):
     assert abs(found - oracles.log_joint(model, sites, counts)) > 1e-9
 
 
+@FRAMEWORKS
+def test_the_log_joint_of_a_regression_is_scipys(framework):
+    rows = small_rows()
+    counts = zf.Counts.from_rows(rows, value="count")
+    sites = some_sites(REGRESSION.for_counts(counts), counts)
+    columns = np.column_stack([rows["age"], rows["town"] == "Leeds", rows["town"] == "York"])
+    design = np.column_stack([np.ones(len(rows)), stats.zscore(columns)])
+    rate = np.exp(design @ sites["rate_standardised"] + rows["log_days"])
+    wanted = oracles.zero_inflated(
+        rows["count"], special.expit(-design[:, :2] @ sites["zero_standardised"]), rate
+    ).sum()
+    wanted += sum(stats.norm.logpdf(site, 0, [10] + [2.5] * (len(site) - 1)).sum() for site in sites.values())
+    assert program_log_joint(REGRESSION, framework, sites, counts) == pytest.approx(wanted, abs=1e-9, rel=0)
+
+
 def ways(total, parts):
     return [way for way in itertools.product(range(total + 1), repeat=parts) if sum(way) == total]
 
@@ -67,17 +88,22 @@ def latent_states(model):
     elif model.name == "gr-zipf":
         for meetings in (way for total in range(9) for way in ways(total, 2)):
             yield {"presence_allocation": np.array([[meetings, (0, 0)]], float), "allocation": np.array([[[1.0], [0]]])}
+    elif model.name in ("zipf", "amp-zipf"):
+        picks = itertools.product(np.array([[[0, 0]], [[0, 1]], [[1, 0]], [[1, 1]]]), repeat=2)
+        communities = [{"user_pick": u, "item_pick": i} for u, i in picks] if model.name == "amp-zipf" else [{}]
+        for way, second, chosen in itertools.product(ways(2, 2), (0.0, 1.0), communities):
+            yield {"allocation": np.array([[way, (0, 0)]], float), "exposed": np.array([[1.0, second]]), **chosen}
     else:
         for way in ways(2, 2) + ways(1, 2):
             yield {"allocation": np.array([[way, (0, 0)]], float)}
 
 
-@each_model()
+@each_model(without=["nmf-l2"])
 @FRAMEWORKS
 def test_summing_out_the_augmented_program_gives_the_marginalised_one(model, framework):
-    counts = zf.Counts.from_sparse(np.array([[2, 0]]))
+    counts = as_counts(np.array([[2, 0]]))
     model = (replace(model, factors=1, communities=1) if model.name == "gr-zipf" else model).for_counts(counts)
-    sites = {site: np.asarray(value / 2) for site, value in some_sites(model, counts).items()}
+    sites = some_sites(model, counts, scale=0.5)
     terms = [program_log_joint(model, framework, sites | state, counts, "augmented") for state in latent_states(model)]
     assert np.logaddexp.reduce(terms) == pytest.approx(oracles.log_joint(model, sites, counts), abs=1e-9, rel=0)
 
@@ -93,7 +119,7 @@ def test_the_predictive_distribution_is_the_likelihood(model):
     np.testing.assert_allclose(found, oracles.cell_log_likelihoods(model, sites, counts), atol=1e-12)
 
 
-@each_model()
+@each_model(without=VARIANTS)
 def test_simulation_is_seeded_and_matches_its_truth(model):
     counts, truth = zf.simulate(model, users=150, items=100, seed=0)
     assert {site: truth[site].shape for site in model.sites} == model.for_counts(counts).site_shapes(counts)

@@ -1,0 +1,87 @@
+import numpy as np
+import pandas as pd
+import pytest
+from statsmodels.discrete.count_model import ZeroInflatedPoisson
+from statsmodels.tools.numdiff import approx_hess3
+
+import zipfact as zf
+
+from support import REGRESSION, assert_never_falls, small_rows
+
+
+def fitted(rows, model=REGRESSION, **options):
+    return zf.fit(model, zf.Counts.from_rows(rows, value="count"), **options)
+
+
+def test_estimates_errors_and_predictions_are_statsmodels():
+    rows = small_rows()
+    design = np.column_stack([np.ones(len(rows)), rows["age"], rows["town"] == "Leeds", rows["town"] == "York"])
+    peer = ZeroInflatedPoisson(rows["count"].to_numpy(), design, design[:, :2], offset=rows["log_days"].to_numpy())
+    theirs = peer.fit(peer.fit(maxiter=500, disp=0).params, method="newton", maxiter=500, tol=1e-12, disp=0)
+    fit = fitted(rows)
+    ours = zf.coefficients(fit).loc[["zero", "rate"]]
+    assert list(ours.loc["rate"].index) == ["intercept", "age", "town[Leeds]", "town[York]"]
+    assert fit.converged
+    assert fit.objective[-1] == pytest.approx(theirs.llf, abs=1e-8)
+    np.testing.assert_allclose(ours["estimate"], theirs.params, atol=1e-6)
+    # Its analytic Hessian leaves out the terms between the two parts, so differentiate its likelihood.
+    errors = np.sqrt(np.diag(np.linalg.inv(-approx_hess3(theirs.params, peer.loglike))))
+    np.testing.assert_allclose(ours["standard_error"], errors, rtol=1e-3)
+    np.testing.assert_allclose(zf.predict(fit, rows[7:9])["prediction"], theirs.predict()[7:9], rtol=1e-5)
+    assert_never_falls(fit.objective, 0)
+
+
+@pytest.mark.parametrize("method", ["numpyro-nuts", "pyro-svi", pytest.param("numpyro-svi", marks=pytest.mark.slow)])
+def test_generic_methods_land_near_the_maximum(method):
+    wanted, found = (zf.coefficients(fitted(small_rows(), method=name)) for name in ("em", method))
+    assert ((found["estimate"] - wanted["estimate"]).abs() < 0.4 * wanted["standard_error"]).all()
+    np.testing.assert_allclose(found["standard_error"], wanted["standard_error"], rtol=0.3)
+
+
+def test_huge_counts_and_covariates_give_a_stable_fit():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"size": rng.normal(1e4, 300, 500)})
+    rows["count"] = rng.poisson(np.exp(1.5 + 1e-3 * rows["size"])) * (rng.random(500) < 0.7)
+    fit = fitted(rows, zf.models.ZIPRegression(rate_on="size", zero_on="size"))
+    slope = zf.coefficients(fit).loc["rate", "size"]
+    assert fit.converged
+    assert abs(slope["estimate"] - 1e-3) < 4 * slope["standard_error"] < 1e-5
+
+
+@pytest.mark.parametrize("separated", ["by a covariate", "no zeros"])
+def test_a_likelihood_without_a_peak_is_not_converged(separated):
+    rows = small_rows()
+    rows["count"] = (rows["count"] + 1) * ((rows["age"] < 45) | (separated == "no zeros"))
+    fit = fitted(rows)
+    assert not fit.converged
+    assert np.isfinite(zf.coefficients(fit)["estimate"]).all()
+    assert zf.coefficients(fit)["standard_error"].isna().all()
+
+
+def test_numbers_can_be_categories_and_a_hidden_row_is_left_out():
+    rows = small_rows()
+    model = zf.models.ZIPRegression(rate_on=["town"], categorical=["town"])
+    coded = rows.assign(town=rows["town"].map({"Hull": 1, "Leeds": 2, "York": 3}))
+    hidden = zf.fit(model, zf.Counts.from_rows(coded, value="count").hide([(0, "count")]))
+    np.testing.assert_allclose(zf.coefficients(hidden), zf.coefficients(fitted(rows[1:], model)), atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rows: rows.drop(columns="age"), "no column 'age'"),
+        (lambda rows: rows.assign(age=rows["age"].mask(rows.index == 3)), "blank in row 3"),
+        (lambda rows: rows.assign(age=rows["age"].astype(object).mask(rows.index == 3, "4O")), "'4O' in row 3"),
+        (lambda rows: rows.assign(age=5), "same in every row"),
+        (lambda rows: rows.assign(age=rows["town"] == "York"), "follows from the other columns"),
+        (lambda rows: rows.assign(count=0), "Every count is zero"),
+    ],
+)
+def test_a_table_that_cannot_be_fitted_is_refused(spoil, message):
+    with pytest.raises(zf.InputError, match=message):
+        fitted(spoil(small_rows()))
+
+
+def test_a_new_category_is_refused_by_name():
+    with pytest.raises(zf.InputError, match="'Paris' in row 0"):
+        zf.predict(fitted(small_rows()), small_rows().assign(town="Paris"))
