@@ -32,7 +32,7 @@ def batch():
 def step():
     """One step of 64 users and 64 items, as the table grows tenfold each way with the same pairs per user."""
     for zeros in (64, "all"):
-        for users in (5_000, 50_000):
+        for users in (5_000, 50_000, 500_000)[: 3 if zeros == 64 else 2]:
             counts, rng = heavy_tailed(users, users // 2, 10 * users), np.random.default_rng(0)
             updates = AMPZIPFUpdates(zf.models.AMPZIPF(communities=4), CompiledKernels(float))
             state = updates.start(counts, rng).map(assigning(updates.kernels))

@@ -32,16 +32,17 @@ class SVI(Ascent):
         batch: how many users, or items if those are more, a step takes.
         zeros: for models that visit every cell, how many of a node's zeros to sample, or "all" (set-based sampling).
         heap: also keep a list of the zeros likeliest to be exposed, and count those exactly.
-        delay, forgetting: a node's step size is (delay + its visits)^−forgetting. The default forgetting is 0.6
-            where zeros are visited, and otherwise 0, since a node's target is then exact.
+        delay, pace, forgetting: a node's step size is (delay + its visits / pace)^−forgetting. The default
+            forgetting is 0.6 where zeros are sampled, and otherwise 0, since a node's target is then exact.
     """
 
     name: ClassVar[str] = "svi"
 
     batch: int = 1024
-    zeros: int | Literal["all"] = 256
+    zeros: int | Literal["all"] = 128
     heap: bool = False
     delay: float = 1.0  # τ0
+    pace: float = 10.0
     forgetting: float | None = None  # κ
 
     def __post_init__(self) -> None:
@@ -49,8 +50,9 @@ class SVI(Ascent):
         require_whole("batch", self.batch)
         if self.zeros != "all":
             require_whole("zeros", self.zeros, most=100_000)
-        if self.delay != 0:
-            require_between("delay", self.delay)
+        if self.delay != 1:
+            require_between("delay, unless it is 1,", self.delay, low=1)
+        require_between("pace", self.pace)
         if self.forgetting not in (None, 0, 1):
             require_between("forgetting, unless it is 0 or 1,", self.forgetting, 0.5, 1)
 
@@ -60,7 +62,7 @@ class CAVI(Ascent):
     """Closed-form coordinate ascent on the ELBO.
 
     Attributes:
-        dtype: by default float32, unless the model or a prior shape below 0.05 needs float64.
+        dtype: by default float32, unless the model, a prior shape below 0.05 or a huge count needs float64.
         size_limit: refuse a model that visits every cell on a table with more cells than this.
     """
 

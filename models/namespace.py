@@ -79,6 +79,8 @@ class _Pyro(Namespace):
 
     def array(self, value: Any) -> Array:
         # Left alone, torch would round Python's floats to float32.
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            value = value.copy()
         return self.xp.as_tensor(value, dtype=self.xp.float64)
 
     def take(self, array: Array, positions: Any) -> Array:

@@ -19,7 +19,9 @@ OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0
 
 
 def kernels_for(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> CompiledKernels:
-    return CompiledKernels(method.dtype or closed_form.precision(job.model), job.pool)
+    # Rounding a rate moves the objective by that share of its count, so one towering count would drown the rest.
+    towering = job.counts.matrix.data.max(initial=0) > 10 * job.counts.nonzeros
+    return CompiledKernels(method.dtype or (np.float64 if towering else closed_form.precision(job.model)), job.pool)
 
 
 def run(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Outcome:

@@ -78,7 +78,7 @@ class Stochastic:
     def _update(self, side: Side, rows: Positions) -> Statistics:
         old, statistics, pooled = self.estimate(side, rows)
         self.visits[side][rows] += 1
-        step = self._blending(old, self.visits[side][rows], self.updates.visits_zeros)
+        step = self._blending(old, self.visits[side][rows], noisy=self.samples_zeros)
         new = self.updates.update(side, statistics, old, self.state.shared, step)
         for name, block in self.blocks[side].items():
             block.put(rows, new[name])
@@ -88,7 +88,7 @@ class Stochastic:
 
     def _blending(self, blocks: Blocks, visits: Array, noisy: bool) -> Step:
         forgetting = self.method.forgetting
-        weight = (self.method.delay + visits) ** -(0.6 * noisy if forgetting is None else float(forgetting))
+        weight = (self.method.delay + visits / self.method.pace) ** -(0.6 * noisy if forgetting is None else float(forgetting))
 
         def step(name: str, target: Factor) -> Factor:
             blended: Factor = blocks[name].blend(target, weight)

@@ -53,6 +53,11 @@ def test_recommend_keeps_ids_as_text_that_a_spreadsheet_will_not_run(cli, folder
     assert {row["item"] for row in exact} == {"z", "=1+1"}
 
 
+@pytest.mark.parametrize("flags", ["--user ana 007", "--user ana --user 007"])
+def test_several_users(cli, folder, flags):
+    assert rows(cli("recommend", "m", *flags.split(), "-n", 1)[1])["user"].tolist() == ["ana", "007"]
+
+
 def test_a_file_of_users_may_give_each_a_region(cli, folder, write):
     write("User;Region\n007;York\n-1;\n", "users.csv")
     lists = rows(cli("recommend", "m", "--users", "users.csv", "--region", "Leeds")[1])

@@ -73,6 +73,10 @@ def test_odd_settings_give_a_finite_rising_fit(model, settings):
     assert_never_falls(fit.objective, 1e-6)
 
 
+def test_one_towering_count_does_not_drown_the_objective_in_rounding():
+    assert_never_falls(zf.fit(MODELS["bpf"], with_cell(1e7), tol=0, sweeps=2000, objective_every=5).objective, 1e-9)
+
+
 def test_a_long_fit_stays_finite():
     assert_never_falls(
         zf.fit(MODELS["gr-zipf"], small_counts(), sweeps=5000, tol=0, objective_every=50).objective, 1e-6
@@ -81,7 +85,7 @@ def test_a_long_fit_stays_finite():
 
 def test_numbers_out_of_range_are_an_error_with_a_cause():
     with pytest.raises(zf.InputError, match="count too large"):
-        zf.fit(MODELS["bpf"], with_cell(1e300))
+        zf.fit(MODELS["bpf"], with_cell(1e300), method=zf.methods.CAVI(dtype="float32"))
 
 
 def test_the_objective_is_computed_as_often_as_asked_and_after_the_last_sweep():

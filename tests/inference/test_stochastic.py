@@ -33,7 +33,8 @@ def largest_z(model, side, **options):
     """Of two fixed rows' statistics, and of the pooled ones from random rows, against the batch values."""
     walk, exact = begin(model, **options), begin(model, zeros="all")
     if options.get("heap"):
-        walk.refill_heap()
+        for _ in range(10):
+            walk.refill_heap()
         assert walk.heap.nnz == COUNTS.nonzeros
     rows, n_rows = np.array([0, 5]), walk.pairs[side].n_rows
     wanted = np.append(flat(exact.estimate(side, rows)[1]), flat(exact.estimate("user", np.arange(14))[2]))

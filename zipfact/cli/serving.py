@@ -14,7 +14,8 @@ Output = Annotated[Path | None, Option("-o", "--output", help="Write to this fil
 
 def recommend(
     saved: o.Saved,
-    user: Annotated[list[str] | None, Option(help="A user's id. Repeat it for several.")] = None,
+    more_users: Annotated[list[str] | None, Argument(metavar="", hidden=True)] = None,
+    user: Annotated[list[str] | None, Option(metavar="ID ...", help="The id of one user, or of several.")] = None,
     users: Annotated[Path | None, Option(help="A file with a column user, and maybe region.")] = None,
     everyone: Annotated[bool, Option("--all", help="Every user.")] = False,
     n: Annotated[int, Option("-n", help="Items per user.")] = 10,
@@ -25,11 +26,11 @@ def recommend(
     as_json: o.AsJson = False,
 ) -> None:
     """Print each user's best unseen items as CSV: user, rank, item, score."""
-    if bool(user) + (users is not None) + everyone != 1:
+    if bool(user) + (users is not None) + everyone != 1 or (more_users and not user):
         raise zf.InputError("Say whom to recommend for with exactly one of --user ID, --users FILE and --all.")
     require_output(output, saved, users)
     fitted = zf.load(saved)
-    ids, regions = (user or None, region) if users is None else _read_users(users, fitted, region)
+    ids, regions = ([*user, *(more_users or ())] if user else None, region) if users is None else _read_users(users, fitted, region)
     lists = zf.recommend(fitted, ids, n=n, region=regions, by=by, include_seen=include_seen)
     write_rows(lists, "recommendations", as_json, output)
 
