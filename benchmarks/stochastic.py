@@ -60,7 +60,10 @@ def heap():
     print(f"batch ELBO {zf.fit(model, counts, init=start).objective[-1]:.0f}")
     for zeros, use_heap in ((8, False), (8, True), (32, False), (32, True), (56, False)):
         method = zf.methods.SVI(batch=100, zeros=zeros, heap=use_heap)
-        fits = [zf.fit(model, counts, method=method, init=start, tol=0, objective_every=100, seed=s) for s in range(3)]
+        fits = [
+            zf.fit(model, counts, method=method, init=start, sweeps=100, tol=0, objective_every=100, seed=s)
+            for s in range(3)
+        ]
         elbo, seconds = np.mean([(fit.objective[-1], fit.seconds) for fit in fits], axis=0)
         print(f"zeros={zeros:3} heap={use_heap!s:5} ELBO after 100 sweeps {elbo:.0f}, {seconds:.1f} s")
 

@@ -31,7 +31,25 @@ NAMES: Mapping[str, tuple[str, ...]] = {
     "title": ("title", "name"),
 }
 
-_TIME_WORDS = frozenset({"time", "timestamp", "ts", "date", "datetime", "day", "week", "month", "year", "at", "when", "hour", "epoch", "created", "updated"})
+_TIME_WORDS = frozenset(
+    {
+        "time",
+        "timestamp",
+        "ts",
+        "date",
+        "datetime",
+        "day",
+        "week",
+        "month",
+        "year",
+        "at",
+        "when",
+        "hour",
+        "epoch",
+        "created",
+        "updated",
+    }
+)
 _LABEL_WORDS = frozenset({"id", "index", "unnamed"})
 # Dates written as 20240131 and seconds since 1970 both lie above this; a column of counts never does throughout.
 _SMALLEST_TIME = 1e7

@@ -32,8 +32,9 @@ class SVI(Ascent):
         batch: how many users, or items if those are more, a step takes.
         zeros: for models that visit every cell, how many of a node's zeros to sample, or "all" (set-based sampling).
         heap: also keep a list of the zeros likeliest to be exposed, and count those exactly.
-        delay, pace, forgetting: a node's step size is (delay + its visits / pace)^−forgetting. The default
-            forgetting is 0.6 where zeros are sampled, and otherwise 0, since a node's target is then exact.
+        delay, forgetting: a node's step size is (delay + its visits)^−forgetting. The default forgetting is 0.6
+            where zeros are sampled, and otherwise 0, since a node's target is then exact.
+        hold: this many sweeps, by default half of them, pass before visits are counted beyond the first.
     """
 
     name: ClassVar[str] = "svi"
@@ -42,7 +43,7 @@ class SVI(Ascent):
     zeros: int | Literal["all"] = 128
     heap: bool = False
     delay: float = 1.0  # τ0
-    pace: float = 10.0
+    hold: int | None = None
     forgetting: float | None = None  # κ
 
     def __post_init__(self) -> None:
@@ -50,9 +51,10 @@ class SVI(Ascent):
         require_whole("batch", self.batch)
         if self.zeros != "all":
             require_whole("zeros", self.zeros, most=100_000)
-        if self.delay != 1:
-            require_between("delay, unless it is 1,", self.delay, low=1)
-        require_between("pace", self.pace)
+        if self.delay != 0:
+            require_between("delay", self.delay)
+        if self.hold is not None:
+            require_whole("hold", self.hold, least=0)
         if self.forgetting not in (None, 0, 1):
             require_between("forgetting, unless it is 0 or 1,", self.forgetting, 0.5, 1)
 

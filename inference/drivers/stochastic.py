@@ -19,10 +19,10 @@ from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Tw
 from zipfact.models.namespace import Array
 
 _OPPOSITE: dict[Side, Side] = {"user": "item", "item": "user"}
-_NOISY_SWEEPS = 100
+_LARGE_TABLE_SWEEPS = 100
 # Up to this many cells the ELBO is exact. Beyond, it is estimated from one fixed sample of each user's zeros.
 _EXACT_CELLS = 2_000_000
-_OBJECTIVE_ZEROS = 256
+_OBJECTIVE_ZEROS = 128
 
 
 class Stochastic:
@@ -38,7 +38,7 @@ class Stochastic:
         self.blocks: dict[Side, Blocks] = {"user": self.state.users, "item": self.state.items}
         self.totals = {side: updates.totals(side, blocks) for side, blocks in self.blocks.items()}
         self.visits = {side: np.zeros(pairs.n_rows) for side, pairs in self.pairs.items()}
-        self.steps = 0
+        self.steps = self.sweeps = 0
         self.samples_zeros = updates.visits_zeros and method.zeros != "all"
         self.heap = sparse.csr_array(counts.shape)
         self.likely: dict[Side, Pairs] = {}
@@ -46,6 +46,12 @@ class Stochastic:
     def sweep(self) -> State:
         """Visit every user and every item once, in a random order."""
         sizes = self.counts.shape
+        # Steps that shrank from the first would die out before the slow drifts, such as of the tastes' scale, end.
+        if self.sweeps <= (self.method.hold or 0):
+            self.steps = 0
+            for visits in self.visits.values():
+                visits[:] = 0
+        self.sweeps += 1
         n_steps = min(-(-max(sizes) // self.method.batch), *sizes)
         batches = (np.array_split(self.rng.permutation(size), n_steps) for size in sizes)
         for users, items in zip(*batches, strict=True):
@@ -88,7 +94,7 @@ class Stochastic:
 
     def _blending(self, blocks: Blocks, visits: Array, noisy: bool) -> Step:
         forgetting = self.method.forgetting
-        weight = (self.method.delay + visits / self.method.pace) ** -(0.6 * noisy if forgetting is None else float(forgetting))
+        weight = (self.method.delay + visits) ** -(0.6 * noisy if forgetting is None else float(forgetting))
 
         def step(name: str, target: Factor) -> Factor:
             blended: Factor = blocks[name].blend(target, weight)
@@ -121,12 +127,13 @@ def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
 def run(closed_form: type[Updates[Any]], method: SVI, job: Job) -> Outcome:
     updates, rng = closed_form(job.model, kernels_for(closed_form, method, job)), np.random.default_rng(job.seed)
     assert isinstance(updates, TwoSided)
+    estimated = updates.visits_zeros and job.counts.known_cells > _EXACT_CELLS
+    sweeps = job.sweeps or (_LARGE_TABLE_SWEEPS if estimated else updates.sweeps)
+    job, method = replace(job, sweeps=sweeps), replace(method, hold=sweeps // 2 if method.hold is None else method.hold)
     walk = Stochastic(updates, method, job.counts, first_state(updates, job, rng), rng)
-    shard, estimated = walk.shard, updates.visits_zeros and job.counts.known_cells > _EXACT_CELLS
+    shard = walk.shard
     if estimated:
         shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
 
-    if updates.visits_zeros:
-        job = replace(job, sweeps=job.sweeps or _NOISY_SWEEPS)
     outcome = climb(updates, [shard], iter(walk.sweep, None), job)
     return outcome._replace(objective_name="elbo_estimate") if estimated else outcome

@@ -13,7 +13,7 @@ from zipfact.models.cells import Cells, Floats, Sites
 
 
 def with_sampled_zeros(pairs: Pairs, size: int, rng: np.random.Generator, likely: Pairs | None = None) -> Pairs:
-    """Draw `size` of each row's zeros with replacement, each of weight (zeros of the row) / size.
+    """Cut each row's zeros into `size` even runs and draw one from each, weighted by the length of its run.
 
     The zeros in `likely` are all taken, with weight 1, and the draws come from the rest.
     """
@@ -21,9 +21,12 @@ def with_sampled_zeros(pairs: Pairs, size: int, rng: np.random.Generator, likely
     numbers = [part.rows * width + part.columns for part in (pairs, pairs.unknown, likely) if part is not None]
     taken = np.sort(np.concatenate(numbers))
     free = width - np.bincount(taken // width, minlength=pairs.n_rows)
-    rows = np.flatnonzero(free)
-    ranks = (np.cumsum(free) - free)[rows, None] + rng.integers(free[rows, None], size=(len(rows), size))
-    cells, weights = nth_free(taken, np.sort(ranks).ravel()), np.repeat(free[rows] / size, size)
+    sizes = np.minimum(free, size)
+    rows = np.repeat(np.arange(pairs.n_rows), sizes)
+    runs = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[rows]
+    first, last = ((runs + end) * free[rows] // sizes[rows] for end in (0, 1))
+    cells = nth_free(taken, (np.cumsum(free) - free)[rows] + rng.integers(first, last))
+    weights = (last - first).astype(float)
     if likely is not None:
         order = np.argsort(cells := np.append(cells, numbers[-1]), kind="stable")
         cells, weights = cells[order], np.append(weights, np.ones(len(numbers[-1])))[order]

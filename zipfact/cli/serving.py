@@ -30,7 +30,11 @@ def recommend(
         raise zf.InputError("Say whom to recommend for with exactly one of --user ID, --users FILE and --all.")
     require_output(output, saved, users)
     fitted = zf.load(saved)
-    ids, regions = ([*user, *(more_users or ())] if user else None, region) if users is None else _read_users(users, fitted, region)
+    ids, regions = (
+        ([*user, *(more_users or ())] if user else None, region)
+        if users is None
+        else _read_users(users, fitted, region)
+    )
     lists = zf.recommend(fitted, ids, n=n, region=regions, by=by, include_seen=include_seen)
     write_rows(lists, "recommendations", as_json, output)
 
