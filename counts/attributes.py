@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import pandas as pd
 
-from zipfact.counts.cells import read_ids, read_numbers
+from zipfact.counts.cells import read_ids, read_numbers, warn_of_twins
 from zipfact.counts.columns import ATTRIBUTES, NAMES, Table
 from zipfact.counts.errors import InputError, InputWarning, listing
 from zipfact.counts.ids import as_index, find, in_order
@@ -42,6 +42,8 @@ def item_attributes(
         parts = [_by_item(table, found, name, items) for table, found in sources if name in found]
         if parts:
             attributes[name] = _one_each(pd.concat(parts), name, items)
+    if "region" in attributes:
+        warn_of_twins(attributes["region"].dropna().unique(), "region")
     return items, attributes
 
 

@@ -1,7 +1,9 @@
 """From the cells of a column to ids and numbers, naming the row of any cell that will not do."""
 
 import re
-from collections.abc import Hashable
+import unicodedata
+import warnings
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from zipfact.counts.columns import Table
-from zipfact.counts.errors import InputError
+from zipfact.counts.errors import InputError, InputWarning
 from zipfact.counts.ids import as_index
 
 _BLANKS = ("", "NA", "NaN", "nan")
@@ -82,6 +84,19 @@ def read_covariate(table: Table, column: Hashable) -> NDArray[Any]:
         return labels
     _refuse_ambiguous(Table(table.frame[~blank], table.source, table.separator), pd.Series(distinct), codes)
     return read_numbers(table, column, optional=True)
+
+
+def warn_of_twins(labels: Iterable[str], column: Hashable) -> None:
+    """Labels are taken as typed, but "York" beside "york" is more likely a slip than two places."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        twin = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().strip(" ."), label)
+        if twin != label:
+            message = (
+                f"Column {column!r} has both {twin!r} and {label!r}, which are kept apart. Spell them alike to merge."
+            )
+            warnings.warn(message, InputWarning, stacklevel=2)
+            return
 
 
 def _refuse_ambiguous(table: Table, text: pd.Series, codes: NDArray[np.intp]) -> None:

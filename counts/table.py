@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.attributes import item_attributes
-from zipfact.counts.cells import read_amounts, read_covariate, read_ids
+from zipfact.counts.cells import read_amounts, read_covariate, read_ids, warn_of_twins
 from zipfact.counts.columns import RATING_NAMES, Table, long_table_roles, plain
 from zipfact.counts.errors import InputError, listing, require_choice
 from zipfact.counts.files import FilePath
@@ -114,6 +114,8 @@ class Counts:
         labels = table.frame.index if table.frame.index.is_unique else None
         counts = cls.from_sparse(read_amounts(table, value)[:, None], user_ids=labels, item_ids=[str(value)])
         attributes = pd.DataFrame({str(name): read_covariate(table, name) for name in names}, index=counts.users)
+        for name in attributes.columns[attributes.dtypes.map(lambda dtype: dtype.kind == "O").to_numpy(bool)]:
+            warn_of_twins(attributes[name].dropna().unique(), name)
         return replace(counts, user_attributes=attributes, columns={"value": str(value)})
 
     @property

@@ -51,6 +51,11 @@ class Data:
     augmented: bool
 
     @property
+    def wants_likelihood(self) -> bool:
+        """Whether the program may add the counts' marginal likelihood as one factor, and draw nothing."""
+        return self.observed and not self.augmented
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.counts.shape
 

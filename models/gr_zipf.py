@@ -90,7 +90,7 @@ class GRZIPF(GammaTastes):
         # L is itself a factorization, with the taste columns first.
         user_presence = ppl.xp.hstack([user_weight[:, None] * user_taste, user_community])
         item_presence = ppl.xp.hstack([item_weight[:, None] * item_taste, item_community])
-        if data.observed and not data.augmented:
+        if data.wants_likelihood:
             self._observe(ppl, data, (user_presence, item_presence), (user_taste, item_taste))
         else:
             self._generate(ppl, data, (user_presence, item_presence), (user_taste, item_taste))

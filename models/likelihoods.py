@@ -59,13 +59,26 @@ def pin(ppl: Namespace, data: Data, name: str, implied: Array, observed: Array) 
         ppl.factor(f"{name}_agree", ppl.array(disagrees).sum() * _LOG_ZERO)
 
 
+def generate_counts(ppl: Namespace, data: Data, user_factors: Array, item_factors: Array, scale: Array = 1.0) -> None:
+    """r_ui ~ Poisson(scale_ui θ_u·β_i) over the whole table, for the augmented form and for simulation."""
+    if data.augmented:
+        totals = split(ppl, "allocation", user_factors, item_factors, scale * ppl.array(data.known()))
+        pin(ppl, data, "counts", totals, data.counts.matrix.toarray())
+    else:
+        ppl.sample("counts", ppl.dist.Poisson(scale * (user_factors @ item_factors.T)), data.shape)
+
+
 def poisson_factorization(ppl: Namespace, data: Data, user_factors: Array, item_factors: Array) -> None:
     """r_ui ~ Poisson(θ_u·β_i). Conditioned and marginalised, it costs O(n_stored K)."""
-    if data.augmented:
-        totals = split(ppl, "allocation", user_factors, item_factors, data.known())
-        pin(ppl, data, "counts", totals, data.counts.matrix.toarray())
-    elif data.observed:
+    if data.wants_likelihood:
         stored = count_terms(ppl, data.values, rates_at(ppl, data.stored, user_factors, item_factors))
         ppl.factor("counts", stored - total_rate(ppl, data, user_factors, item_factors))
     else:
-        ppl.sample("counts", ppl.dist.Poisson(user_factors @ item_factors.T), data.shape)
+        generate_counts(ppl, data, user_factors, item_factors)
+
+
+def generate_gated_counts(ppl: Namespace, data: Data, gate: Array, rate: Array) -> None:
+    """A structural zero where the Bernoulli distribution `gate` fires, else Poisson(rate), over the whole table."""
+    structural = ppl.sample("structural", gate, data.shape)
+    drawn = ppl.sample("drawn", ppl.dist.Poisson(ppl.array(data.known()) * (1 - structural) * rate), data.shape)
+    pin(ppl, data, "counts", drawn, data.counts.matrix.toarray())

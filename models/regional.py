@@ -13,7 +13,7 @@ from zipfact.counts.table import Counts
 from zipfact.models.bpf import GammaTastes
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.data import CellList, Data
-from zipfact.models.likelihoods import count_terms, pin, rates_at, split
+from zipfact.models.likelihoods import count_terms, generate_counts, rates_at
 from zipfact.models.namespace import Array, Namespace
 from zipfact.models.observations import Poisson
 from zipfact.models.regions import has_regions, item_regions
@@ -68,17 +68,12 @@ class Regional(GammaTastes):
             there = ppl.take(exposure.reshape(-1), cells.rows * len(names) + region[cells.columns])
             return there * rates_at(ppl, cells, user_taste, item_taste)
 
-        if data.observed and not data.augmented:
+        if data.wants_likelihood:
             offer = ppl.array(np.arange(len(names))[:, None] == region) @ item_taste  # B, shape (n_regions, K)
             total = (exposure * (user_taste @ offer.T)).sum() - rates(data.unknown).sum()
             ppl.factor("counts", count_terms(ppl, data.values, rates(data.stored)) - total)
-            return
-        scale = ppl.take(exposure.T, region).T
-        if data.augmented:
-            totals = split(ppl, "allocation", user_taste, item_taste, scale * ppl.array(data.known()))
-            pin(ppl, data, "counts", totals, data.counts.matrix.toarray())
         else:
-            ppl.sample("counts", ppl.dist.Poisson(scale * (user_taste @ item_taste.T)), data.shape)
+            generate_counts(ppl, data, user_taste, item_taste, ppl.take(exposure.T, region).T)
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
         """e_uc."""

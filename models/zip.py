@@ -8,7 +8,7 @@ from zipfact.counts.table import Counts
 from zipfact.models.base import Model
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.data import Data
-from zipfact.models.likelihoods import log_zero_inflated_zero, pin, safe_log
+from zipfact.models.likelihoods import generate_gated_counts, log_zero_inflated_zero, safe_log
 from zipfact.models.namespace import Namespace
 from zipfact.models.observations import ZeroInflated
 
@@ -41,16 +41,13 @@ class ZIP(Model):
     def declare(self, ppl: Namespace, data: Data) -> None:
         gate = ppl.beta("gate", self.gate_shape, self.open_shape)  # w
         rate = ppl.gamma("rate", self.rate_shape, self.rate_rate)  # λ
-        if data.observed and not data.augmented:
+        if data.wants_likelihood:
             tally = data.tally
             zeros = tally.zeros * log_zero_inflated_zero(ppl, 1 - gate, rate)
             positives = tally.positives * (safe_log(ppl, 1 - gate) - rate) + tally.total * ppl.xp.log(rate)
             ppl.factor("counts", zeros + positives - tally.log_factorials)
         else:
-            structural = ppl.sample("structural", ppl.dist.Bernoulli(probs=gate), data.shape)
-            rates = ppl.array(data.known()) * (1 - structural) * rate
-            drawn = ppl.sample("drawn", ppl.dist.Poisson(rates), data.shape)
-            pin(ppl, data, "counts", drawn, data.counts.matrix.toarray())
+            generate_gated_counts(ppl, data, ppl.dist.Bernoulli(probs=gate), rate)
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
         """1 − gate."""

@@ -18,7 +18,7 @@ from zipfact.models.base import Model
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.data import Data
 from zipfact.models.design import Term, design_matrix, find_terms
-from zipfact.models.likelihoods import pin
+from zipfact.models.likelihoods import generate_gated_counts
 from zipfact.models.namespace import Array, Namespace
 from zipfact.models.observations import ZeroInflated
 
@@ -99,17 +99,14 @@ class ZIPRegression(Model):
             return ppl.array(inputs[f"user_{part}_design"]) @ ppl.normal(f"{part}_standardised", 0.0, sds, sds.shape)
 
         log_rate, logits = linear("rate") + ppl.array(inputs["user_offset"]), linear("zero")
-        if data.observed and not data.augmented:
+        if data.wants_likelihood:
             exposed_zero = ppl.log_sigmoid(-logits) - ppl.xp.exp(log_rate)
             zeros = ppl.array(data.zeros[:, 0]) @ ppl.xp.logaddexp(ppl.log_sigmoid(logits), exposed_zero)
             rows, values = data.positives
             positives = ppl.take(exposed_zero, rows).sum() + ppl.array(values) @ ppl.take(log_rate, rows)
             ppl.factor("counts", zeros + positives - data.tally.log_factorials)
         else:
-            structural = ppl.sample("structural", ppl.dist.Bernoulli(logits=logits[:, None]), data.shape)
-            rates = ppl.array(data.known()) * (1 - structural) * ppl.xp.exp(log_rate)[:, None]
-            drawn = ppl.sample("drawn", ppl.dist.Poisson(rates), data.shape)
-            pin(ppl, data, "counts", drawn, data.counts.matrix.toarray())
+            generate_gated_counts(ppl, data, ppl.dist.Bernoulli(logits=logits[:, None]), ppl.xp.exp(log_rate)[:, None])
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
         """1 − gate."""

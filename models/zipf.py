@@ -10,7 +10,7 @@ from zipfact.counts.table import Counts
 from zipfact.models.bpf import GammaTastes
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.data import Data
-from zipfact.models.likelihoods import count_terms, log_zero_inflated_zero, pin, safe_log, split
+from zipfact.models.likelihoods import count_terms, generate_counts, log_zero_inflated_zero, safe_log
 from zipfact.models.namespace import Array, Namespace
 from zipfact.models.observations import ZeroInflated
 
@@ -88,7 +88,7 @@ class ExposedTastes(GammaTastes):
 
     def declare(self, ppl: Namespace, data: Data) -> None:
         user_taste, item_taste = self.declare_tastes(ppl, data)
-        if data.observed and not data.augmented:
+        if data.wants_likelihood:
             taste = user_taste @ item_taste.T
             exposure = ppl.xp.broadcast_to(self.plug_in.declare(ppl, data), data.shape)
             stored, values = data.positives
@@ -97,13 +97,8 @@ class ExposedTastes(GammaTastes):
             ppl.factor(
                 "counts", positives + (ppl.array(data.zeros) * log_zero_inflated_zero(ppl, exposure, taste)).sum()
             )
-            return
-        exposed = self.plug_in.declare_indicators(ppl, data)
-        if data.augmented:
-            totals = split(ppl, "allocation", user_taste, item_taste, exposed * ppl.array(data.known()))
-            pin(ppl, data, "counts", totals, data.counts.matrix.toarray())
         else:
-            ppl.sample("counts", ppl.dist.Poisson(exposed * (user_taste @ item_taste.T)), data.shape)
+            generate_counts(ppl, data, user_taste, item_taste, self.plug_in.declare_indicators(ppl, data))
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
         """p_ui, which does not use the pair's own count."""

@@ -21,8 +21,8 @@ STEPS = 3000
 DECAY = 1 / 30  # of the learning rate, over the whole run
 # Gradients shrink a thousandfold as a sparse table's rates come down from the prior, so Adam must forget quickly.
 BETAS = (0.9, 0.99)
-RANK = 10
-INITIAL_SCALE = 0.1
+_RANK = 10
+_INITIAL_SCALE = 0.1
 _START_NOISE = 0.5
 _MOST_FULL_RANK_SITES = 3_000
 
@@ -34,6 +34,17 @@ def require_guide_fits(method: GenericSVI, job: Job) -> None:
             f"A full-rank guide takes up to {_MOST_FULL_RANK_SITES:,} latent values and this fit has {size:,}. "
             "Use the low-rank guide."
         )
+
+
+def guide_class(autoguide: Any, method: GenericSVI) -> Callable[..., Any]:
+    """From either framework's `autoguide` module, which name their guides alike."""
+    choices: dict[str, Callable[..., Any]] = {
+        "mean-field": partial(autoguide.AutoNormal, init_scale=_INITIAL_SCALE),
+        "low-rank": partial(autoguide.AutoLowRankMultivariateNormal, init_scale=_INITIAL_SCALE, rank=_RANK),
+        "full-rank": partial(autoguide.AutoMultivariateNormal, init_scale=_INITIAL_SCALE),
+        "point": autoguide.AutoDelta,
+    }
+    return choices[method.guide]
 
 
 def initialiser(

@@ -38,14 +38,7 @@ def run_svi(method: GenericSVI, job: Job) -> Outcome:
     steps = job.sweeps or guides.STEPS
     with jax.enable_x64(True), job.progress(steps) as advance:
         program = _bound_program(job)
-        guide = {
-            "mean-field": partial(autoguide.AutoNormal, init_scale=guides.INITIAL_SCALE),
-            "low-rank": partial(
-                autoguide.AutoLowRankMultivariateNormal, init_scale=guides.INITIAL_SCALE, rank=guides.RANK
-            ),
-            "full-rank": partial(autoguide.AutoMultivariateNormal, init_scale=guides.INITIAL_SCALE),
-            "point": autoguide.AutoDelta,
-        }[method.guide](program, init_loc_fn=_initialiser(job))
+        guide = guides.guide_class(autoguide, method)(program, init_loc_fn=_initialiser(job))
         adam = optim.Adam(lambda step: method.learning_rate * guides.DECAY ** (step / steps), *guides.BETAS)
         svi = infer.SVI(program, guide, adam, infer.Trace_ELBO(method.particles))
         fit_key, draw_key = jax.random.split(jax.random.key(job.integer_seed))

@@ -46,14 +46,7 @@ def run_svi(method: GenericSVI, job: Job) -> Outcome:
     guides.require_guide_fits(method, job)
     steps = job.sweeps or guides.STEPS
     with _isolated(job) as program, job.progress(steps) as advance:
-        guide = {
-            "mean-field": partial(autoguide.AutoNormal, init_scale=guides.INITIAL_SCALE),
-            "low-rank": partial(
-                autoguide.AutoLowRankMultivariateNormal, init_scale=guides.INITIAL_SCALE, rank=guides.RANK
-            ),
-            "full-rank": partial(autoguide.AutoMultivariateNormal, init_scale=guides.INITIAL_SCALE),
-            "point": autoguide.AutoDelta,
-        }[method.guide](program, init_loc_fn=_initialiser(job))
+        guide = guides.guide_class(autoguide, method)(program, init_loc_fn=_initialiser(job))
         adam = pyro.optim.ClippedAdam(
             {"lr": method.learning_rate, "lrd": guides.DECAY ** (1 / steps), "betas": guides.BETAS, "clip_norm": np.inf}
         )

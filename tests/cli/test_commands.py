@@ -181,6 +181,13 @@ def test_commands_import_only_what_they_need(folder, command, absent):
     assert not imported & set(absent.split())
 
 
+def test_ids_survive_an_ascii_locale(cli, folder, write, monkeypatch):
+    cli("fit", write(VISITS.replace("ana", "Zoë")), "--model", "zip", "-o", "m")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    ran = subprocess.run([sys.executable, "-m", "zipfact", "recommend", "m", "--all"], capture_output=True, check=True)
+    assert "Zoë" in ran.stdout.decode()
+
+
 def test_demo(cli):
     status, printed, _ = cli("demo")
     assert status == 0

@@ -139,6 +139,14 @@ def test_attributes_can_come_with_the_counts_but_must_agree(write):
         zf.read(write(rows + "c,x,York\n"))
 
 
+def test_labels_that_differ_only_in_case_are_reported(write):
+    path = write("user,item,region,count\na,x,York,1\nb,y,york,2\n")
+    with pytest.warns(zf.InputWarning, match="'York' and 'york'"):
+        zf.read(path)
+    with pytest.warns(zf.InputWarning, match="'York' and 'york'"):
+        zf.Counts.from_rows(path, value="count")
+
+
 def test_an_items_table_with_other_ids_is_refused(write):
     with pytest.raises(zf.InputError, match="same ids"):
         zf.read(write(CLEAN), items=write("item,region\n7,Leeds\n", "items.csv"))

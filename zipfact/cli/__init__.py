@@ -1,5 +1,6 @@
 """The command line. Commands import the library only when they run, so that --help answers at once."""
 
+import io
 import sys
 import warnings
 
@@ -24,6 +25,8 @@ for command in (demo.demo, fitting.describe, fitting.fit, serving.recommend, ser
 
 def main(arguments: list[str] | None = None) -> None:
     """Results go to standard output. A user's mistake is one line on standard error and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # any id must survive a pipe, whatever the locale
     with warnings.catch_warnings():
         warnings.simplefilter("always", zipfact.InputWarning)
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)

@@ -7,6 +7,7 @@ from typer import Option
 
 import zipfact as zf
 from zipfact.cli import options as o
+from zipfact.cli.building import build_methods, model_and_counts, names_in, read_counts
 from zipfact.cli.output import print_facts, print_fit, print_json, require_output
 
 
@@ -22,7 +23,7 @@ def describe(
     as_json: o.AsJson = False,
 ) -> None:
     """Show how a file is read: its size, its kind, and which column was taken for what."""
-    counts = o.read_counts(locals())
+    counts = read_counts(locals())
     sizes = {"users": counts.shape[0], "items": counts.shape[1], "nonzeros": counts.nonzeros, "total": counts.total}
     columns = {"user": None, "item": None, "value": None, **counts.columns}
     attributes = list(counts.item_attributes)
@@ -89,13 +90,13 @@ def fit(
         raise zf.InputError("Give --init to fit DATA alone from a saved start, or --continue to add it; not both.")
     earlier = None if (saved := init or continued) is None else zf.load(saved)
     names = [method.strip().lower()] if method else []
-    chosen, counts = o.model_and_counts(flags, names, earlier if continued else None)
+    chosen, counts = model_and_counts(flags, names, earlier if continued else None)
     if not names:
         names = [earlier.method if earlier and continued else methods_of(chosen)[0]]
     fitted = zf.fit(
         chosen,
         counts,
-        method=o.build_methods(names, flags)[0],
+        method=build_methods(names, flags)[0],
         init=earlier,
         **{name: flags[name] for name in ("sweeps", "tol", "restarts", "objective_every", "threads", "seed")},
     )
@@ -141,12 +142,12 @@ def compare(
     flags = dict(locals())
     from zipfact.comparisons.comparing import default_methods
 
-    names = o.names_in((methods or "").lower())
-    chosen, counts = o.model_and_counts(flags, names)
+    names = names_in((methods or "").lower())
+    chosen, counts = model_and_counts(flags, names)
     comparison = zf.compare(
         chosen,
         counts,
-        methods=o.build_methods(names or default_methods(chosen), flags),
+        methods=build_methods(names or default_methods(chosen), flags),
         **{name: flags[name] for name in ("quantity", "held_out", "threads", "seed")},
     )
     if as_json:

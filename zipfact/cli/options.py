@@ -1,18 +1,9 @@
-"""Options that several commands share, and the objects that they stand for."""
+"""Options that several commands share."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
-
-import zipfact as zf
-from zipfact.counts.errors import InputError, listing
-
-if TYPE_CHECKING:
-    from zipfact.inference.methods import Method
 
 Data = Annotated[
     Path, Argument(metavar="DATA", help="A long table of user, item and value: CSV or TSV, maybe gzipped.")
@@ -48,98 +39,3 @@ Zeros = Annotated[str | None, Option(help="For svi: how many of a user's or item
 Threads = Annotated[int | None, Option(help="By default one per core.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
-# Commands declare their flags as parameters, and hand them on by these names.
-Flags = Mapping[str, Any]
-_READING = ("items", "kind", "user_column", "item_column", "value", "repeats", "header")
-_MODEL = ("factors", "communities", "link", "loss", "exposure", "offset")
-_COLUMN_LISTS = ("rate_on", "zero_on", "categorical")
-_METHOD = ("guide", "chains", "draws", "warmup", "batch", "zeros")
-
-
-def read_counts(flags: Flags) -> "zf.Counts":
-    return zf.read(flags["data"], **_given(flags, _READING))
-
-
-def model_and_counts(
-    flags: Flags, methods: list[str], earlier: "zf.Fit | None" = None
-) -> tuple["zf.Model", "zf.Counts"]:
-    """With an `earlier` fit to continue, its model, and its counts merged with the file's."""
-    from zipfact.inference.zoo import model_named
-
-    if earlier is not None:
-        if flags["model"] not in (None, earlier.model.name) or _given(flags, (*_MODEL, *_COLUMN_LISTS, "settings")):
-            raise InputError("--continue takes the model and its settings from the saved fit. Leave them out.")
-        if "user" not in earlier.counts.columns and earlier.counts.shape[1] == 1:
-            raise InputError("--continue is for users and items. Fit a plain table again with all of its rows.")
-        model = earlier.model
-        counts = earlier.counts.merge(read_counts({**flags, "kind": flags["kind"] or earlier.counts.kind}))
-    elif flags["model"] is None:
-        raise InputError("Choose a model with --model: zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf or regional.")
-    elif flags["model"].lower() in ("zip", "zip-regression") and _is_plain_table(flags):
-        model, counts = _plain_table(flags, methods)
-    else:
-        model, counts = _build_model(model_named(flags["model"].lower()), flags), read_counts(flags)
-    return model, counts if flags.get("unknown") is None else counts.hide(flags["unknown"])
-
-
-def _is_plain_table(flags: Flags) -> bool:
-    """Whether each row is one observation, as for a regression, and not a user and item pair."""
-    from zipfact.counts.headers import as_table
-
-    if _given(flags, (*_COLUMN_LISTS, "offset")):
-        return True
-    if flags["value"] is None or _given(flags, ("user_column", "item_column", "items")):
-        return False
-    table = as_table(flags["data"], names=[flags["value"]], header=flags["header"])
-    return len(table.roles({"user": None, "item": None})) < 2
-
-
-def _plain_table(flags: Flags, methods: list[str]) -> tuple["zf.Model", "zf.Counts"]:
-    if flags["value"] is None:
-        raise InputError("Name the column of counts with --value.")
-    # With no covariates this is the plain ZIP, which has more closed-form methods.
-    is_plain = not _given(flags, (*_COLUMN_LISTS, "offset")) and {"cavi", "gibbs"} & set(methods)
-    model = _build_model(zf.models.ZIP if is_plain else zf.models.ZIPRegression, flags)
-    return model, zf.Counts.from_rows(flags["data"], value=flags["value"], covariates=getattr(model, "columns", ()))
-
-
-def names_in(text: str | None) -> list[str]:
-    return [name.strip() for name in (text or "").split(",") if name.strip()]
-
-
-def _build_model(model: type["zf.Model"], flags: Flags) -> "zf.Model":
-    settings = _given(flags, _MODEL) | {name: names_in(text) for name, text in _given(flags, _COLUMN_LISTS).items()}
-    for setting in flags["settings"] or ():
-        name, equals, text = setting.partition("=")
-        if not equals:
-            raise InputError(f"--set takes NAME=VALUE, such as user_shape=0.1, not {setting!r}.")
-        settings[name.strip().replace("-", "_")] = _number_or_text(text.strip())
-    known = [field.name for field in fields(model) if field.repr]
-    if unknown := [name for name in settings if name not in known]:
-        raise InputError(f"{model.name} has no setting {listing(unknown)}. Its settings are {listing(known, most=30)}.")
-    return model(**settings)
-
-
-def build_methods(names: list[str], flags: Flags) -> list["Method"]:
-    """Each method takes those of the flags that apply to it, and every flag must apply to one."""
-    from zipfact.inference.methods import as_method
-
-    options = {name: _number_or_text(str(value)) for name, value in _given(flags, _METHOD).items()}
-    defaults = [as_method(name) for name in names]
-    if unused := [f"--{name}" for name in options if not any(hasattr(method, name) for method in defaults)]:
-        raise InputError(f"{' and '.join(unused)} cannot be used with {listing(names)}. Choose another method.")
-    return [
-        type(method)(**{name: value for name, value in options.items() if hasattr(method, name)}) for method in defaults
-    ]
-
-
-def _given(flags: Flags, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: flags[name] for name in names if flags.get(name) not in (None, [], ())}
-
-
-def _number_or_text(text: str) -> object:
-    for number in (int, float):
-        with suppress(ValueError):
-            return number(text)
-    return text
