@@ -5,7 +5,11 @@ python benchmarks/methods_table.py [MODEL ...]
 
 import sys
 
+import numpy as np
+
 import zipfact as zf
+from zipfact.comparisons.agreement import Moments, agreement, moments
+from zipfact.comparisons.exact_zip import ExactZIP
 from zipfact.inference.zoo import methods_of
 
 MODELS = [
@@ -20,4 +24,12 @@ for model in MODELS:
     if model.name in sys.argv[1:] or not sys.argv[1:]:
         counts = zf.simulate(model, users=30, items=20).counts
         others = [method for method in methods_of(model) if method != REFERENCE.name]
-        print(model.name, zf.compare(model, counts, methods=[*others, REFERENCE]), sep="\n", end="\n\n", flush=True)
+        comparison = zf.compare(model, counts, methods=[*others, REFERENCE])
+        print(model.name, comparison, sep="\n", end="\n\n", flush=True)
+        for method, fit in comparison.fits.items() if model.name == "zip" else ():
+            exact = ExactZIP(model, fit.counts)
+            wanted = Moments(np.array([exact.mean["expected"]]), np.array([exact.sd["expected"]]))
+            found = agreement(moments(fit, "expected", np.random.default_rng(0)), wanted)
+            print(
+                f"{method:12} against the exact posterior: error {found.error_in_sds:.2f}, spread {found.sd_ratio:.2f}"
+            )

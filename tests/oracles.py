@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import stats
-from scipy.special import betaln, expit, gammaln, softmax
+from scipy.special import expit
 
 
 def gamma(value, shape, rate):
@@ -84,21 +84,3 @@ def entropy(factor):
     if type(factor).__name__ == "Gamma":
         return stats.gamma.entropy(first, scale=1 / rest[0]).sum()
     return {"Beta": stats.beta, "Normal": stats.norm}[type(factor).__name__].entropy(first, *rest).sum()
-
-
-class ExactZIP:
-    """The posterior of ZIP: a mixture of Beta × Gamma over the number of structural zeros."""
-
-    def __init__(self, m, values):
-        n, zeros, total = len(values), int((values == 0).sum()), values.sum()
-        j = np.arange(zeros + 1)
-        yes, no, shape, rate = m.gate_shape + j, m.open_shape + n - j, m.rate_shape + total, m.rate_rate + n - j
-        ways = gammaln(zeros + 1) - gammaln(j + 1) - gammaln(zeros - j + 1)
-        gates = betaln(yes, no) - betaln(m.gate_shape, m.open_shape)
-        rates = m.rate_shape * np.log(m.rate_rate) - gammaln(m.rate_shape) + gammaln(shape) - shape * np.log(rate)
-        log_weights = ways + gates + rates - gammaln(values + 1).sum()
-        self.log_evidence = np.logaddexp.reduce(log_weights)
-        weights, self.mean, self.sd = softmax(log_weights), {}, {}
-        for site, part in {"gate": stats.beta(yes, no), "rate": stats.gamma(shape, scale=1 / rate)}.items():
-            self.mean[site] = weights @ part.mean()
-            self.sd[site] = np.sqrt(weights @ (part.var() + part.mean() ** 2) - self.mean[site] ** 2)

@@ -38,6 +38,14 @@ def test_generic_methods_land_near_the_maximum(method):
     np.testing.assert_allclose(found["standard_error"], wanted["standard_error"], rtol=0.3)
 
 
+def test_a_regression_can_be_compared_and_saved(tmp_path):
+    counts = zf.Counts.from_rows(small_rows(), value="count")
+    comparison = zf.compare(REGRESSION, counts, methods=["em", zf.methods.PyroNUTS(chains=1, draws=60, warmup=100)])
+    assert comparison.table.loc["em", "correlation"] > 0.99
+    comparison.fits["pyro-nuts"].save(tmp_path / "m")
+    assert zf.coefficients(zf.load(tmp_path / "m")).equals(zf.coefficients(comparison.fits["pyro-nuts"]))
+
+
 def test_huge_counts_and_covariates_give_a_stable_fit():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"size": rng.normal(1e4, 300, 500)})

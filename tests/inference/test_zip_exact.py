@@ -5,6 +5,7 @@ import pytest
 from scipy import integrate, optimize
 
 import zipfact as zf
+from zipfact.comparisons.exact_zip import ExactZIP
 
 import oracles
 from support import MODELS, assert_never_falls
@@ -12,7 +13,7 @@ from support import MODELS, assert_never_falls
 MODEL = MODELS["zip"]
 VALUES = np.random.default_rng(0).poisson(2.5, 200) * (np.random.default_rng(1).random(200) < 0.7)
 COUNTS = zf.Counts.from_values(VALUES)
-EXACT = oracles.ExactZIP(MODEL, VALUES)
+EXACT = ExactZIP(MODEL, COUNTS)
 
 
 def errors_and_spreads(fit):
@@ -27,7 +28,14 @@ def test_the_oracle_agrees_with_quadrature():
     joint = [
         [oracles.log_joint(MODEL, {"gate": w, "rate": r}, COUNTS) - EXACT.log_evidence for r in rates] for w in gates
     ]
-    assert integrate.trapezoid(integrate.trapezoid(np.exp(joint), rates), gates) == pytest.approx(1, abs=1e-5)
+
+    def integral(values):
+        return integrate.trapezoid(integrate.trapezoid(np.exp(joint) * values, rates), gates)
+
+    assert integral(1) == pytest.approx(1, abs=1e-5)
+    for name, values in {"gate": gates[:, None], "rate": rates, "expected": np.outer(1 - gates, rates)}.items():
+        assert integral(values) == pytest.approx(EXACT.mean[name], rel=1e-5)
+        assert integral((values - EXACT.mean[name]) ** 2) == pytest.approx(EXACT.sd[name] ** 2, rel=1e-3)
 
 
 @pytest.mark.parametrize(
