@@ -22,7 +22,9 @@ from zipfact.models.regions import has_regions, item_regions
 
 _START_SD = 0.1
 _FINDER_STARTS = 4
-_FINDER_SWEEPS = 80
+_TRIAL_SWEEPS = 80
+_RIVALS = 8
+_MOST_CELLS_FOR_RIVALS = 20_000
 
 
 class CommunityUpdates(PlugIn[Communities]):
@@ -87,6 +89,14 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
         return np.float64
 
     def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
+        """A small table without regions may have no geography to find, so there random starts compete too."""
+        start = self._start_from_regions(counts, rng)
+        if has_regions(counts) or counts.known_cells > _MOST_CELLS_FOR_RIVALS:
+            return start
+        shards, starts = self.shards(counts), [start, *(self.start(counts, rng) for _ in range(_RIVALS))]
+        return max((settled(self, shards, one, _TRIAL_SWEEPS) for one in starts), key=lambda result: result[0])[1]
+
+    def _start_from_regions(self, counts: Counts, rng: np.random.Generator) -> State:
         """Communities from the regions, tastes from an aligned regional fit. A random start keeps geography in θ."""
         exposure, (n_users, n_items) = self.model.plug_in, counts.shape
         if not has_regions(counts):
@@ -115,7 +125,7 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
         """BPF spends its factors on geography, so with one factor for each community it finds the regions."""
         finder = BPFUpdates(BPF(factors=self.model.plug_in.size), self.kernels)
         shards = finder.shards(counts)
-        fits = (settled(finder, shards, finder.start(counts, rng), _FINDER_SWEEPS) for _ in range(_FINDER_STARTS))
+        fits = (settled(finder, shards, finder.start(counts, rng), _TRIAL_SWEEPS) for _ in range(_FINDER_STARTS))
         best = max(fits, key=lambda result: result[0])[1]
         regions: Positions = (best.items["taste"].mean * best.users["taste"].mean.sum(axis=0)).argmax(axis=1)
         return regions
