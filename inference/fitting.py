@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
+from typing import Literal
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -15,7 +16,7 @@ from zipfact.counts.table import Counts
 from zipfact.inference.drivers import ascent, gibbs, stochastic
 from zipfact.inference.fit import Fit
 from zipfact.inference.job import Job, Outcome
-from zipfact.inference.limits import require_room
+from zipfact.inference.limits import require_device, require_room
 from zipfact.inference.methods import MCMC, NUTS, SVI, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
 from zipfact.inference.starts import carried_over
 from zipfact.inference.zoo import closed_forms, methods_of, require_method
@@ -35,6 +36,7 @@ def fit(
     init: Fit | None = None,
     objective_every: int = 1,
     threads: int | None = None,
+    device: Literal["cpu", "gpu"] = "cpu",
     seed: int = 0,
     progress: bool | None = None,
 ) -> Fit:
@@ -49,10 +51,13 @@ def fit(
         init: an earlier fit to start from. Users and items are matched by id, so the counts may have new ones.
         objective_every: sweeps between evaluations of the objective, which is always evaluated after the last.
         threads: by default one per core. Closed-form methods give the same result for any number.
+        device: "gpu" runs cavi on the first GPU that JAX finds.
         progress: show a bar on standard error. By default only on a terminal.
     """
     began = time.perf_counter()
     model, method = checked_request(model, counts, method)
+    require_device(model, method, device)
+    counts = model.completed(counts)
     threads = _cores() if threads is None else threads
     require_whole("threads", threads, most=1024)
     require_whole("restarts", restarts)
@@ -70,7 +75,7 @@ def fit(
     # The pool's threads each multiply their own block, so BLAS must not start more.
     with _blas().limit(limits=1), ThreadPoolExecutor(threads) if threads > 1 else nullcontext() as pool:
         jobs = (
-            Job(model, counts, sweeps, tol, objective_every, start, threads, pool, restart_seed, label)
+            Job(model, counts, sweeps, tol, objective_every, start, threads, pool, restart_seed, label, device)
             for restart_seed in np.random.SeedSequence(int(seed)).spawn(restarts)
         )
         best = max((_run(method, job) for job in jobs), key=_final_objective)

@@ -37,6 +37,7 @@ class Job:
     pool: Executor | None
     seed: np.random.SeedSequence
     label: str | None  # of the progress bar, if there is to be one
+    device: str = "cpu"
 
     @property
     def integer_seed(self) -> int:

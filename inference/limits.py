@@ -1,6 +1,6 @@
 """Limits on size, checked before any memory is taken."""
 
-from zipfact.counts.errors import InputError
+from zipfact.counts.errors import InputError, require_choice
 from zipfact.counts.table import Counts
 from zipfact.inference.job import latent_size
 from zipfact.inference.methods import CAVI, NUTS, GenericSVI, Gibbs, Method
@@ -31,3 +31,7 @@ def require_room(model: Model, counts: Counts, method: Method) -> None:
                 f"{200 * cells * _SECONDS_PER_CELL / 60:,.0f} minutes of one core for 200 sweeps, and size_limit is "
                 f"{method.size_limit:,}. Use svi (--method svi), which samples the zeros."
             )
+
+
+def require_device(model: Model, method: Method, device: str) -> None:
+    require_choice("device", device, ("cpu", "gpu"))

@@ -60,6 +60,10 @@ class Model(ABC):
         """The model with any settings that depend on the data filled in."""
         return self
 
+    def completed(self, counts: Counts) -> Counts:
+        """The counts with any attributes that the model finds for itself, so that a fit keeps what was found."""
+        return counts
+
     def likelihood_terms(self, counts: Counts) -> int:
         """How many cells, users and items one evaluation of the program touches."""
         return counts.nonzeros + int(counts.unknown.nnz) + sum(counts.shape)

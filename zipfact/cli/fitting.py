@@ -14,6 +14,7 @@ from zipfact.cli.output import print_facts, print_fit, print_json, require_outpu
 def describe(
     data: o.Data,
     items: o.Items = None,
+    users: o.Users = None,
     kind: o.Kind = None,
     user_column: o.UserColumn = None,
     item_column: o.ItemColumn = None,
@@ -71,6 +72,7 @@ def fit(
     draws: o.Draws = None,
     warmup: o.Warmup = None,
     items: o.Items = None,
+    users: o.Users = None,
     kind: o.Kind = None,
     user_column: o.UserColumn = None,
     item_column: o.ItemColumn = None,
@@ -78,6 +80,7 @@ def fit(
     repeats: o.Repeats = "error",
     header: o.Header = None,
     threads: o.Threads = None,
+    device: o.Device = "cpu",
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
 ) -> None:
@@ -85,7 +88,7 @@ def fit(
     flags = dict(locals())
     from zipfact.inference.zoo import methods_of
 
-    require_output(output, data, items, unknown)
+    require_output(output, data, items, users, unknown)
     if init and continued:
         raise zf.InputError("Give --init to fit DATA alone from a saved start, or --continue to add it; not both.")
     earlier = None if (saved := init or continued) is None else zf.load(saved)
@@ -98,7 +101,7 @@ def fit(
         counts,
         method=build_methods(names, flags)[0],
         init=earlier,
-        **{name: flags[name] for name in ("sweeps", "tol", "restarts", "objective_every", "threads", "seed")},
+        **{name: flags[name] for name in ("sweeps", "tol", "restarts", "objective_every", "threads", "device", "seed")},
     )
     if output is not None:
         fitted.save(output)
@@ -128,6 +131,7 @@ def compare(
     draws: o.Draws = None,
     warmup: o.Warmup = None,
     items: o.Items = None,
+    users: o.Users = None,
     kind: o.Kind = None,
     user_column: o.UserColumn = None,
     item_column: o.ItemColumn = None,
