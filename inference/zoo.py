@@ -10,11 +10,12 @@ from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
 from zipfact.inference.updates.hpf import HPFUpdates
 from zipfact.inference.updates.nmf import NMFUpdates
+from zipfact.inference.updates.nnm import NNMLeastSquares, NNMUpdates
 from zipfact.inference.updates.regional import RegionalUpdates
 from zipfact.inference.updates.zip import ZIPMaximumLikelihood, ZIPUpdates
 from zipfact.inference.updates.zip_regression import ZIPRegressionUpdates
 from zipfact.inference.updates.zipf import ZIPFUpdates
-from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NMF, ZIP, ZIPF, Regional, ZIPRegression
+from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NMF, NNM, ZIP, ZIPF, Regional, ZIPRegression
 from zipfact.models.base import Model
 
 ClosedForms = dict[str, type[Updates[Any]]]
@@ -29,6 +30,7 @@ ZOO: dict[type[Model], ClosedForms] = {
     AMPZIPF: dict.fromkeys(("cavi", "svi"), AMPZIPFUpdates),
     Regional: dict.fromkeys(("cavi", "svi", "gibbs"), RegionalUpdates),
     NMF: {"em": NMFUpdates},
+    NNM: {**dict.fromkeys(("cavi", "svi", "gibbs"), NNMUpdates), "em": NNMLeastSquares},
     ZIPRegression: {"em": ZIPRegressionUpdates},
 }
 _REGISTERED: dict[type[Model], ClosedForms] = {}

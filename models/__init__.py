@@ -5,9 +5,10 @@ from zipfact.models.bpf import BPF
 from zipfact.models.gr_zipf import GRZIPF
 from zipfact.models.hpf import HPF
 from zipfact.models.nmf import NMF
+from zipfact.models.nnm import NNM
 from zipfact.models.regional import Regional
 from zipfact.models.zip import ZIP
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.models.zipf import ZIPF
 
-__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NMF", "ZIP", "ZIPF", "Regional", "ZIPRegression"]
+__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NMF", "NNM", "ZIP", "ZIPF", "Regional", "ZIPRegression"]

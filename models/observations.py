@@ -1,5 +1,6 @@
 """What a model says of single cells, given one value of its sites. Arrays have the shape of the cells."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,3 +90,24 @@ class Hurdle(Poisson):
             present = np.log(-np.expm1(-self.presence_rate))
         value = super().log_probability(np.maximum(values - self.offset, 0), stored)
         return np.where(stored, present + np.where(values < self.offset, -np.inf, value), -self.presence_rate)
+
+
+@dataclass(frozen=True)
+class Answers(Poisson):
+    """One of the answers of `scale`, whose mean is `rate`. An absent pair says nothing, so it has probability 1."""
+
+    scale: Floats
+    chances: Callable[[], Floats]  # of each answer, along a last axis; ranking needs only the mean
+
+    def draw(self, rng: np.random.Generator) -> Floats:
+        return answer_at(self.scale, self.chances(), rng.random((*self.rate.shape, 1)))
+
+    def log_probability(self, values: Floats, stored: NDArray[np.bool_]) -> Floats:
+        with np.errstate(divide="ignore"):
+            return np.where(stored, np.log((self.chances() * (values[..., None] == self.scale)).sum(-1)), 0.0)
+
+
+def answer_at(scale: Floats, chances: Floats, quantile: Floats | float) -> Floats:
+    """The least answer whose cumulative chance reaches the quantile."""
+    answers: Floats = scale[(chances[..., :-1].cumsum(-1) < quantile).sum(-1)]
+    return answers

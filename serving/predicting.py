@@ -12,13 +12,17 @@ from zipfact.counts.files import FilePath
 from zipfact.counts.headers import as_table
 from zipfact.counts.table import Positions, locate_pairs
 from zipfact.inference.fit import Fit
-from zipfact.inference.quantities import View
+from zipfact.inference.quantities import Quantity, View
 from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.models.nnm import NNM
+from zipfact.models.observations import answer_at
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.serving.labels import labelled
 
 # Draws are held for about this many (draw, pair) combinations at a time.
 _CHUNK_VALUES = 20_000_000
+# A mean gathers the sites of this many pairs at a time, which keeps them in the processor's cache.
+_CHUNK_PAIRS = 4096
 
 
 def predict(
@@ -31,6 +35,8 @@ def predict(
     seed: int = 0,
 ) -> pd.DataFrame:
     """The posterior mean and a central interval for each pair, as columns user, item, prediction, low, high.
+
+    For `NNM` the prediction of a value is the median answer, and the chance of each answer follows as p_1, p_2, ...
 
     Args:
         pairs: a file or DataFrame with a user and an item column, or a sequence of (user, item). For
@@ -71,4 +77,21 @@ def predict(
         labels = table.frame.index if table.separator is None else rows + 1
         return pd.DataFrame({"row": labels, **summarise(model.designs(table), rows, np.zeros_like(rows))})
     rows, columns = locate_pairs(fit.counts, pairs)
+    if isinstance(model, NNM) and of == "value":
+        chances = posterior_means(fit, model.chances_at, rows, columns)
+        quantiles = {"prediction": 0.5, "low": (1 - level) / 2, "high": (1 + level) / 2}
+        answers = {name: answer_at(model.scale, chances, quantile) for name, quantile in quantiles.items()}
+        each = {f"p_{answer:.15g}": chances[:, place] for place, answer in enumerate(model.scale)}
+        return labelled(fit.counts, rows, columns, **answers, **each)
     return labelled(fit.counts, rows, columns, **summarise(model.inputs(fit.counts), rows, columns))
+
+
+def posterior_means(fit: Fit, quantity: Quantity, rows: Positions, columns: Positions) -> Floats:
+    """The mean of a quantity at each pair, along the first axis."""
+
+    def in_chunks(sites: Sites, cells: Cells) -> Floats:
+        cuts = np.arange(_CHUNK_PAIRS, len(cells.users), _CHUNK_PAIRS)
+        chunks = zip(np.split(cells.users, cuts), np.split(cells.items, cuts), strict=True)
+        return np.concatenate([quantity(sites, Cells(*chunk)) for chunk in chunks])
+
+    return View.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), rows, columns).mean(in_chunks)

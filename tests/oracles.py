@@ -9,6 +9,11 @@ def gamma(value, shape, rate):
     return stats.gamma.logpdf(value, shape, scale=1 / np.asarray(rate)).sum()
 
 
+def dirichlet(value, concentration):
+    size = value.shape[-1]
+    return stats.dirichlet.logpdf(value.reshape(-1, size).T, np.full(size, concentration)).sum()
+
+
 def log_prior(m, s):
     if m.name == "zip":
         return stats.beta.logpdf(s["gate"], m.gate_shape, m.open_shape) + gamma(s["rate"], m.rate_shape, m.rate_rate)
@@ -19,6 +24,8 @@ def log_prior(m, s):
             + gamma(s["user_taste"], m.user_shape, s["user_rate"][:, None])
             + gamma(s["item_taste"], m.item_shape, s["item_rate"][:, None])
         )
+    if m.name == "nnm":
+        return dirichlet(s["user_taste"], m.user_concentration) + dirichlet(s["item_taste"], m.item_concentration)
     total = gamma(s["user_taste"], m.user_shape, m.user_rate) + gamma(s["item_taste"], m.item_shape, m.item_rate)
     if m.name == "gr-zipf":
         total += gamma(s["user_community"], m.user_community_shape, m.user_community_rate)
@@ -58,6 +65,9 @@ def cell_log_likelihoods(m, s, counts):
     values = counts.matrix.toarray()
     if m.name == "zip":
         return zero_inflated(values, 1 - s["gate"], s["rate"])
+    if m.name == "nnm":
+        chances = np.einsum("ud,idz,uiz->ui", s["user_taste"], s["item_taste"], values[..., None] == m.answers)
+        return np.log(np.where(values > 0, chances, 1))
     taste = s["user_taste"] @ s["item_taste"].T
     if m.name == "gr-zipf":
         present = values > 0
@@ -80,7 +90,7 @@ def log_joint(model, sites, counts):
 def entropy(factor):
     first, *rest = factor.parameters.values()
     if type(factor).__name__ == "Dirichlet":
-        return sum(stats.dirichlet.entropy(row) for row in first)
+        return sum(stats.dirichlet.entropy(row) for row in first.reshape(-1, first.shape[-1]))
     if type(factor).__name__ == "Gamma":
         return stats.gamma.entropy(first, scale=1 / rest[0]).sum()
     return {"Beta": stats.beta, "Normal": stats.norm}[type(factor).__name__].entropy(first, *rest).sum()

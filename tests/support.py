@@ -48,6 +48,7 @@ MODELS = {
     "regional": zf.models.Regional(**TASTES, exposure_shape=1.6, exposure_rate=1.2),
     "nmf-kl": zf.models.NMF(**TASTES),
     "nmf-l2": zf.models.NMF(**TASTES, loss="l2"),
+    "nnm": zf.models.NNM(factors=2, answers=range(1, 15), like_from=3, user_concentration=0.7, item_concentration=1.3),
 }
 # The same program or code path as another of MODELS, for tests that take seconds each.
 VARIANTS = ["gr-zipf-poisson", "zipf-user", "zipf-constant", "nmf-kl"]

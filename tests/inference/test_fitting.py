@@ -45,7 +45,8 @@ def test_what_an_unknown_cell_holds_makes_no_difference(model):
     zero[2, 3], many[2, 3] = 0, 99
     first, second = (zf.fit(model, as_counts(values).hide([(2, 3)])) for values in (zero, many))
     assert np.array_equal(first.objective, second.objective)
-    assert first.objective[-1] != zf.fit(model, as_counts(zero)).objective[-1]
+    # NNM takes no absent pair for a zero, so hiding one changes nothing.
+    assert (first.objective[-1] == zf.fit(model, as_counts(zero)).objective[-1]) == (model.name == "nnm")
 
 
 def with_cell(value):
@@ -58,7 +59,7 @@ def with_cell(value):
 @each_model()
 @pytest.mark.parametrize("value", [0.33, 1e9])
 def test_odd_counts_and_empty_rows_give_a_finite_fit(model, value):
-    fit = zf.fit(model, with_cell(value))
+    fit = zf.fit(replace(model, answers=None) if model.name == "nnm" else model, with_cell(value))
     assert np.isfinite(expected_counts(fit)).all()
     assert np.isfinite(fit.objective).all()
 
@@ -68,6 +69,8 @@ def test_odd_counts_and_empty_rows_give_a_finite_fit(model, value):
     "settings", [{"factors": 1}, {"factors": 12}, {"user_shape": 1e-3, "item_shape": 1e-3}], ids=str
 )
 def test_odd_settings_give_a_finite_rising_fit(model, settings):
+    if model.name == "nnm" and "factors" not in settings:
+        settings = {"user_concentration": 0.005, "item_concentration": 0.005}
     fit = zf.fit(replace(model, **settings), with_cell(1), tol=0)
     assert np.isfinite(expected_counts(fit)).all()
     assert_never_falls(fit.objective, 1e-6)

@@ -25,6 +25,8 @@ def from_prior(model, rng):
         side = site.partition("_")[0]
         if site == "gate":
             sites[site] = rng.beta(model.gate_shape, model.open_shape)
+        elif model.name == "nnm":
+            sites[site] = rng.dirichlet([getattr(model, f"{side}_concentration")] * shape[-1], shape[:-1])
         elif model.name == "zipf" and site.endswith("exposure"):
             sites[site] = rng.beta(model.exposed_shape, model.hidden_shape, shape)
         else:
@@ -79,6 +81,9 @@ def test_the_sampler_keeps_the_joint_distribution(model):
     assert largest_z(model) < 4
 
 
-@pytest.mark.parametrize(("name", "wrong"), [("bpf", {"item_rate": 1.2}), ("zipf-item", {"hidden_shape": 1.9})])
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [("bpf", {"item_rate": 1.2}), ("zipf-item", {"hidden_shape": 1.9}), ("nnm", {"item_concentration": 1.6})],
+)
 def test_a_sampler_with_a_wrong_conditional_fails(name, wrong):
     assert largest_z(MODELS[name], replace(MODELS[name], **wrong)) > 4

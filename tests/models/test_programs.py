@@ -38,8 +38,9 @@ def some_sites(model, counts, scale=1.0):
     sites = {
         site: np.asarray(scale * rng.uniform(0.1, 0.9, shape)) for site, shape in model.site_shapes(counts).items()
     }
-    for site in ("user_community", "item_community") if model.name == "amp-zipf" else ():
-        sites[site] /= sites[site].sum(axis=1, keepdims=True)
+    simplices = {"amp-zipf": ("user_community", "item_community"), "nnm": ("user_taste", "item_taste")}
+    for site in simplices.get(model.name, ()):
+        sites[site] /= sites[site].sum(axis=-1, keepdims=True)
     return sites
 
 
@@ -88,6 +89,8 @@ def latent_states(model):
     elif model.name == "gr-zipf":
         for meetings in (way for total in range(9) for way in ways(total, 2)):
             yield {"presence_allocation": np.array([[meetings, (0, 0)]], float), "allocation": np.array([[[1.0], [0]]])}
+    elif model.name == "nnm":
+        yield from ({"pair_type": np.array([chosen])} for chosen in range(model.factors))
     elif model.name in ("zipf", "amp-zipf"):
         picks = itertools.product(np.array([[[0, 0]], [[0, 1]], [[1, 0]], [[1, 1]]]), repeat=2)
         communities = [{"user_pick": u, "item_pick": i} for u, i in picks] if model.name == "amp-zipf" else [{}]
@@ -102,7 +105,8 @@ def latent_states(model):
 @FRAMEWORKS
 def test_summing_out_the_augmented_program_gives_the_marginalised_one(model, framework):
     counts = as_counts(np.array([[2, 0]]))
-    model = (replace(model, factors=1, communities=1) if model.name == "gr-zipf" else model).for_counts(counts)
+    settings = {"gr-zipf": {"factors": 1, "communities": 1}, "nnm": {"answers": (1, 2, 3)}}
+    model = replace(model, **settings.get(model.name, {})).for_counts(counts)
     sites = some_sites(model, counts, scale=0.5)
     terms = [program_log_joint(model, framework, sites | state, counts, "augmented") for state in latent_states(model)]
     assert np.logaddexp.reduce(terms) == pytest.approx(oracles.log_joint(model, sites, counts), abs=1e-9, rel=0)
