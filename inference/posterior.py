@@ -29,6 +29,10 @@ class Posterior(ABC):
     def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
         """Keep only these rows of the named sites."""
 
+    def one_draw(self, rng: np.random.Generator) -> Sites:
+        """A single draw, taken at random."""
+        return next(self.draws(1, rng))
+
     @property
     def chains(self) -> int:
         return 1
@@ -81,10 +85,14 @@ class Draws(Posterior):
     def draws(self, most: int, rng: np.random.Generator) -> Iterator[Sites]:
         return self._at(self.spread(most))
 
+    def one_draw(self, rng: np.random.Generator) -> Sites:
+        return self._draw(int(rng.integers(self.chains)), int(rng.integers(self.length)))
+
     def _at(self, places: NDArray[np.int64]) -> Iterator[Sites]:
-        for chain in range(self.chains):
-            for place in places:
-                yield {site: np.asarray(values[chain, place], dtype=float) for site, values in self.sites.items()}
+        return (self._draw(chain, place) for chain in range(self.chains) for place in places)
+
+    def _draw(self, chain: int, place: int) -> Sites:
+        return {site: np.asarray(values[chain, place], dtype=float) for site, values in self.sites.items()}
 
     def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
         taken = {site: values[:, :, rows[site]] if site in rows else values for site, values in self.sites.items()}

@@ -8,7 +8,7 @@ import numpy as np
 from zipfact.counts.table import Positions
 from zipfact.inference.posterior import Posterior
 from zipfact.models.base import Model
-from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.models.cells import Cells, Floats, Grid, Sites
 
 Quantity = Callable[[Sites, Cells], Floats]
 
@@ -26,10 +26,12 @@ class View:
         """Keep only the users and items that these pairs involve, which are cheaper to draw."""
         users, rows = np.unique(rows, return_inverse=True)
         items, columns = np.unique(columns, return_inverse=True)
-        kept = {"user": users, "item": items}
-        by_site = {site: kept[axes[0]] for site, axes in model.sites.items() if axes and axes[0] in kept}
-        inputs = {name: values[kept[name.partition("_")[0]]] for name, values in inputs.items()}
-        return cls(posterior.take(by_site), inputs, Cells(rows, columns))
+        return cls(*restricted(model, posterior, inputs, user=users, item=items), Cells(rows, columns))
+
+    @classmethod
+    def of_grid(cls, model: Model, posterior: Posterior, inputs: Sites, rows: Positions, columns: Positions) -> "View":
+        """Every one of these users with every one of these items."""
+        return cls(*restricted(model, posterior, inputs, user=rows, item=columns), Grid.whole(len(rows), len(columns)))
 
     def mean(self, quantity: Quantity) -> Floats:
         """For a factorised posterior this is the value at the means, which is exact for sums of products."""
@@ -46,3 +48,10 @@ class View:
         """Shape (n_chains, n_draws, n_cells)."""
         values = np.array(list(self.each_draw(quantity, most, rng)), dtype=float)
         return values.reshape(self.posterior.chains, -1, *self.cells.shape)
+
+
+def restricted(model: Model, posterior: Posterior, inputs: Sites, **kept: Positions) -> tuple[Posterior, Sites]:
+    """The posterior and the inputs for only these rows of the axis `user`, the axis `item`, or both."""
+    by_site = {site: kept[axes[0]] for site, axes in model.sites.items() if axes and axes[0] in kept}
+    by_input = {name: kept.get(name.partition("_")[0], slice(None)) for name in inputs}
+    return posterior.take(by_site), {name: values[by_input[name]] for name, values in inputs.items()}

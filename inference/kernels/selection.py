@@ -1,0 +1,95 @@
+"""Compiled loops that keep the best columns of each row of a table of scores, seen one tile at a time.
+
+A row's best so far are a heap with the worst at its root. Of two equal scores the later column is the worse.
+"""
+
+import numpy as np
+
+from zipfact.inference.kernels.jit import compiled, inlined
+from zipfact.models.namespace import Array
+
+# Few scores beat the worst of the best, so they are tested this many at once.
+_RUN = np.uint64(32)
+
+
+@compiled
+def weigh(scores: Array, weights: Array, group: Array) -> None:
+    """scores[u, i] *= weights[u, group[i]]."""
+    for row in range(len(scores)):
+        own, by_group = scores[row], weights[row]
+        for at in range(len(own)):
+            own[at] *= by_group[group[at]]
+
+
+@compiled
+def weigh_by_match(scores: Array, row_key: Array, column_key: Array, same: Array, different: Array) -> None:
+    """scores[u, i] *= same[i] if row_key[u] == column_key[i] else different[i]."""
+    for row in range(len(scores)):
+        own, key = scores[row], row_key[row]
+        for at in range(len(own)):
+            # Reading both first leaves no branch in the loop.
+            if_same, if_different = same[at], different[at]
+            own[at] *= if_same if column_key[at] == key else if_different
+
+
+@inlined
+def _replace_worst(scores: Array, columns: Array, size: int, score: float, column: int) -> None:
+    at = 0
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size:
+            child += _is_worse(scores[child + 1], columns[child + 1], scores[child], columns[child])
+        if not _is_worse(scores[child], columns[child], score, column):
+            break
+        scores[at], columns[at] = scores[child], columns[child]
+        at = child
+    scores[at], columns[at] = score, column
+
+
+@inlined
+def _is_worse(score: float, column: int, other_score: float, other_column: int) -> bool:
+    return (score < other_score) | ((score == other_score) & (column > other_column))
+
+
+@compiled
+def offer(
+    scores: Array, columns: Array, cursors: Array, ends: Array, barred: Array, best_scores: Array, best_columns: Array
+) -> None:
+    """Add a tile to the heaps. Tiles must come in the order of their columns.
+
+    Args:
+        scores, columns: shapes (n_rows, n_columns) and (n_columns,), the columns ascending.
+        cursors, ends: a row may not take barred[cursors[row] : ends[row]], which ascend. The cursors move on.
+        best_scores, best_columns: the heaps, shape (n_rows, n), at first all −inf and −1.
+    """
+    width, n = np.uint64(len(columns)), best_scores.shape[1]
+    for row in range(len(scores)):
+        own, kept_scores, kept_columns = scores[row], best_scores[row], best_columns[row]
+        least, cursor, end = kept_scores[0], cursors[row], ends[row]
+        for first in range(np.uint64(0), width, _RUN):
+            start = np.uint64(first)
+            if start + _RUN <= width:
+                any_better = False
+                for step in range(_RUN):
+                    any_better |= own[start + np.uint64(step)] > least
+                if not any_better:
+                    continue
+            for at in range(start, min(start + _RUN, width)):
+                if own[at] > least:
+                    while cursor < end and barred[cursor] < columns[at]:
+                        cursor += 1
+                    if cursor == end or barred[cursor] != columns[at]:
+                        _replace_worst(kept_scores, kept_columns, n, own[at], columns[at])
+                        least = kept_scores[0]
+        cursors[row] = cursor
+
+
+@compiled
+def sort_heaps(best_scores: Array, best_columns: Array) -> None:
+    """Put each row's best first."""
+    for row in range(len(best_scores)):
+        scores, columns = best_scores[row], best_columns[row]
+        for last in range(len(scores) - 1, 0, -1):
+            score, column = scores[last], columns[last]
+            scores[last], columns[last] = scores[0], columns[0]
+            _replace_worst(scores, columns, last, score, column)

@@ -1,0 +1,137 @@
+"""A quantity on tiles of users × items: as one matrix product where it has that form, else by the model's own code."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipfact.counts.table import Positions
+from zipfact.inference.kernels.selection import weigh, weigh_by_match
+from zipfact.inference.posterior import Factorised, Posterior
+from zipfact.inference.quantities import Quantity, View
+from zipfact.models.base import Model
+from zipfact.models.cells import Floats, Grid, Sites
+
+# Narrowed in three steps, so that work on the items, and on a block of users, is done once for all of its tiles.
+TileScores = Callable[[slice], Floats]  # from a run of the chosen columns to the scores, shape (n_rows, n_run)
+BlockScores = Callable[[Positions], TileScores]  # from some rows
+Scorer = Callable[[Positions], BlockScores]  # from the columns to choose among
+
+
+def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity) -> Scorer:
+    """The posterior mean of the quantity."""
+    if isinstance(posterior, Factorised):
+        product = traced(quantity, {**next(posterior.for_means()), **inputs})
+        if product is not None:
+            return product.among
+
+    def tile(rows: Positions, columns: Positions) -> Floats:
+        return View.of_grid(model, posterior, inputs, rows, columns).mean(quantity)
+
+    return lambda columns: lambda rows: lambda run: tile(rows, columns[run])
+
+
+def traced(quantity: Quantity, sites: Sites) -> "Product | None":
+    """The quantity's terms, if it is a product that the fast path can work out."""
+    nowhere = np.empty(0, int)
+    try:
+        product: object = quantity(sites, _Tracer(nowhere, nowhere))
+    except (TypeError, AttributeError, IndexError, ValueError):
+        return None  # a real fault shows again when the quantity is evaluated
+    return product if isinstance(product, Product) and len(product.dots) == 1 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A product of terms, each kept as the arguments of the method of `Cells` that made it."""
+
+    dots: tuple[tuple[Floats, Floats], ...] = ()
+    constants: tuple[Any, ...] = ()
+    of_users: tuple[Floats, ...] = ()
+    of_items: tuple[Floats, ...] = ()
+    picks: tuple[tuple[Floats, Positions], ...] = ()
+    eithers: tuple[tuple[Positions, Positions, Floats, Floats], ...] = ()
+
+    def __mul__(self, other: Any) -> "Product":
+        if not isinstance(other, Product):
+            if np.ndim(other):
+                self._refuse()
+            other = Product(constants=(other,))
+        return Product(*(getattr(self, kind.name) + getattr(other, kind.name) for kind in fields(self)))
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("not a product")
+
+    # Any other arithmetic, NumPy's included, must fail and not give some other answer.
+    __rmul__ = __mul__
+    __array__ = __bool__ = __eq__ = _refuse
+    __array_ufunc__ = None
+
+    def among(self, columns: Positions) -> BlockScores:
+        ((user_factors, item_factors),) = self.dots
+        dtype = np.result_type(user_factors, item_factors, np.float32)
+        right = _scaled(item_factors, self.of_items, columns, dtype)
+        for constant in self.constants:
+            right *= constant
+        # Items that pick the same columns share one weight for each user.
+        group, members = _groups([column_of_item[columns] for _, column_of_item in self.picks], columns)
+        eithers = [
+            (user_key, item_key[columns].astype(np.int32), same[columns].astype(dtype), other[columns].astype(dtype))
+            for user_key, item_key, same, other in self.eithers
+        ]
+
+        def block(rows: Positions) -> TileScores:
+            left, weights = _scaled(user_factors, self.of_users, rows, dtype), np.ones((len(rows), len(members)), dtype)
+            for per_user, column_of_item in self.picks:
+                weights *= per_user[rows].take(column_of_item[members], axis=1)
+
+            def tile(run: slice) -> Floats:
+                scores: Floats = left @ right[run].T
+                if self.picks:
+                    weigh(scores, weights, group[run])
+                for user_key, item_key, same, other in eithers:
+                    weigh_by_match(scores, user_key[rows].astype(np.int32), item_key[run], same[run], other[run])
+                return scores
+
+            return tile
+
+        return block
+
+
+class _Tracer(Grid):
+    """Cells that give a quantity's terms in place of its values."""
+
+    def dot(self, user_factors: Floats, item_factors: Floats) -> Any:
+        return Product(dots=((user_factors, item_factors),))
+
+    def of_users(self, values: NDArray[Any]) -> Any:
+        return Product(of_users=(values,))
+
+    def of_items(self, values: Floats) -> Any:
+        return Product(of_items=(values,))
+
+    def pick(self, per_user: Floats, column_of_item: NDArray[Any]) -> Any:
+        return Product(picks=((per_user, column_of_item),))
+
+    def either(self, user_key: NDArray[Any], item_key: NDArray[Any], same: Floats, different: Floats) -> Any:
+        return Product(eithers=((user_key, item_key, same, different),))
+
+    def everywhere(self, value: Floats | float) -> Any:
+        return Product() * value
+
+
+def _scaled(factors: Floats, scales: tuple[Floats, ...], rows: Positions, dtype: np.dtype[Any]) -> Floats:
+    scaled: Floats = factors.take(rows, axis=0).astype(dtype, copy=False)
+    for scale in scales:
+        scaled *= scale[rows, None]
+    return scaled
+
+
+def _groups(keys: list[Positions], columns: Positions) -> tuple[NDArray[np.uint32], Positions]:
+    """A number for each of `columns`, shared by those whose keys all agree; and one column of each number."""
+    group, firsts = np.zeros(len(columns), np.int64), np.empty(0, int)
+    for key in keys:
+        _, firsts, group = np.unique(group * (np.ptp(key) + 1) + key, return_index=True, return_inverse=True)
+    return group.astype(np.uint32), columns[firsts]
