@@ -17,7 +17,12 @@ _NARROW = 100.0  # as if from this many observations
 
 @dataclass(eq=False)
 class Factor(ABC):
-    """The first parameter has the shape of the site, and the others broadcast against it."""
+    """The parameters broadcast to the shape of the site. Lists and PyTorch tensors become NumPy arrays."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list | tuple) or hasattr(value, "detach"):
+                setattr(self, name, as_floats(value))
 
     @property
     @abstractmethod
@@ -30,7 +35,7 @@ class Factor(ABC):
     def parameters(self) -> dict[str, Array]:
         """Each in the shape of the site."""
         names = [field.name for field in fields(self)]
-        shape = np.shape(getattr(self, names[0]))
+        shape = np.broadcast_shapes(*(np.shape(getattr(self, name)) for name in names))
         return {name: np.broadcast_to(getattr(self, name), shape) for name in names}
 
     def map(self, function: Callable[[Array], Array]) -> Self:
@@ -64,6 +69,8 @@ class Factor(ABC):
 
 @dataclass(eq=False)
 class Gamma(Factor):
+    """Gamma(shape, rate) over each entry of a site."""
+
     shape: Array
     rate: Array
 
@@ -76,9 +83,20 @@ class Gamma(Factor):
         """exp E[log x]."""
         return np.exp(digamma(self.shape)) / self.rate
 
+    @property
+    def log_mean(self) -> Array:
+        """E[log x]."""
+        return digamma(self.shape) - np.log(self.rate)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean / self.rate
+
     def draw(self, rng: np.random.Generator) -> Array:
         # A small shape can give exactly 0, which has no logarithm.
-        return np.maximum(rng.standard_gamma(self.shape) / self.rate, 1e-150)
+        return np.maximum(
+            rng.standard_gamma(self.shape, np.broadcast(self.shape, self.rate).shape or None) / self.rate, 1e-150
+        )
 
     def prepared(self, kernels: Kernels) -> Self:
         ready = type(self)(kernels.cast(self.shape), kernels.cast(self.rate))
@@ -94,12 +112,18 @@ class Gamma(Factor):
 
 @dataclass(eq=False)
 class Beta(Factor):
+    """Beta(yes, no) over each entry of a site, with mean yes / (yes + no)."""
+
     yes: Array
     no: Array
 
     @property
     def mean(self) -> Array:
         return self.yes / (self.yes + self.no)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * (1 - self.mean) / (self.yes + self.no + 1)
 
     @cached_property
     def log_mean(self) -> Array:
@@ -124,7 +148,7 @@ class Beta(Factor):
 
 @dataclass(eq=False)
 class Dirichlet(Factor):
-    """Over the last axis."""
+    """Dirichlet(concentration) over the last axis of a site."""
 
     concentration: Array
 
@@ -138,6 +162,7 @@ class Dirichlet(Factor):
 
     @property
     def log_mean(self) -> Array:
+        """E[log x]."""
         return digamma(self.concentration) - digamma(self.concentration.sum(-1, keepdims=True))
 
     def draw(self, rng: np.random.Generator) -> Array:
@@ -156,6 +181,8 @@ class Dirichlet(Factor):
 
 @dataclass(eq=False)
 class Normal(Factor):
+    """Normal(mean, standard deviation) over each entry of a site."""
+
     location: Array
     scale: Array
 
@@ -167,6 +194,19 @@ class Normal(Factor):
     @property
     def mean(self) -> Array:
         return self.location
+
+    @property
+    def sd(self) -> Array:
+        return self.scale
+
+    @property
+    def variance(self) -> Array:
+        return self.scale**2
+
+    @property
+    def second_moment(self) -> Array:
+        """E[x²]."""
+        return self.location**2 + self.variance
 
     def draw(self, rng: np.random.Generator) -> Array:
         return rng.normal(self.location, self.scale)
@@ -181,6 +221,60 @@ class Normal(Factor):
     def divergence_from_normal(self, location: float, scale: float) -> float:
         ratio = (self.scale / scale) ** 2
         return float(np.sum(ratio + ((self.location - location) / scale) ** 2 - 1 - np.log(ratio)) / 2)
+
+
+@dataclass(eq=False)
+class Bernoulli(Factor):
+    """Bernoulli(probs) over each entry of a site: the probability of 1."""
+
+    probs: Array
+
+    @property
+    def mean(self) -> Array:
+        return self.probs
+
+    @property
+    def variance(self) -> Array:
+        return self.probs * (1 - self.probs)
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        return np.asarray(rng.random(np.shape(self.probs)) < self.probs, dtype=float)
+
+
+@dataclass(eq=False)
+class Categorical(Factor):
+    """Categorical(probs) over each entry of a site. `probs` has one more axis than the site: the categories."""
+
+    probs: Array
+
+    @property
+    def mean(self) -> Array:
+        """The mean of the one-hot vector, which is `probs`."""
+        return self.probs
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        return Multinomial(1, self.probs).draw(rng).argmax(-1)
+
+
+@dataclass(eq=False)
+class Multinomial(Factor):
+    """Multinomial(total, probs): a total that is split over the last axis of a site. `total` lacks that axis."""
+
+    total: Array
+    probs: Array
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        *rows, parts = np.broadcast_shapes((*np.shape(self.total), 1), np.shape(self.probs))
+        return {"total": np.broadcast_to(self.total, rows), "probs": np.broadcast_to(self.probs, (*rows, parts))}
+
+    @property
+    def mean(self) -> Array:
+        return np.expand_dims(self.total, -1) * self.probs
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        total, probs = map(as_floats, self.parameters.values())
+        return rng.multinomial(total.round().astype(np.int64), probs / probs.sum(-1, keepdims=True)).astype(float)
 
 
 @dataclass(eq=False)
@@ -263,6 +357,11 @@ class Point(Factor):
         return float(np.sum(betaln(yes, no) - xlogy(yes - 1, self.value) - xlog1py(no - 1, -self.value)))
 
 
+def as_floats(value: Array) -> Array:
+    """Numbers of any library as a NumPy array of float64."""
+    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value, dtype=float)
+
+
 def _between(old: Array, new: Array, weight: Array) -> Array:
     weight = np.reshape(weight, np.shape(weight) + (1,) * (np.ndim(old) - np.ndim(weight)))
     return (1 - weight) * old + weight * new
@@ -270,5 +369,5 @@ def _between(old: Array, new: Array, weight: Array) -> Array:
 
 # Saved fits name their factors' families and parameters, so none of these names may change.
 FAMILIES: dict[str, type[Factor]] = {
-    family.__name__: family for family in (Gamma, Beta, Dirichlet, Normal, LogNormal, LogitNormal, Point)
+    family.__name__: family for family in (Gamma, Beta, Dirichlet, Normal, Bernoulli, LogNormal, LogitNormal, Point)
 }
