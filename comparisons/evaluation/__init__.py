@@ -1,0 +1,1 @@
+"""Ranking and rating quality on held-out pairs, beside baselines."""

@@ -1,0 +1,212 @@
+"""`evaluate`: hold pairs out, choose settings on what is left, and score models beside baselines."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from zipfact.comparisons.evaluation.baselines import PEERS, popularity, require_peer, visitor_popularity
+from zipfact.comparisons.evaluation.result import Evaluation
+from zipfact.comparisons.evaluation.scoring import Recommender, score
+from zipfact.comparisons.evaluation.tasks import SHARES, Task, make_task
+from zipfact.counts.errors import InputError, listing, require_choice, require_whole
+from zipfact.counts.splits import Source, pair_times, without_rare
+from zipfact.counts.table import Counts
+from zipfact.inference.fitting import checked_request, fit, require_counts
+from zipfact.inference.methods import Method
+from zipfact.models.base import FactorModel, Model, require_model
+
+Models = Model | str | Iterable[Model | str] | Mapping[str, Model | str]
+_BASELINES = ("popularity", "visitor popularity")
+
+
+class _Entrant(NamedTuple):
+    train: Callable[..., Recommender]  # takes a task, and one of the settings as keywords
+    grid: Sequence[Mapping[str, Any]] = ({},)
+
+
+def evaluate(
+    models: Models,
+    counts: Counts,
+    *,
+    split: str | None = None,
+    held_out: Source | None = None,
+    share: float | None = None,
+    times: Source | None = None,
+    time_column: str | None = None,
+    time_format: str | None = None,
+    min_user_pairs: int = 0,
+    min_item_pairs: int = 0,
+    factors: Sequence[int] | None = None,
+    n: int = 20,
+    by: str = "expected",
+    folds: int | None = None,
+    method: str | Method | None = None,
+    sweeps: int | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Evaluation:
+    """Measure how well models recommend pairs that they have not seen, beside popularity and visitor popularity.
+
+    Args:
+        models: a list, or a mapping from your own labels. "ease" and "als" stand for those baselines.
+        split: "trips", "random", "time" or "location"; or "ratings", to cross-validate predicted ratings. By default
+            "ratings" where data and models are of ratings, else "random", or "trips" if `held_out` holds trips.
+        held_out: a file or DataFrame of the pairs to hold out. `split` then says only how they are ranked.
+        share: how much to hold out: by default half of the travellers for trips, else a fifth of the pairs.
+        times: for the time split, the file or DataFrame that the counts came from. `time_column` and `time_format`,
+            such as "%d/%m/%Y", are needed only where it leaves them open.
+        min_user_pairs, min_item_pairs: first drop users and items with fewer pairs.
+        factors: numbers of factors to choose among, on a second split cut from the training part.
+        n: the length of the lists.
+        by: the quantity that models rank by.
+        folds: for the split "ratings", by default 5.
+        method, sweeps, threads, progress: as for `fit`.
+    """
+    require_counts(counts)
+    require_whole("n", n)
+    named = labelled_models(models)
+    sizes = _sizes(factors)
+    options: dict[str, Any] = {"method": method, "sweeps": sweeps, "threads": threads, "progress": progress}
+    if split is None and held_out is None and counts.kind == "ratings" and any(map(_models_ratings, named.values())):
+        split = "ratings"
+    if split is not None:
+        require_choice("split", split, [*SHARES, "ratings"])
+    if split != "time" and (times is not None or time_column or time_format):
+        raise InputError("Times are only for the time split. Add --split time, or leave them out.")
+    whole, counts = counts, without_rare(counts, min_user_pairs, min_item_pairs)
+    notes = [] if counts is whole else [f"Without rare users and items, {_size(counts)} remain of {_size(whole)}."]
+    if split == "ratings":
+        if held_out is not None or share is not None:
+            raise InputError("The split 'ratings' draws its own folds. For --held-out or --share, use --split random.")
+        return _cross_validated(named, counts, sizes, notes, n=n, folds=folds, seed=seed, **options)
+    if folds is not None:
+        raise InputError("--folds is only for --split ratings. Add that, or leave it out.")
+
+    moments = None if times is None else pair_times(counts, times, time_column, time_format)
+    task = make_task(counts, split, held_out=held_out, share=share, times=moments, seed=seed)
+    entrants = {name: _entrant(model, task, sizes, by, options) for name, model in named.items()}
+    entrants["popularity"] = _Entrant(popularity)
+    if len(task.places.names) > 1:
+        entrants["visitor popularity"] = _Entrant(visitor_popularity)
+    else:
+        notes.append("There is no visitor popularity, since the items are not in several regions.")
+    return _ranked(entrants, task, n, [*notes, *_about(task, n)])
+
+
+def labelled_models(models: Models) -> dict[str, Model | str]:
+    """Each under its name, followed by the settings that tell it from others of that name."""
+    if isinstance(models, Mapping):
+        labels, entries = [str(label) for label in models], list(models.values())
+    else:
+        labels, entries = [], list(models) if isinstance(models, Iterable) and not isinstance(models, str) else [models]
+    for entry in entries:
+        if not (isinstance(entry, str) and entry in PEERS):
+            require_model(entry)
+    labels = labels or [_label(entry, entries) for entry in entries]
+    if clashes := [label for label, times in Counter([*labels, *_BASELINES]).items() if times > 1]:
+        raise InputError(f"{listing(clashes)} would be in the table twice. Give each model once, under its own label.")
+    return dict(zip(labels, entries, strict=True))
+
+
+def _label(entry: Model | str, entries: Sequence[Model | str]) -> str:
+    if isinstance(entry, str):
+        return entry
+    alike = [other for other in entries if type(other) is type(entry)]
+    settings = {field.name: getattr(entry, field.name) for field in fields(entry) if field.repr}
+    telling = [f"{key}={value}" for key, value in settings.items() if any(getattr(m, key) != value for m in alike)]
+    return " ".join([entry.name, *telling])
+
+
+def _sizes(factors: Sequence[int] | None) -> list[int]:
+    sizes = [] if factors is None else list(factors) if isinstance(factors, Iterable) else [factors]
+    for size in sizes:
+        require_whole("factors", size)
+    return sorted({int(size) for size in sizes})
+
+
+def _models_ratings(model: Model | str) -> bool:
+    return isinstance(model, Model) and model.simulated_kind == "ratings"
+
+
+def _entrant(model: Model | str, task: Task, sizes: list[int], by: str, options: Mapping[str, Any]) -> _Entrant:
+    """Whatever cannot be done is refused here, before the first fit."""
+    if isinstance(model, str):
+        require_peer(model, task.train)
+        return _Entrant(*PEERS[model])
+    grid = [{"factors": size} for size in sizes if isinstance(model, FactorModel)] or [{}]
+    checked_request(replace(model, **grid[-1]), task.train, options["method"])
+    model.quantity(by)
+    return _Entrant(partial(_fitted, model, by, options), grid)
+
+
+def _fitted(model: Model, by: str, options: Mapping[str, Any], task: Task, **settings: Any) -> Recommender:
+    return Recommender.of(fit(replace(model, **settings), task.train, seed=task.seed, **options), by)
+
+
+def _ranked(entrants: Mapping[str, _Entrant], task: Task, n: int, notes: list[str]) -> Evaluation:
+    rows, per_user, settings, validation, fits = {}, {}, {}, {}, {}
+    inner = task.validation() if any(len(grid) > 1 for _, grid in entrants.values()) else task
+    if inner.split != task.split:
+        notes = [*notes, f"The training part allows no second {task.split} split, so a random one chose the settings."]
+    for name, (train, grid) in entrants.items():
+        chosen = grid[0]
+        if len(grid) > 1:
+            tried = [score(train(inner, **setting), inner, n).ndcg for setting in grid]
+            validation[name] = pd.DataFrame(grid).assign(ndcg=tried)
+            settings[name] = chosen = grid[int(np.argmax(tried))]
+        began = time.perf_counter()
+        recommender = train(task, **chosen)
+        seconds = time.perf_counter() - began
+        per_user[name], coverage, personalisation = score(recommender, task, n)
+        rows[name] = {"coverage": coverage, "personalisation": personalisation, "seconds": seconds}
+        if recommender.fit is not None:
+            fits[name] = recommender.fit
+    means = pd.DataFrame({name: measures.mean() for name, measures in per_user.items()}).T
+    order = pd.concat(per_user.values()).columns
+    table = means[order].join(pd.DataFrame(rows).T).rename_axis("model")
+    if unsettled := [name for name, one in fits.items() if not one.converged]:
+        notes = [*notes, f"Not converged: {', '.join(unsettled)}. More --sweeps may change the figures."]
+    return Evaluation(
+        table=table,
+        split=task.split,
+        n=n,
+        reference=str(table["ndcg"].drop(list(fits)).idxmax()),
+        per_user=per_user,
+        settings=settings,
+        validation=validation,
+        fits=fits,
+        notes=notes,
+    )
+
+
+def _cross_validated(
+    models: Mapping[str, Model | str], counts: Counts, sizes: list[int], notes: list[str], **options: Any
+) -> Evaluation:
+    from zipfact.comparisons.evaluation.ratings import evaluate_ratings
+
+    options["folds"] = 5 if options["folds"] is None else options["folds"]
+    table = evaluate_ratings(models, counts, **options)
+    return Evaluation(table=table, split="ratings", n=options["n"], settings={}, validation={}, notes=notes)
+
+
+def _about(task: Task, n: int) -> list[str]:
+    scored, known = (np.diff(part.matrix.indptr) > 0 for part in (task.test, task.train))
+    among = "the destination's items" if task.split == "trips" else "the whole catalogue"
+    notes = [
+        f"Split {task.split}: {task.test.nonzeros:,} pairs of {scored.sum():,} users were held out, and "
+        f"{task.train.nonzeros:,} pairs fitted. Lists of {n} were drawn from {among}."
+    ]
+    if newcomers := int((scored & ~known).sum()):
+        notes.append(f"{newcomers:,} of those users have no fitted pair, so no model knows their taste.")
+    return notes
+
+
+def _size(counts: Counts) -> str:
+    return f"{counts.shape[0]:,} users × {counts.shape[1]:,} items"

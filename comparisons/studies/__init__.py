@@ -1,0 +1,1 @@
+"""The experiments of the first paper, for any data."""
