@@ -29,6 +29,8 @@ NAMES: Mapping[str, tuple[str, ...]] = {
     "lon": ("lon", "lng", "long", "longitude"),
     "tags": ("tags", "genres", "categories"),
     "title": ("title", "name"),
+    "neighbourhood": ("neighbourhood", "neighborhood", "district"),
+    "home": ("home", "homeregion", "homecity", "region", "city"),
 }
 
 _TIME_WORDS = frozenset(
@@ -58,6 +60,10 @@ _SMALLEST_TIME = 1e7
 def plain(name: Hashable) -> str:
     """A column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name)).casefold()
+
+
+def is_time_name(name: Hashable) -> bool:
+    return bool(_words(name) & _TIME_WORDS)
 
 
 def _words(name: Hashable) -> set[str]:
@@ -104,7 +110,7 @@ def long_table_roles(table: Table, **given: Hashable | None) -> dict[str, Hashab
     spare = [
         name
         for name in table.frame.columns
-        if name not in found.values() and not _is_row_number(name) and not _words(name) & _TIME_WORDS
+        if name not in found.values() and not _is_row_number(name) and not is_time_name(name)
     ]
     if "item" not in found and "title" in found and len(spare) <= ("user" not in found):
         found["item"] = found.pop("title")

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from zipfact.counts.attributes import item_attributes
+from zipfact.counts.attributes import item_attributes, user_attributes
 from zipfact.counts.cells import read_amounts, read_covariate, read_ids, warn_of_twins
 from zipfact.counts.columns import RATING_NAMES, Table, long_table_roles, plain
 from zipfact.counts.errors import InputError, listing, require_choice
@@ -51,6 +51,7 @@ class Counts:
         frame: pd.DataFrame,
         *,
         items: FilePath | pd.DataFrame | None = None,
+        users: FilePath | pd.DataFrame | None = None,
         kind: Kind | None = None,
         user_column: Hashable | None = None,
         item_column: Hashable | None = None,
@@ -60,7 +61,8 @@ class Counts:
         """From a long DataFrame, whose ids keep their type. The options are those of `read`."""
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"from_frame takes a pandas DataFrame, not {type(frame).__name__}.")
-        return _from_table(Table(frame), items, kind, repeats, user=user_column, item=item_column, value=value)
+        counts = _from_table(Table(frame), items, kind, repeats, user=user_column, item=item_column, value=value)
+        return with_users(counts, users)
 
     @classmethod
     def from_sparse(
@@ -70,6 +72,7 @@ class Counts:
         user_ids: Iterable[Hashable] | None = None,
         item_ids: Iterable[Hashable] | None = None,
         items: FilePath | pd.DataFrame | None = None,
+        users: FilePath | pd.DataFrame | None = None,
         kind: Kind = "counts",
         repeats: Repeats = "error",
     ) -> "Counts":
@@ -77,7 +80,7 @@ class Counts:
         if np.ndim(matrix) != 2:
             raise InputError("from_sparse takes a matrix of shape (users, items). For one column use from_values.")
         entries = sparse.coo_array(matrix)
-        users = _given_ids(user_ids, entries.shape[0], "user")
+        people = _given_ids(user_ids, entries.shape[0], "user")
         catalogue = _given_ids(item_ids, entries.shape[1], "item")
         values = entries.data.astype(float)
         if (bad := ~np.isfinite(values) | (values < 0)).any():
@@ -87,7 +90,8 @@ class Counts:
                 "Counts and ratings are finite and not negative."
             )
         catalogue, attributes = item_attributes(catalogue, None if items is None else as_table(items))
-        return _assemble(entries.row, entries.col, values, users, catalogue, attributes, kind, repeats)
+        counts = _assemble(entries.row, entries.col, values, people, catalogue, attributes, kind, repeats)
+        return with_users(counts, users)
 
     @classmethod
     def from_values(cls, values: Any) -> "Counts":
@@ -177,6 +181,7 @@ def read(
     path: FilePath,
     *,
     items: FilePath | pd.DataFrame | None = None,
+    users: FilePath | pd.DataFrame | None = None,
     kind: Kind | None = None,
     user_column: str | None = None,
     item_column: str | None = None,
@@ -188,13 +193,24 @@ def read(
 
     Args:
         items: a table of item attributes. An item that appears only there joins the catalogue.
+        users: a table with a column home, the region where each user lives. A user who appears only there joins too.
         kind: by default "ratings" if the value column is named like a rating, else "counts".
         user_column, item_column, value: override the columns found by name or position.
         repeats: which rating to keep where a pair has several.
         header: whether the file has one, for the rare file where that cannot be told.
     """
     table = as_table(path, names=(user_column, item_column, value), header=header)
-    return _from_table(table, items, kind, repeats, user=user_column, item=item_column, value=value)
+    return with_users(_from_table(table, items, kind, repeats, user=user_column, item=item_column, value=value), users)
+
+
+def with_users(counts: Counts, listed: FilePath | pd.DataFrame | None) -> Counts:
+    if listed is None:
+        return counts
+    users, attributes = user_attributes(counts.users, as_table(listed, names=[counts.columns.get("user")]))
+    matrix, unknown = counts.matrix.copy(), counts.unknown.copy()
+    for part in (matrix, unknown):
+        part.resize((len(users), len(counts.items)))
+    return replace(counts, matrix=matrix, unknown=unknown, users=users, user_attributes=attributes)
 
 
 def locate_pairs(counts: Counts, pairs: FilePath | pd.DataFrame | Iterable[Any]) -> tuple[Positions, Positions]:

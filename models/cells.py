@@ -41,6 +41,12 @@ class Cells:
         picked: Floats = per_user[self.of_users(np.arange(len(per_user))), column_of_item[self.items]]
         return picked
 
+    def either(self, user_key: NDArray[Any], item_key: NDArray[Any], same: Floats, different: Floats) -> Floats:
+        """same[i] where user_key[u] equals item_key[i], else different[i]."""
+        return np.where(
+            self.of_users(user_key) == self.of_items(item_key), self.of_items(same), self.of_items(different)
+        )
+
     def everywhere(self, value: Floats | float) -> Floats:
         return np.broadcast_to(value, self.shape)
 

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import zipfact as zf
+from zipfact.cli.options import MODEL_NAMES
 from zipfact.counts.errors import InputError, listing
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 # Commands declare their flags as parameters, and hand them on by these names.
 Flags = Mapping[str, Any]
-_READING = ("items", "kind", "user_column", "item_column", "value", "repeats", "header")
+_READING = ("items", "users", "kind", "user_column", "item_column", "value", "repeats", "header")
 _MODEL = ("factors", "communities", "link", "loss", "exposure", "offset")
 _COLUMN_LISTS = ("rate_on", "zero_on", "categorical")
 _METHOD = ("guide", "chains", "draws", "warmup", "batch", "zeros")
@@ -28,6 +29,7 @@ def model_and_counts(
 ) -> tuple["zf.Model", "zf.Counts"]:
     """With an `earlier` fit to continue, its model, and its counts merged with the file's."""
     from zipfact.inference.zoo import model_named
+    from zipfact.models.places import has_place
 
     if earlier is not None:
         if flags["model"] not in (None, earlier.model.name) or _given(flags, (*_MODEL, *_COLUMN_LISTS, "settings")):
@@ -37,11 +39,15 @@ def model_and_counts(
         model = earlier.model
         counts = earlier.counts.merge(read_counts({**flags, "kind": flags["kind"] or earlier.counts.kind}))
     elif flags["model"] is None:
-        raise InputError("Choose a model with --model: zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf or regional.")
+        counts = read_counts(flags)
+        if not has_place(counts):
+            raise InputError(f"Choose a model with --model ({MODEL_NAMES}), or give the items' places with --items.")
+        model = build_model(zf.models.Regional, flags)
     elif flags["model"].lower() in ("zip", "zip-regression") and _is_plain_table(flags):
         model, counts = _plain_table(flags, methods)
     else:
-        model, counts = _build_model(model_named(flags["model"].lower()), flags), read_counts(flags)
+        model = build_model(model_named(flags["model"].lower()), flags)
+        counts = read_counts({**flags, "kind": flags["kind"] or ("ratings" if model.name == "nnm" else None)})
     return model, counts if flags.get("unknown") is None else counts.hide(flags["unknown"])
 
 
@@ -62,7 +68,7 @@ def _plain_table(flags: Flags, methods: list[str]) -> tuple["zf.Model", "zf.Coun
         raise InputError("Name the column of counts with --value.")
     # With no covariates this is the plain ZIP, which has more closed-form methods.
     is_plain = not _given(flags, (*_COLUMN_LISTS, "offset")) and {"cavi", "gibbs"} & set(methods)
-    model = _build_model(zf.models.ZIP if is_plain else zf.models.ZIPRegression, flags)
+    model = build_model(zf.models.ZIP if is_plain else zf.models.ZIPRegression, flags)
     return model, zf.Counts.from_rows(flags["data"], value=flags["value"], covariates=getattr(model, "columns", ()))
 
 
@@ -70,13 +76,13 @@ def names_in(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
-def _build_model(model: type["zf.Model"], flags: Flags) -> "zf.Model":
+def build_model(model: type["zf.Model"], flags: Flags) -> "zf.Model":
     settings = _given(flags, _MODEL) | {name: names_in(text) for name, text in _given(flags, _COLUMN_LISTS).items()}
     for setting in flags["settings"] or ():
         name, equals, text = setting.partition("=")
         if not equals:
             raise InputError(f"--set takes NAME=VALUE, such as user_shape=0.1, not {setting!r}.")
-        settings[name.strip().replace("-", "_")] = _number_or_text(text.strip())
+        settings[name.strip().replace("-", "_")] = _parsed(text.strip())
     known = [field.name for field in fields(model) if field.repr]
     if unknown := [name for name in settings if name not in known]:
         raise InputError(f"{model.name} has no setting {listing(unknown)}. Its settings are {listing(known, most=30)}.")
@@ -87,7 +93,7 @@ def build_methods(names: list[str], flags: Flags) -> list["Method"]:
     """Each method takes those of the flags that apply to it, and every flag must apply to one."""
     from zipfact.inference.methods import as_method
 
-    options = {name: _number_or_text(str(value)) for name, value in _given(flags, _METHOD).items()}
+    options = {name: _parsed(str(value)) for name, value in _given(flags, _METHOD).items()}
     defaults = [as_method(name) for name in names]
     if unused := [f"--{name}" for name in options if not any(hasattr(method, name) for method in defaults)]:
         raise InputError(f"{' and '.join(unused)} cannot be used with {listing(names)}. Choose another method.")
@@ -100,7 +106,9 @@ def _given(flags: Flags, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: flags[name] for name in names if flags.get(name) not in (None, [], ())}
 
 
-def _number_or_text(text: str) -> object:
+def _parsed(text: str) -> object:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     for number in (int, float):
         with suppress(ValueError):
             return number(text)

@@ -5,11 +5,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+MODEL_NAMES = "zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf, regional or nnm"
+
 Data = Annotated[
     Path, Argument(metavar="DATA", help="A long table of user, item and value: CSV or TSV, maybe gzipped.")
 ]
 Saved = Annotated[Path, Argument(metavar="MODEL", help="A file saved by `zipfact fit -o`.")]
-Items = Annotated[Path | None, Option(help="A table of items with any of region, lat, lon, tags and title.")]
+Items = Annotated[
+    Path | None, Option(help="A table of items with any of region, neighbourhood, lat, lon, tags, title.")
+]
 Users = Annotated[Path | None, Option(help="A table of users with a column home: the region where each lives.")]
 Kind = Annotated[str | None, Option(help="counts, ratings or binary. By default it follows the value column's name.")]
 UserColumn = Annotated[str | None, Option(help="The column of users, if it is not found by name or position.")]
@@ -18,8 +22,10 @@ Value = Annotated[str | None, Option(help="The column of counts or ratings. With
 Repeats = Annotated[str, Option(help="Where a pair is rated twice: error, or keep the first or the last.")]
 Header = Annotated[bool | None, Option("--header/--no-header", help="Needed only where the file leaves it open.")]
 
-ModelName = Annotated[str | None, Option("--model", help="zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf or regional.")]
-Factors = Annotated[int | None, Option(help="The number of tastes.  [default: 20]")]
+ModelName = Annotated[
+    str | None, Option("--model", help=f"{MODEL_NAMES}. By default regional, if the items have places.")
+]
+Factors = Annotated[int | None, Option(help="The number of tastes, or for nnm of types.")]
 Communities = Annotated[int | None, Option(help="The number of communities, for gr-zipf and amp-zipf.")]
 Link = Annotated[str | None, Option(help="bernoulli or poisson, for gr-zipf.  [default: bernoulli]")]
 Loss = Annotated[str | None, Option(help="kl or l2, for nmf.  [default: kl]")]
