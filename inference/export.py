@@ -25,7 +25,10 @@ def to_frames(fit: Fit) -> dict[str, pd.DataFrame]:
     frames = {}
     for site, axes in fit.model.sites.items():
         index = labels[axes[0]] if axes else pd.Index([site])
-        columns = labels[axes[1]] if len(axes) > 1 else ["mean"]
+        levels = [labels[axis] for axis in axes[1:]]
+        if np.ndim(means[site]) > len(axes):  # a Categorical factor's mean has one number for each category
+            levels.append(pd.RangeIndex(means[site].shape[-1], name="category"))
+        columns = pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0] if levels else ["mean"]
         frames[site] = pd.DataFrame(np.reshape(means[site], (len(index), -1)), index=index, columns=columns, copy=True)
     return frames
 

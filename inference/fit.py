@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from zipfact.counts.files import FilePath
 from zipfact.counts.table import Counts
+from zipfact.inference.custom.model import Bound
 from zipfact.inference.posterior import Posterior
 from zipfact.models.base import Model
 
@@ -59,6 +60,8 @@ class Fit:
         """Write one file, which `zipfact.load` opens. A failure leaves any earlier file whole."""
         from zipfact.inference.saving import save
 
+        if isinstance(self.model, Bound):
+            self.model.refuse("saved")
         save(self, path)
 
     def __repr__(self) -> str:

@@ -1,24 +1,24 @@
 """`fit`: check the request, choose the driver, and keep the best restart."""
 
-import os
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from functools import cache
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.table import Counts
+from zipfact.inference.custom.fitting import bound_request, custom_start, run_cavi
+from zipfact.inference.custom.model import Bound, Custom
 from zipfact.inference.drivers import ascent, gibbs, stochastic
+from zipfact.inference.factors import Factor
 from zipfact.inference.fit import Fit
 from zipfact.inference.job import Job, Outcome
 from zipfact.inference.limits import require_device, require_room
 from zipfact.inference.methods import MCMC, NUTS, SVI, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
 from zipfact.inference.starts import carried_over
+from zipfact.inference.threads import thread_count, thread_pool
 from zipfact.inference.zoo import closed_forms, methods_of, require_method
 from zipfact.models.base import Model, require_model
 from zipfact.models.namespace import require_pyro
@@ -26,8 +26,8 @@ from zipfact.models.simulation import MOST_SEED
 
 
 def fit(
-    model: Model,
-    counts: Counts,
+    model: Model | Custom,
+    counts: Counts | Mapping[str, Any],
     *,
     method: str | Method | None = None,
     sweeps: int | None = None,
@@ -40,7 +40,7 @@ def fit(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Fit:
-    """Fit a model to counts.
+    """Fit a model to counts, or a `Custom` program to a dict of its arguments.
 
     Args:
         method: a name such as "cavi", or an object of `zipfact.methods` with its options. By default the model's best.
@@ -55,11 +55,14 @@ def fit(
         progress: show a bar on standard error. By default only on a terminal.
     """
     began = time.perf_counter()
-    model, method = checked_request(model, counts, method)
+    if isinstance(model, Custom):
+        model, counts, method = bound_request(model, counts, method)
+    else:
+        model, method = checked_request(model, counts, method)
+    assert isinstance(counts, Counts)
     require_device(model, method, device)
     counts = model.completed(counts)
-    threads = _cores() if threads is None else threads
-    require_whole("threads", threads, most=1024)
+    threads = thread_count(threads)
     require_whole("restarts", restarts)
     require_whole("objective_every", objective_every)
     require_whole("seed", seed, least=0, most=MOST_SEED)
@@ -69,11 +72,10 @@ def fit(
         require_between("tol", tol)
     if restarts > 1 and isinstance(method, MCMC):
         raise InputError(f"{method.name} has chains, not restarts. Set the number of chains instead.")
-    start = None if init is None else carried_over(init, model, counts)
+    start = _start(model, counts, init)
     label = f"{model.name} by {method.name}" if (sys.stderr.isatty() if progress is None else progress) else None
 
-    # The pool's threads each multiply their own block, so BLAS must not start more.
-    with _blas().limit(limits=1), ThreadPoolExecutor(threads) if threads > 1 else nullcontext() as pool:
+    with thread_pool(threads) as pool:
         jobs = (
             Job(model, counts, sweeps, tol, objective_every, start, threads, pool, restart_seed, label, device)
             for restart_seed in np.random.SeedSequence(int(seed)).spawn(restarts)
@@ -83,7 +85,7 @@ def fit(
     return Fit(model=model, counts=counts, method=method.name, seconds=seconds, seed=int(seed), **best._asdict())
 
 
-def checked_request(model: Model, counts: Counts, method: str | Method | None) -> tuple[Model, Method]:
+def checked_request(model: Model, counts: Any, method: str | Method | None) -> tuple[Model, Method]:
     """Refuse what cannot be done before any time or memory is spent on it."""
     require_model(model)
     require_counts(counts)
@@ -104,7 +106,15 @@ def require_counts(counts: object) -> None:
         )
 
 
+def _start(model: Model, counts: Counts, init: Fit | None) -> Mapping[str, Factor] | None:
+    if isinstance(model, Bound):
+        return custom_start(model, init)
+    return None if init is None else carried_over(init, model, counts)
+
+
 def _run(method: Method, job: Job) -> Outcome:
+    if isinstance(job.model, Bound) and isinstance(method, Ascent):
+        return run_cavi(job.model, job)
     if isinstance(method, SVI):
         return stochastic.run(closed_forms(job.model)[method.name], method, job)
     if isinstance(method, Ascent):
@@ -122,12 +132,3 @@ def _run(method: Method, job: Job) -> Outcome:
 def _final_objective(outcome: Outcome) -> float:
     tail = len(outcome.objective) // 10 if outcome.objective_name == "elbo_estimate" else 1
     return float(outcome.objective[-max(tail, 1) :].mean())
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -54,6 +54,10 @@ class Namespace(ABC):
     def take(self, array: Array, positions: Any) -> Array:
         """Rows of an array at NumPy positions."""
 
+    @abstractmethod
+    def sum_groups(self, values: Array, group: Any, n_groups: int) -> Array:
+        """The rows of `values`, shape (n, ...), summed by their NumPy codes. Shape (n_groups, ...)."""
+
 
 class _NumPyro(Namespace):
     def __init__(self) -> None:
@@ -67,6 +71,9 @@ class _NumPyro(Namespace):
 
     def take(self, array: Array, positions: Any) -> Array:
         return array[positions]
+
+    def sum_groups(self, values: Array, group: Any, n_groups: int) -> Array:
+        return self.xp.zeros((n_groups, *values.shape[1:]), values.dtype).at[group].add(values)
 
 
 class _Pyro(Namespace):
@@ -85,6 +92,10 @@ class _Pyro(Namespace):
 
     def take(self, array: Array, positions: Any) -> Array:
         return array.index_select(0, self.xp.from_numpy(np.asarray(positions, dtype=np.int64)))
+
+    def sum_groups(self, values: Array, group: Any, n_groups: int) -> Array:
+        places = self.xp.from_numpy(np.array(group, dtype=np.int64))
+        return values.new_zeros((n_groups, *values.shape[1:])).index_add(0, places, values)
 
 
 def has_pyro() -> bool:

@@ -1,0 +1,105 @@
+"""`Custom`: a plain program as something to fit. `Bound` dresses it as a `Model` for the methods that need one."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from zipfact.counts.errors import InputError, require_choice
+from zipfact.counts.table import Counts
+from zipfact.inference.factors import Factor
+from zipfact.models.base import Model
+from zipfact.models.cells import Cells, Floats, Sites
+
+if TYPE_CHECKING:
+    from zipfact.inference.custom.problem import Problem
+
+Update = Callable[[dict[str, Any], dict[str, Any]], Factor]
+
+
+@dataclass(frozen=True, eq=False)
+class Custom:
+    """A plain NumPyro or Pyro program, for `fit` and `compare`. Their data is then a dict: `program(**data)`.
+
+    Attributes:
+        q: a factor for each latent site. It gives the site's family and every method's start.
+        updates: `update(q, data)` for some sites or all, run in this order. The other sites get derived updates.
+        splits: {"x": "r"} says that the site x sums to data["r"] over its last axis.
+    """
+
+    program: Callable[..., Any]
+    q: Mapping[str, Factor]
+    updates: Mapping[str, Update] | None = None
+    splits: Mapping[str, str] | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Bound(Model):
+    """A `Custom` with its data. Its table is one empty row, whose cells stand for the entries of the continuous sites.
+
+    Attributes:
+        summed_out: the discrete sites are not among `sites`, as for the generic methods.
+    """
+
+    name: ClassVar[str] = "custom"
+
+    custom: Custom
+    problem: "Problem"
+    summed_out: bool
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        latents = self.problem.latents
+        return {site: latents[site].shape for site in self.problem.q if latents[site].continuous or not self.summed_out}
+
+    @property
+    def sites(self) -> Mapping[str, tuple[str, ...]]:
+        return {site: tuple(f"{site}_dim_{axis}" for axis in range(len(shape))) for site, shape in self.shapes.items()}
+
+    def axes(self, counts: Counts) -> dict[str, pd.Index]:
+        sizes = (zip(self.sites[site], shape, strict=True) for site, shape in self.shapes.items())
+        return {axis: pd.RangeIndex(size) for pairs in sizes for axis, size in pairs}
+
+    @property
+    def continuous(self) -> list[str]:
+        return [site for site in self.problem.q if self.problem.latents[site].continuous]
+
+    def placeholder(self) -> Counts:
+        return self.blank_table(1, max(sum(math.prod(self.shapes[site]) for site in self.continuous), 1))
+
+    def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
+        return {"item_entry": np.arange(counts.shape[1])}
+
+    def rate_at(self, sites: Sites, cells: Cells) -> Floats:
+        """The entries themselves, which is what chains are then asked to agree on."""
+        entries = np.concatenate([np.ravel(sites[site]) for site in self.continuous])
+        return cells.of_items(entries[sites["item_entry"].astype(int)])
+
+    def expected_at(self, sites: Sites, cells: Cells) -> Floats:
+        return self.rate_at(sites, cells)
+
+    def program(self, framework: str, *, form: str = "marginalised") -> Callable[..., None]:
+        from zipfact.inference.custom.marginal import marginal_program
+
+        require_choice("form", form, ("marginalised",))
+        program = marginal_program(self.problem, framework)
+        return lambda *_: program()
+
+    def declare(self, *_: object) -> NoReturn:
+        self.refuse("declared anew")
+
+    def observation(self, *_: object) -> NoReturn:
+        self.refuse("used to predict")
+
+    def quantity(self, name: str) -> NoReturn:
+        self.refuse(f"asked for {name!r}")
+
+    def refuse(self, what: str) -> NoReturn:
+        raise InputError(
+            f"The fit of a Custom program has no users and items, so it cannot be {what}. "
+            "Take its posterior with to_frames() or to_arviz(), or write the program as a zipfact.Model."
+        )
