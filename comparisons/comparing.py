@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.agreement import agreement, held_out_density, moments
+from zipfact.comparisons.agreement import Moments, agreement, held_out_density, moments
 from zipfact.comparisons.verdicts import judge
 from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.holdout import dense_core, hold_out_cells
@@ -39,6 +39,8 @@ class Comparison:
         notes: whatever limits the comparison, such as that it ran on a core.
         core: the (users, items) of the dense core, or None if all the data was used.
         fits: each method's fit, made without the held-out cells.
+        moments: each method's posterior mean and sd of what was compared.
+        counts: the table or its core, before any cell was hidden. None for a `Custom` program.
     """
 
     table: pd.DataFrame
@@ -48,6 +50,8 @@ class Comparison:
     notes: Sequence[str]
     core: tuple[int, int] | None
     fits: Mapping[str, Fit]
+    moments: Mapping[str, Moments] = field(default_factory=dict)
+    counts: Counts | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for a figure that does not apply."""
@@ -145,6 +149,8 @@ def compare(
         notes=doubts + notes,
         core=core,
         fits=fits,
+        moments=summaries,
+        counts=counts,
     )
 
 
