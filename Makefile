@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 .PHONY: demo lint test test-all bench
 
 demo: .venv/core-installed
-	$(BIN)/zipfact demo
+	$(BIN)/zipfact demo --report demo-report.html
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

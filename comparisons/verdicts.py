@@ -44,13 +44,22 @@ def _trouble(r_hat: float) -> str:
     return "are too short or stuck" if math.isnan(r_hat) else f"disagree (R-hat {r_hat:.3f}, above {LARGEST_R_HAT})"
 
 
+def means_differ(row: pd.Series) -> bool:
+    return bool(row["correlation"] < _LEAST_CORRELATION or row["error_in_sds"] >= _LARGEST_ERROR_IN_SDS)
+
+
+def spreads_agree(row: pd.Series) -> bool:
+    return bool(abs(row["sd_ratio"] - 1) <= _SPREAD_MARGIN)
+
+
 def _verdict(method: str, row: pd.Series, reference: str) -> str:
-    differs = row["correlation"] < _LEAST_CORRELATION or row["error_in_sds"] >= _LARGEST_ERROR_IN_SDS
     excess = row["sd_ratio"] - 1
     if math.isnan(excess):
         spread = "it has no intervals"
-    elif abs(excess) <= _SPREAD_MARGIN:
+    elif spreads_agree(row):
         spread = "its intervals are about as wide"
     else:
         spread = f"its intervals are {abs(excess):.0%} {'wider' if excess > 0 else 'narrower'}"
-    return f"The means of {method} {'differ from' if differs else 'agree with'} those of {reference}; {spread}."
+    return (
+        f"The means of {method} {'differ from' if means_differ(row) else 'agree with'} those of {reference}; {spread}."
+    )

@@ -5,12 +5,15 @@ from tempfile import TemporaryDirectory
 
 import zipfact as zf
 from zipfact.cli import options as o
+from zipfact.cli.fitting import Report, write_report
+from zipfact.cli.output import require_output
 
 
-def demo(seed: o.Seed = 0) -> None:
+def demo(seed: o.Seed = 0, report: Report = None) -> None:
     """Fit, recommend and compare methods on simulated cities. It needs no file and no network."""
     from zipfact.models.namespace import has_pyro
 
+    require_output(report)
     counts = zf.simulate_cities(seed=seed).counts
     print(f"1. Simulated visits in four cities: {counts}\n\n2. Closed-form fits", flush=True)
     for model in (
@@ -34,6 +37,8 @@ def demo(seed: o.Seed = 0) -> None:
     print("\n4. Can the fast fit be trusted? BPF on two small cities, by each kind of method\n", flush=True)
     small = zf.simulate_cities(users=40, items=30, cities=2, seed=seed).counts
     methods = ["cavi", "gibbs", "numpyro-svi", *["pyro-svi"] * has_pyro(), "numpyro-nuts"]
-    print(zf.compare(zf.models.BPF(factors=2), small, methods=methods, seed=seed))
+    comparison = zf.compare(zf.models.BPF(factors=2), small, methods=methods, seed=seed)
+    print(comparison)
     if not has_pyro():
         print("pyro-svi joins this table once the pyro extra is installed.")
+    write_report(comparison, report, seed)

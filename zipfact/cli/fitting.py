@@ -1,5 +1,6 @@
 """The commands that read counts: describe, fit and compare."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,10 @@ import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import build_methods, model_and_counts, names_in, read_counts
 from zipfact.cli.output import print_facts, print_fit, print_json, require_output
+
+Report = Annotated[
+    Path | None, Option(metavar="FILE.html", help="Also check the result, and write a page with a verdict and plots.")
+]
 
 
 def describe(
@@ -82,6 +87,7 @@ def fit(
     threads: o.Threads = None,
     device: o.Device = "cpu",
     seed: o.Seed = 0,
+    report: Report = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Fit a model to a table of counts."""
@@ -89,6 +95,9 @@ def fit(
     from zipfact.inference.zoo import methods_of
 
     require_output(output, data, items, users, unknown)
+    require_output(report, data, items, users, unknown, init, continued)
+    if report and output and report.resolve() == output.resolve():
+        raise zf.InputError(f"The report would replace the saved fit, {output}. Give --report another name.")
     if init and continued:
         raise zf.InputError("Give --init to fit DATA alone from a saved start, or --continue to add it; not both.")
     earlier = None if (saved := init or continued) is None else zf.load(saved)
@@ -106,6 +115,7 @@ def fit(
     if output is not None:
         fitted.save(output)
     print_fit(fitted, output, as_json)
+    write_report(fitted, report, seed)
 
 
 def compare(
@@ -140,12 +150,14 @@ def compare(
     header: o.Header = None,
     threads: o.Threads = None,
     seed: o.Seed = 0,
+    report: Report = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Fit a model by several methods, and measure each against the last."""
     flags = dict(locals())
     from zipfact.comparisons.comparing import default_methods
 
+    require_output(report, data, items, users)
     names = names_in((methods or "").lower())
     chosen, counts = model_and_counts(flags, names)
     comparison = zf.compare(
@@ -158,3 +170,11 @@ def compare(
         print_json(comparison.to_dict())
     else:
         print(comparison)
+    write_report(comparison, report, seed)
+
+
+def write_report(subject: "zf.Fit | zf.Comparison", path: Path | None, seed: int) -> None:
+    if path is not None:
+        sys.stdout.flush()
+        zf.diagnostics.report(subject, path, seed=seed)
+        print(f"The report is in {path}.", file=sys.stderr)

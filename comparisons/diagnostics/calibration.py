@@ -1,0 +1,174 @@
+"""Simulation-based calibration: where the truth falls among a method's draws, over data drawn from the prior."""
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+from rich.console import Console
+from rich.progress import track
+from scipy import stats
+
+from zipfact.comparisons.diagnostics.outcomes import drawable_outcome_of
+from zipfact.comparisons.diagnostics.subjects import generator
+from zipfact.counts.errors import InputError, require_whole
+from zipfact.inference.fitting import checked_request, fit
+from zipfact.inference.methods import EM, Method
+from zipfact.models.base import Model, require_model
+from zipfact.models.cells import Floats, Grid, Sites
+from zipfact.models.data import Data
+from zipfact.models.simulation import Simulation, simulate
+
+FALSE_ALARMS = 0.01  # the chance that a right method fails, over all the quantities together
+GRID = np.arange(1, 50) / 50  # where the distribution of the ranks is tested
+_LEVEL = 0.9
+_DRAWS = 200
+_NULL_RUNS = 10_000
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Calibration:
+    """Printing it shows the table and the verdict.
+
+    Attributes:
+        passed: no quantity's ranks are detectably uneven. A right method fails one time in a hundred.
+        table: a row for each quantity. covered is the share of the 90% intervals that held the truth; mean_rank is 0.5
+            without bias; p_value is for even ranks.
+        ranks: a row for each simulation: the share of the draws that lie below the truth.
+    """
+
+    passed: bool
+    verdict: str
+    table: pd.DataFrame
+    ranks: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return f"{self.table.to_string(float_format='{:.3f}'.format)}\n\n{self.verdict}"
+
+
+def calibrate(
+    model: Model,
+    method: str | Method | None = None,
+    *,
+    users: int = 12,
+    items: int = 10,
+    simulations: int = 200,
+    sweeps: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Calibration:
+    """Draw a truth and a table from the model, fit, and rank the truth among the posterior's draws, many times over.
+
+    The ranks are even if the method finds the true posterior. They are taken of the sites that are single numbers, the
+    model's quantities in one cell, the table's mean and its log-likelihood, none of which depends on the order of
+    the factors.
+
+    Args:
+        method, sweeps, progress: as for `zipfact.fit`.
+    """
+    require_model(model)
+    require_whole("simulations", simulations, least=20)
+    rng, blank = generator(seed), model.blank_table(users, items)
+    try:
+        model = model.for_counts(blank)
+    except InputError as error:
+        raise InputError(f"Calibration needs a model that can draw {users} × {items} counts unaided. {error}") from None
+    chosen = checked_request(model, blank, method)[1]
+    if isinstance(chosen, EM) or getattr(chosen, "guide", None) == "point":
+        raise InputError(
+            f"This {chosen.name} is a point estimate, with no intervals to calibrate. Choose another method."
+        )
+
+    truths, ranks = [], []
+    hidden = not (sys.stderr.isatty() if progress is None else progress)
+    seeds = rng.integers(2**31, size=(simulations, 2)).tolist()
+    for data_seed, fit_seed in track(
+        seeds, "calibrating", console=Console(stderr=True), transient=True, disable=hidden
+    ):
+        simulation = simulate(model, users=users, items=items, seed=data_seed)
+        fitted = fit(model, simulation.counts, method=chosen, sweeps=sweeps, threads=1, seed=fit_seed, progress=False)
+        drawable_outcome_of(fitted)
+        figures = _figures(model, simulation, [simulation.truth, *fitted.posterior.draws(_DRAWS, rng)])
+        truth, drawn = figures.iloc[0], figures.iloc[1:]
+        # Spread evenly over its ties and its own step, a rank is exactly uniform between 0 and 1.
+        ranks.append(((drawn < truth).sum() + rng.random(len(truth)) * (1 + (drawn == truth).sum())) / len(figures))
+        truths.append(truth)
+    return _judged(pd.DataFrame(ranks)[_distinct(pd.DataFrame(truths))], chosen.name)
+
+
+def _figures(model: Model, simulation: Simulation, values: list[Sites]) -> pd.DataFrame:
+    """A row for each value of the sites."""
+    counts = simulation.counts
+    grid, inputs = Grid.whole(*counts.shape), model.inputs(counts)
+    table, stored = counts.matrix.toarray(), Data(counts, observed=True, augmented=False).present()
+
+    def row(sites: Sites) -> dict[str, float]:
+        return {
+            **{site: float(sites[site]) for site, axes in model.sites.items() if not axes},
+            **{name: model.quantity(name)(sites, grid)[0, 0] for name in model.quantities},
+            "table mean": model.expected_at(sites, grid).mean(),
+            "log-likelihood": model.observation(sites, grid).log_probability(table, stored).sum(),
+        }
+
+    return pd.DataFrame([row({**sites, **inputs}) for sites in values])
+
+
+def _distinct(truths: pd.DataFrame) -> list[str]:
+    """Leave out a quantity that only restates an earlier one, as many models' rate does their expected count."""
+    repeats = np.tril(truths.corr(method="spearman").abs() > 1 - 1e-9, -1).any(axis=1)
+    return list(truths.columns[~repeats])
+
+
+def _judged(ranks: pd.DataFrame, method: str) -> Calibration:
+    n_runs = len(ranks)
+    extremes = _extremeness((ranks.to_numpy().T[:, :, None] <= GRID).sum(axis=1), n_runs)
+    table = pd.DataFrame(
+        {
+            "covered": ((ranks - 0.5).abs() <= _LEVEL / 2).mean(),
+            "mean_rank": ranks.mean(),
+            "p_value": (1 + np.searchsorted(_null(n_runs), extremes, side="right")) / (1 + _NULL_RUNS),
+        }
+    ).rename_axis("quantity")
+    failed = table[table["p_value"] < FALSE_ALARMS / len(table)]
+    if failed.empty:
+        verdict = (
+            f"{method} is calibrated, as far as {n_runs} simulations can tell: its {_LEVEL:.0%} intervals held the "
+            f"truth {table['covered'].min():.0%} to {table['covered'].max():.0%} of the time."
+        )
+    else:
+        verdict = " ".join(
+            [f"{method} is not calibrated.", *(_fault(str(name), row, n_runs) for name, row in failed.iterrows())]
+        )
+    return Calibration(passed=failed.empty, verdict=verdict, table=table, ranks=ranks)
+
+
+def _fault(quantity: str, row: pd.Series, n_runs: int) -> str:
+    """Name whichever of width and bias is more standard errors from right."""
+    width = (row["covered"] - _LEVEL) / np.sqrt(_LEVEL * (1 - _LEVEL) / n_runs)
+    bias = (row["mean_rank"] - 0.5) * np.sqrt(12 * n_runs)
+    if abs(bias) > abs(width):
+        fault = f"estimates of {quantity} are too {'low' if bias > 0 else 'high'}"
+    else:
+        fault = f"intervals for {quantity} are too {'wide' if width > 0 else 'narrow'}"
+    return f"Its {fault}: the {_LEVEL:.0%} interval held the truth {row['covered']:.0%} of the time."
+
+
+def _extremeness(below: Floats, n_runs: int) -> Floats:
+    """The least binomial tail probability of how many ranks lie below each point of GRID, which is the last axis."""
+    tails = np.minimum(stats.binom.cdf(below, n_runs, GRID), stats.binom.sf(below - 1, n_runs, GRID))
+    least: Floats = tails.min(axis=-1)
+    return least
+
+
+@cache
+def _null(n_runs: int) -> Floats:
+    """Sorted draws of that probability for ranks that are even."""
+    bins = np.random.default_rng(0).multinomial(n_runs, np.diff([0, *GRID, 1]), _NULL_RUNS)
+    return np.sort(_extremeness(bins.cumsum(axis=1)[:, :-1], n_runs))
+
+
+def band(n_runs: int, n_quantities: int) -> tuple[Floats, Floats]:
+    """The least and the greatest share of ranks below each point of GRID with which a quantity passes."""
+    tail = np.quantile(_null(n_runs), FALSE_ALARMS / n_quantities)
+    return stats.binom.ppf(tail, n_runs, GRID) / n_runs, stats.binom.isf(tail, n_runs, GRID) / n_runs

@@ -1,0 +1,200 @@
+"""The diagnostics in plain words."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from zipfact.comparisons.comparing import Comparison
+from zipfact.comparisons.diagnostics import predictive
+from zipfact.comparisons.diagnostics.matching import Matching
+from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, Replicated
+from zipfact.comparisons.diagnostics.scoring import LOO
+from zipfact.comparisons.diagnostics.subjects import OBJECTIVES
+from zipfact.comparisons.verdicts import means_differ, spreads_agree
+from zipfact.inference.fit import Fit
+from zipfact.inference.mixing import LARGEST_R_HAT, Mixing
+
+# A large table makes any misfit detectable, so one is reported only if it is both beyond chance and this large.
+_CHANCE = 0.01
+_RELATIVE_GAP = 0.1
+_MISPLACED_VALUES = 0.05
+_COVERAGE_GAP = 0.03
+_SAME_FACTOR = 0.8
+_UNRELIABLE_CELLS = 0.01
+
+Grade = Literal["good", "caution", "problem"]
+
+
+class Finding(NamedTuple):
+    grade: Grade
+    text: str
+    missed: str = ""  # what of the data the model fails to reproduce, for the headline
+
+
+def number(value: float) -> str:
+    """Three significant figures, or all of those before the point."""
+    if not np.isfinite(value):
+        return "–" if np.isnan(value) else "∞" if value > 0 else "−∞"
+    return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value + 0.0:.3g}").replace("-", "−")
+
+
+def share(value: float) -> str:
+    """With enough places to tell 99.76% from 99.81%."""
+    places = int(np.clip(-np.log10(max(min(value, 1 - value), 1e-7)), 0, 6)) + 1 if 0 < value < 1 else 0
+    return "–" if np.isnan(value) else f"{value:.{places}%}"
+
+
+def settled(fit: Fit) -> Finding:
+    what = f"The {OBJECTIVES.get(fit.objective_name, 'objective')} of {fit.method}"
+    if fit.converged:
+        return Finding("good", f"{what} has settled.")
+    return Finding("problem", f"{what} had not settled when it stopped. Run more sweeps.")
+
+
+def mixed(method: str, mixing: Mixing) -> Finding:
+    """For Markov chains only: R-hat and ESS say nothing of independent draws from an approximation."""
+    figures = f"R-hat is {mixing.r_hat:.3f}, and the least effective sample size {number(mixing.ess)}"
+    if np.isnan(mixing.r_hat):
+        return Finding("problem", f"The chains of {method} are too short or stuck. Take more draws.")
+    if not mixing.agree:
+        remedy = f"It should be at most {LARGEST_R_HAT}; try more draws or a smaller model."
+        return Finding("problem", f"The chains of {method} disagree: R-hat is {mixing.r_hat:.3f}. {remedy}")
+    if mixing.divergences:
+        return Finding(
+            "caution", f"The chains of {method} agree, but {mixing.divergences:,} transitions diverged. {figures}."
+        )
+    return Finding("good", f"The chains of {method} agree: {figures}.")
+
+
+def closeness(method: str, k: float, good_k: float) -> Finding:
+    if k <= good_k:
+        return Finding("good", f"Reweighting could make {method} match the joint posterior: its Pareto k is {k:.2f}.")
+    return Finding(
+        "caution",
+        f"{method} is not close to the joint posterior: its Pareto k is {number(k)}, above {good_k:.2g}. "
+        "Its means may still be good, which a comparison with a sampler would show.",
+    )
+
+
+def verdicts(comparison: Comparison) -> list[Finding]:
+    def grade(row: pd.Series) -> Grade:
+        return "problem" if means_differ(row) else "good" if spreads_agree(row) else "caution"
+
+    judged = [Finding(grade(comparison.table.loc[method]), text) for method, text in comparison.verdicts.items()]
+    return judged + [Finding("problem", note) for note in comparison.notes if note.startswith("No verdict")]
+
+
+def replication(check: PredictiveCheck) -> list[Finding]:
+    table = check.statistics.summary()
+    findings = [_zeros(table.loc[predictive.ZEROS])] if predictive.ZEROS in table.index else []
+    if not np.isnan(table.loc[predictive.MEAN, "observed"]):
+        findings.append(_values(check.values, table))
+    if check.user_degrees is not None:
+        spreads = {"users": table.loc[predictive.USER_SPREAD], "items": table.loc[predictive.ITEM_SPREAD]}
+        missed = [_degrees(side, row) for side, row in spreads.items() if _misses(row, row["observed"])]
+        findings += missed or [
+            Finding("good", "It reproduces how much users and items differ in their numbers of pairs.")
+        ]
+    return findings
+
+
+def _misses(row: pd.Series, scale: float) -> bool:
+    return bool(row["p_value"] < _CHANCE and abs(row["predicted"] - row["observed"]) > _RELATIVE_GAP * scale)
+
+
+def _both(row: pd.Series) -> str:
+    return f"{number(row['predicted'])}, against {number(row['observed'])} in the data"
+
+
+def _zeros(row: pd.Series) -> Finding:
+    figures = f"{share(row['predicted'])} of the cells, against {share(row['observed'])} in the data"
+    if not _misses(row, min(row["observed"], 1 - row["observed"])):
+        return Finding("good", f"It reproduces the share of zeros: {figures}.")
+    side = "many" if row["predicted"] > row["observed"] else "few"
+    return Finding("problem", f"It predicts too {side} zeros: {figures}.", "the share of zeros")
+
+
+def _values(bars: Replicated, table: pd.DataFrame) -> Finding:
+    has_zeros = predictive.ZEROS in table.index
+    tables = np.vstack([bars.observed, bars.replicates])[:, int(has_zeros) :]
+    shares = tables / np.maximum(tables.sum(axis=1, keepdims=True), 1)
+    predicted = shares[1:].mean(axis=0)
+    misplaced = np.abs(shares - predicted).sum(axis=1) / 2
+    if misplaced[0] > max(_MISPLACED_VALUES, np.quantile(misplaced[1:], 1 - _CHANCE)):
+        at = int(np.abs(shares[0] - predicted).argmax())
+        value = bars.observed.index[at + has_zeros]
+        figures = f"{predicted[at]:.0%} of the stored pairs, against {shares[0, at]:.0%} in the data"
+        text = f"It gives the value {value} to {figures}."
+        return Finding("problem", text, "the stored values")
+    for name, words in ((predictive.MEAN, "mean"), (predictive.SPREAD, "standard deviation")):
+        if _misses(row := table.loc[name], row["observed"]):
+            text = f"Its stored values have a {words} of {_both(row)}."
+            return Finding("problem", text, "the stored values")
+    return Finding("good", "It reproduces how often each value is stored.")
+
+
+def _degrees(side: str, row: pd.Series) -> Finding:
+    amount = "much" if row["predicted"] > row["observed"] else "little"
+    text = f"Its {side} differ too {amount} in their numbers of pairs: the standard deviation is {_both(row)}."
+    return Finding("problem", text, f"the degrees of {side}")
+
+
+def intervals(table: pd.DataFrame, cells: str) -> list[Finding]:
+    """From the table of `coverage`. `cells` says which were tried, such as "held-out"."""
+    found, se = table.loc[0.9, ["stored", "stored_se"]]
+    if np.isnan(found):
+        return []
+    figures = f"hold {found:.0%} of the {cells} stored values"
+    if abs(found - 0.9) <= max(3 * se, _COVERAGE_GAP):
+        return [Finding("good", f"Its 90% predictive intervals {figures}, which is within the margin for error.")]
+    if found > 0.9:
+        return [Finding("caution", f"Its 90% predictive intervals are wider than they need be: they {figures}.")]
+    return [
+        Finding(
+            "problem", f"Its 90% predictive intervals are too narrow: they {figures}.", "the spread of single values"
+        )
+    ]
+
+
+def leave_one_out(result: LOO) -> Finding:
+    if result.unreliable <= _UNRELIABLE_CELLS:
+        return Finding("good", f"Its leave-one-out score is {number(result.elpd)} ± {number(result.se)}.")
+    return Finding(
+        "caution",
+        f"Its leave-one-out score is unreliable in {result.unreliable:.0%} of the scored cells. "
+        "Compare models on held-out cells instead.",
+    )
+
+
+def same_factors(matching: Matching) -> Finding:
+    least = matching.similarity.min()
+    if (alike := int((least >= _SAME_FACTOR).sum())) == len(least):
+        return Finding(
+            "good", f"Every fit and chain finds the same factors: the least correlation is {least.min():.2f}."
+        )
+    return Finding(
+        "caution", f"{alike} of the {len(least)} factors recur in every fit and chain. Do not interpret the others."
+    )
+
+
+def ranking(table: pd.DataFrame) -> Finding:
+    """From the table of `compare_fits`, on held-out cells."""
+    behind = table.index[~(table["difference"] >= -2 * table["difference_se"])]
+    if behind.empty:
+        return Finding("good", "No method predicts the held-out cells clearly better than another.")
+    return Finding(
+        "caution", f"{table.index[0]} predicts the held-out cells clearly better than {joined(list(behind))}."
+    )
+
+
+def on_the_model(findings: list[Finding]) -> str:
+    """A sentence on the checks of the model against the data."""
+    missed = [finding.missed for finding in findings if finding.missed]
+    if missed:
+        return f"The model does not reproduce {joined(missed, 'or')}."
+    return "The checks found no serious misfit between the model and the data." if findings else ""
+
+
+def joined(words: list[str], last: str = "and") -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} {last} {words[-1]}"

@@ -1,0 +1,100 @@
+"""Whether predictive intervals hold as many cells as they claim."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from zipfact.comparisons.diagnostics.importance import FEWEST_DRAWS, smoothed
+from zipfact.comparisons.diagnostics.outcomes import Observation, Outcome, draw_stored, drawable_outcome_of
+from zipfact.comparisons.diagnostics.samples import Sample, held_out_sample, in_chunks, known_sample
+from zipfact.comparisons.diagnostics.scoring import log_likelihood
+from zipfact.comparisons.diagnostics.subjects import generator
+from zipfact.counts.errors import require_between, require_whole
+from zipfact.counts.table import Counts
+from zipfact.inference.fit import Fit
+from zipfact.models.cells import Floats
+
+LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+
+
+def coverage(
+    fit: Fit,
+    counts: Counts | None = None,
+    *,
+    levels: Sequence[float] = LEVELS,
+    cells: int = 4000,
+    draws: int = 500,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The share of cells inside their central predictive interval, which for a right model is the interval's level.
+
+    A count on the edge of an interval is partly inside, by the share of its probability that the interval takes.
+
+    Args:
+        counts: the original table, if the fit was made to `hold_out(counts)`. Without it each cell is left out by
+            importance sampling, and a point estimate is judged on the cells that it saw.
+
+    Returns:
+        A row for each level. The column stored is for the values of stored pairs, given that they are stored; cells is
+        for the whole table, where zeros can hide much. Each has a standard error, stored_se and cells_se.
+    """
+    outcome, rng = drawable_outcome_of(fit), generator(seed)
+    require_whole("draws", draws, least=FEWEST_DRAWS)
+    levels = np.ravel(levels).tolist()
+    for level in levels:
+        require_between("A level", level, high=1)
+    if counts is None:
+        sample = known_sample(fit.counts, outcome, cells, rng)
+    else:
+        sample = held_out_sample(fit.counts, counts, outcome, cells, rng)
+
+    def figure(observation: Observation, chunk: Sample) -> tuple[Floats, ...]:
+        return (*draw_stored(observation, outcome, rng), log_likelihood(observation, chunk))
+
+    leave_out = counts is None and not fit.posterior.is_point
+    parts = [_places(chunk, drawn, leave_out) for chunk, drawn in in_chunks(fit, sample, figure, draws, rng)]
+    absent, below, through = np.concatenate(parts, axis=1)
+
+    # An absent pair comes before every value.
+    stored = sample.stored if outcome is not Outcome.COUNT else sample.values > 0
+    low = np.where(stored, absent + (1 - absent) * below, 0)
+    high = np.where(stored, absent + (1 - absent) * through, absent)
+    table = {
+        level: (
+            *_mean(sample.take(stored), _inside(below[stored], through[stored], level)),
+            *((np.nan, np.nan) if sample.stored.all() else _mean(sample, _inside(low, high, level))),
+        )
+        for level in levels
+    }
+    columns = ["stored", "stored_se", "cells", "cells_se"]
+    return pd.DataFrame.from_dict(table, orient="index", columns=columns).rename_axis("level")
+
+
+def _places(chunk: Sample, drawn: Floats, leave_out: bool) -> Floats:
+    """P(absent), P(less than the value | stored) and P(at most the value | stored). Shape (3, n_cells)."""
+    values, presence, log_likelihoods = drawn.swapaxes(0, 1)
+    if leave_out:
+        weights = presence * np.exp([smoothed(-column)[0] for column in log_likelihoods.T]).T
+    else:
+        weights = presence / len(presence)
+    present = weights.sum(axis=0)
+    # A value that the model rules out lies beyond every interval.
+    weights = weights / np.where(present > 0, present, 1)
+    return np.array(
+        [1 - present, 1 - (weights * (values >= chunk.values)).sum(0), 1 - (weights * (values > chunk.values)).sum(0)]
+    )
+
+
+def _inside(low: Floats, high: Floats, level: float) -> Floats:
+    """The share of each stretch of probability, from `low` to `high`, that lies in the central interval."""
+    high = np.maximum(high, low + 1e-9)
+    share: Floats = (np.clip((1 + level) / 2, low, high) - np.clip((1 - level) / 2, low, high)) / (high - low)
+    return share
+
+
+def _mean(sample: Sample, figures: Floats) -> tuple[float, float]:
+    if not len(figures):
+        return np.nan, np.nan
+    total, se = sample.total(figures)
+    return total / sample.weights.sum(), se / sample.weights.sum()

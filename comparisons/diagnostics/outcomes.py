@@ -1,0 +1,76 @@
+"""What a model takes a cell to be, and draws of cells that mean the same for every model."""
+
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipfact.comparisons.diagnostics.subjects import require_table_fit
+from zipfact.counts.errors import InputError
+from zipfact.inference.fit import Fit
+from zipfact.models.cells import Cells, Floats
+from zipfact.models.observations import Answers, Hurdle, Poisson, UnitNormal, ZeroInflated
+
+Observation = Any  # what `Model.observation` returns
+
+
+class Outcome(Enum):
+    COUNT = "a count, an absent pair being 0"
+    HURDLE = "absent, or present with a value"
+    ANSWER = "an answer, on stored pairs only"
+    REAL = "a real number"
+
+
+def first_cell(fit: Fit) -> Observation:
+    require_table_fit(fit)
+    sites = {**next(fit.posterior.for_means()), **fit.model.inputs(fit.counts)}
+    first = np.zeros(1, np.int64)
+    return fit.model.observation(sites, Cells(first, first))
+
+
+def outcome_of(fit: Fit) -> Outcome:
+    observation = first_cell(fit)
+    kinds = {Hurdle: Outcome.HURDLE, Answers: Outcome.ANSWER, UnitNormal: Outcome.REAL}
+    return next((outcome for kind, outcome in kinds.items() if isinstance(observation, kind)), Outcome.COUNT)
+
+
+def drawable_outcome_of(fit: Fit) -> Outcome:
+    if (outcome := outcome_of(fit)) is Outcome.REAL:
+        raise InputError(
+            f"This {fit.model.name} draws real numbers, so it says nothing of zeros or counts. "
+            "Fit it with the loss kl to check its predictions."
+        )
+    return outcome
+
+
+def presence(observation: Observation, outcome: Outcome) -> Floats | float:
+    """The probability that a pair is stored."""
+    if outcome is Outcome.ANSWER:
+        return 1.0
+    probability: Floats = -np.expm1(observation.log_probability(np.float64(0), np.False_))
+    return probability
+
+
+def draw_cells(
+    observation: Observation, outcome: Outcome, rng: np.random.Generator
+) -> tuple[NDArray[np.bool_], Floats]:
+    """Which pairs are stored, and their values. The value of an absent pair means nothing."""
+    values = observation.draw(rng)
+    if outcome is Outcome.COUNT:
+        return values > 0, values
+    return rng.random(values.shape) < presence(observation, outcome), values
+
+
+def draw_stored(observation: Observation, outcome: Outcome, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    """A value for each pair given that it is stored, and a weight whose mean is the probability of that."""
+    if type(observation) in (Poisson, ZeroInflated):
+        # Most rates are so low that plain draws would all be 0. The first event's time leaves the rest a Poisson.
+        rate = observation.rate.astype(float)
+        left = rate + np.log1p(rng.random(rate.shape) * np.expm1(-rate))
+        values = 1 + Poisson(np.maximum(left, 0)).draw(rng)
+    else:
+        values = observation.draw(rng)
+        if outcome is Outcome.COUNT:
+            return values, (values > 0).astype(float)
+    return values, np.broadcast_to(presence(observation, outcome), values.shape)

@@ -1,0 +1,124 @@
+"""Which sections a report has, and its HTML."""
+
+import base64
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+import zipfact
+from zipfact.comparisons.comparing import Comparison
+from zipfact.comparisons.diagnostics import findings, sections
+from zipfact.comparisons.diagnostics.canvas import as_png
+from zipfact.comparisons.diagnostics.importance import is_variational
+from zipfact.comparisons.diagnostics.sections import Section
+from zipfact.comparisons.diagnostics.subjects import is_of_table
+from zipfact.counts.errors import InputError
+from zipfact.counts.table import Counts
+from zipfact.inference.fit import Fit
+from zipfact.models.base import FactorModel
+
+_DPI = 200
+
+
+@dataclass
+class _Part:
+    """Sections on one question, and why others are missing."""
+
+    question: str
+    sections: list[Section] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def attempt(self, title: str, make: Callable[..., Section], *arguments: Any) -> None:
+        try:
+            self.sections.append(make(*arguments))
+        except InputError as reason:
+            self.skipped[title] = str(reason)
+
+    @property
+    def findings(self) -> list[findings.Finding]:
+        return [finding for section in self.sections for finding in section.findings]
+
+
+def render(subject: Fit | Comparison, counts: Counts | None, seed: int) -> str:
+    fit = subject if isinstance(subject, Fit) else subject.fits[subject.reference]
+    if isinstance(subject, Fit):
+        fits, title = {fit.method: fit}, f"{fit.model.name} by {fit.method}"
+        method = _on_the_fit(fit, seed)
+        headline = "The fit has converged." if fit.converged else "The fit has not converged, so do not rely on it yet."
+    else:
+        fits, title = dict(subject.fits), f"{fit.model.name} by {len(subject.fits)} methods"
+        if counts is None and subject.table["held_out_lpd"].notna().any():
+            counts = subject.counts
+        method = _on_the_methods(subject, counts, seed)
+        headline = method.findings[0].text
+    model = _on_the_model(fits, counts, seed)
+    learnt = _Part("What did it learn?")
+    learnt.attempt("Estimates", sections.factors if isinstance(fit.model, FactorModel) else sections.estimates, fit)
+
+    return _template().render(
+        title=title,
+        facts=_facts(fit, subject),
+        headline=[headline, findings.on_the_model(model.findings)],
+        parts=[method, model, learnt],
+        settings={
+            name.name: getattr(fit.model, name.name) for name in fields(fit.model) if name.repr and is_of_table(fit)
+        },
+        version=zipfact.__version__,
+        seed=seed,
+    )
+
+
+def _on_the_fit(fit: Fit, seed: int) -> _Part:
+    part = _Part("Did the method work?", [sections.convergence(fit)])
+    if is_variational(fit):
+        part.attempt("Pareto k", sections.closeness, fit, seed)
+    if isinstance(fit.model, FactorModel) and fit.posterior.chains > 1:
+        part.attempt("Matched factors", sections.matching, {fit.method: fit})
+    return part
+
+
+def _on_the_methods(comparison: Comparison, counts: Counts | None, seed: int) -> _Part:
+    part, fits = _Part("Do the methods agree?", [sections.agreement(comparison)]), comparison.fits
+    if counts is not None:
+        part.attempt("Held-out score", sections.held_out, fits, counts, seed)
+    if isinstance(fits[comparison.reference].model, FactorModel):
+        part.attempt("Matched factors", sections.matching, fits)
+    part.sections.append(sections.progress(fits))
+    return part
+
+
+def _on_the_model(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> _Part:
+    """Judged by the last fit, which in a comparison is the reference."""
+    part, fit = _Part("Does the model fit the data?"), list(fits.values())[-1]
+    part.attempt("Predictive checks", sections.replication, fit, seed)
+    if part.skipped:  # what cannot draw tables has no intervals either
+        return part
+    part.attempt("Predictive intervals", sections.intervals, fits, counts, seed)
+    if counts is None:
+        part.attempt("Leave-one-out", sections.leave_one_out, fit, seed)
+    elif len(fits) == 1:
+        part.attempt("Held-out score", sections.held_out, fits, counts, seed)
+    return part
+
+
+def _facts(fit: Fit, subject: Fit | Comparison) -> list[str]:
+    facts: list[str] = []
+    if is_of_table(fit):
+        counts = getattr(subject, "counts", None) or fit.counts
+        n_users, n_items = counts.shape
+        core = "a dense core of " if getattr(subject, "core", None) else ""
+        sizes = [f"{core}{n_users:,} users × {n_items:,} items", f"{counts.nonzeros:,} stored pairs"]
+        facts = [f"{n_users:,} rows"] if n_items == 1 else [*sizes, counts.kind]
+    return [*facts, f"fitted in {fit.seconds:,.1f} s"] if subject is fit else facts
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["picture"] = lambda figure: base64.b64encode(as_png(figure, _DPI)).decode()
+    environment.filters["anchor"] = lambda title: title.lower().replace(" ", "-")
+    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))

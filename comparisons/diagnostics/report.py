@@ -1,0 +1,31 @@
+"""`report`: one self-contained page on a fit or a comparison, with the verdict first."""
+
+from zipfact.comparisons.comparing import Comparison
+from zipfact.comparisons.diagnostics.outcomes import outcome_of
+from zipfact.comparisons.diagnostics.samples import held_out_sample
+from zipfact.comparisons.diagnostics.subjects import generator
+from zipfact.counts.errors import InputError
+from zipfact.counts.files import FilePath, atomic_write, require_writable
+from zipfact.counts.table import Counts
+from zipfact.inference.fit import Fit
+
+
+def report(subject: Fit | Comparison, path: FilePath, *, counts: Counts | None = None, seed: int = 0) -> None:
+    """Write one HTML page: a verdict in plain words, then the tables and plots of every check that applies.
+
+    Args:
+        counts: the original table, if the fit was made to `hold_out(counts)`. A comparison keeps its own.
+    """
+    if not isinstance(subject, Fit | Comparison):
+        raise InputError(f"A report is of a Fit or a Comparison, not {type(subject).__name__}.")
+    require_writable(path)
+    rng = generator(seed)
+    if counts is not None:
+        fit = subject if isinstance(subject, Fit) else subject.fits[subject.reference]
+        held_out_sample(fit.counts, counts, outcome_of(fit), 10, rng)  # a wrong table is an error, not a skipped check
+
+    from zipfact.comparisons.diagnostics.page import render  # loads matplotlib
+
+    page = render(subject, counts, seed)
+    with atomic_write(path) as stream:
+        stream.write(page.encode(errors="backslashreplace"))

@@ -1,0 +1,233 @@
+"""The sections of a report. Each runs a diagnostic and says what it found, or raises the reason why it cannot."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from zipfact.comparisons.comparing import Comparison
+from zipfact.comparisons.diagnostics import findings, plots
+from zipfact.comparisons.diagnostics.findings import Finding, number, share
+from zipfact.comparisons.diagnostics.importance import largest_good_k, pareto_k
+from zipfact.comparisons.diagnostics.intervals import coverage
+from zipfact.comparisons.diagnostics.matching import match_factors
+from zipfact.comparisons.diagnostics.predictive import ZEROS, predictive_check
+from zipfact.comparisons.diagnostics.scoring import compare_fits, loo
+from zipfact.comparisons.diagnostics.subjects import chains_of
+from zipfact.comparisons.diagnostics.tastes import Taste, strongest_tastes
+from zipfact.counts.errors import InputError
+from zipfact.counts.table import Counts
+from zipfact.inference.fit import Fit
+from zipfact.inference.job import latent_size
+from zipfact.inference.mixing import mixing
+from zipfact.models.zip_regression import ZIPRegression
+from zipfact.serving.regression import coefficients
+
+# Beyond these, Pareto k takes long to say what is already known.
+_MOST_LATENT_VALUES, _MOST_TERMS = 5_000, 100_000
+_DRAWS, _K_DRAWS = 500, 2000
+_MOST_ROWS = 40
+
+
+class Table(NamedTuple):
+    caption: str
+    cells: pd.DataFrame  # of text; the index heads the rows
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    findings: Sequence[Finding] = ()
+    figures: Sequence[Figure] = ()
+    tables: Sequence[Table] = ()
+    tastes: Sequence[Taste] = ()
+
+
+def convergence(fit: Fit) -> Section:
+    if (chains := chains_of(fit)) is not None:
+        finding = findings.mixed(fit.method, mixing(fit.model, fit.counts, chains))
+        text = "Chains that have converged wander over the same range, with no trend."
+    else:
+        finding = findings.settled(fit)
+        text = "A level curve means that more sweeps would change little. Another start may still end higher."
+    return Section("Convergence", text, [finding], [plots.objective(fit)])
+
+
+def progress(fits: Mapping[str, Fit]) -> Section:
+    text = "Each method's own objective. They are different quantities, so their heights cannot be compared."
+    unsettled = [findings.settled(fit) for fit in fits.values() if not fit.converged and chains_of(fit) is None]
+    return Section("Convergence", text, unsettled, [plots.objective(fit) for fit in fits.values()])
+
+
+def closeness(fit: Fit, seed: int) -> Section:
+    text = (
+        "Pareto k is the weight of the tail of the ratios between the posterior and its approximation. It is a stern "
+        "test: with hundreds of latent values, every factorised approximation fails it."
+    )
+    size = latent_size(fit.model, fit.counts)
+    if size > _MOST_LATENT_VALUES or fit.model.likelihood_terms(fit.counts) > _MOST_TERMS:
+        raise InputError(
+            f"With {size:,} latent values and {fit.counts.known_cells:,} cells this fit is too large for it to be of "
+            "use. zipfact compare measures a method against a sampler, on a dense core of the table."
+        )
+    k = pareto_k(fit, draws=_K_DRAWS, seed=seed)
+    return Section("Closeness to the posterior", text, [findings.closeness(fit.method, k, largest_good_k(_K_DRAWS))])
+
+
+def agreement(comparison: Comparison) -> Section:
+    reference, table = comparison.reference, comparison.table
+    columns: dict[str, tuple[str, Callable[[float], str]]] = {
+        "correlation": ("Correlation", "{:.3f}".format),
+        "error_in_sds": ("Error in sds", "{:.2f}".format),
+        "sd_ratio": ("Ratio of sds", "{:.2f}".format),
+        "r_hat": ("R-hat", "{:.3f}".format),
+        "ess": ("ESS", "{:,.0f}".format),
+        "divergences": ("Divergences", "{:,.0f}".format),
+        "seconds": ("Seconds", "{:,.1f}".format),
+    }
+    shown = {title: table[name].map(spell, na_action="ignore") for name, (title, spell) in columns.items()}
+    cells = pd.DataFrame(shown).dropna(axis="columns", how="all").fillna("–").rename_axis("Method")
+    text = (
+        f"Each dot is one value of {comparison.quantity!r}. On the dashed line a method and {reference} agree; "
+        "standard deviations below it mean intervals that are too narrow. The error and the ratio are medians."
+    )
+    figures = [
+        plots.agreement(comparison, method, of=of)
+        for method in comparison.moments
+        for of in ("mean", "sd")
+        if method != reference and (of == "mean" or not np.isnan(table.loc[method, "sd_ratio"]))
+    ]
+    notes = " ".join(note for note in comparison.notes if not note.startswith("No verdict"))
+    return Section(f"Agreement with {reference}", text, findings.verdicts(comparison), figures, [Table(notes, cells)])
+
+
+def held_out(fits: Mapping[str, Fit], counts: Counts, seed: int) -> Section:
+    table = compare_fits(fits, counts, draws=_DRAWS, seed=seed)
+    cells = pd.DataFrame({"Score (elpd)": _with_error(table["elpd"], table["se"])}).rename_axis("Method")
+    text = "The log predictive density of cells hidden from the fit, scaled to the whole table. Higher is better."
+    if len(fits) == 1:
+        return Section("Held-out score", text, tables=[Table("", cells)])
+    cells["Behind the best"] = ["–", *_with_error(-table["difference"], table["difference_se"]).iloc[1:]]
+    caption = "The differences are paired by cell, so their standard errors are smaller than those of the scores."
+    return Section("Held-out score", text, [findings.ranking(table)], [plots.scores(table)], [Table(caption, cells)])
+
+
+def matching(fits: Mapping[str, Fit]) -> Section:
+    matched = match_factors(fits)
+    text = (
+        "Factors can swap places without changing a model, so they are matched before they are compared. Each "
+        f"figure is the correlation of a factor's item loadings with its match in {matched.reference}."
+    )
+    return Section("Matched factors", text, [findings.same_factors(matched)], [plots.matching(matched)])
+
+
+def replication(fit: Fit, seed: int) -> Section:
+    check = predictive_check(fit, seed=seed)
+    table = check.statistics.summary()
+    rows = {}
+    for name, row in table.iterrows():
+        spell = share if name == ZEROS else number
+        interval = f"{spell(row['low'])} to {spell(row['high'])}"
+        rows[str(name).capitalize().replace("Sd", "SD")] = (spell(row["observed"]), spell(row["predicted"]), interval)
+    cells = pd.DataFrame.from_dict(rows, orient="index", columns=["Data", "Model", "90% interval"])
+    figures = [plots.zeros(check)] if ZEROS in table.index else []
+    figures.append(plots.rootogram(check))
+    text = (
+        f"{len(check.statistics.replicates):,} tables were drawn from the fit by {fit.method}. If the model is right, "
+        "the data looks like one of them."
+    )
+    if check.user_degrees is not None:
+        figures += [plots.degrees(check, of="user"), plots.degrees(check, of="item")]
+        text += " A degree is a user's or an item's number of stored pairs."
+    caption = ""
+    if check.share < 1:
+        part = f"a random {share(check.share)} of the table"
+        if check.user_degrees is not None and check.item_degrees is not None:
+            n_users, n_items = len(check.user_degrees.observed), len(check.item_degrees.observed)
+            part = f"the rows of {n_users:,} random users and, for their degrees, the columns of {n_items:,} items"
+        caption = f"The table is large, so the model and the data are both taken on {part}."
+    return Section(
+        "Tables drawn from the model",
+        text,
+        findings.replication(check),
+        figures,
+        [Table(caption, cells.rename_axis("Statistic"))],
+    )
+
+
+def intervals(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> Section:
+    """The finding is of the last fit."""
+    tables = {name: coverage(fit, counts, draws=_DRAWS, seed=seed) for name, fit in fits.items()}
+    last = list(fits)[-1]
+    if counts is not None:
+        which, how = "held-out", "The cells were hidden from the fit."
+    elif fits[last].posterior.is_point:
+        which, how = "fitted", "A point estimate is judged on the cells that it saw, which flatters it."
+    else:
+        which, how = "left-out", "Each cell is left out in turn by importance sampling."
+    text = (
+        f"{how} Zeros are easy to cover and can hide much, so the values of stored pairs are also judged alone, given "
+        "that the pair is stored."
+    )
+    at = pd.DataFrame({name: 100 * table.loc[0.9] for name, table in tables.items()}).T
+    shown = {
+        "Stored values": _with_error(at["stored"], at["stored_se"], "%"),
+        "All cells": _with_error(at["cells"], at["cells_se"], "%"),
+    }
+    table = Table("The share inside the 90% interval.", pd.DataFrame(shown).rename_axis("Method"))
+    figure = plots.coverage(tables if len(tables) > 1 else tables[last])
+    return Section("Predictive intervals", text, findings.intervals(tables[last], which), [figure], [table])
+
+
+def leave_one_out(fit: Fit, seed: int) -> Section:
+    result = loo(fit, draws=_DRAWS, seed=seed)
+    text = (
+        f"PSIS-LOO on {len(result.cells):,} cells puts the log predictive density of the table at {number(result.elpd)} "
+        f"± {number(result.se)}, with {number(result.p_loo)} effective parameters. A cell with a high Pareto k sways "
+        "the fit too much to be left out by reweighting."
+    )
+    worst = result.cells.nsmallest(8, "elpd")
+    names = (
+        worst["item"].astype(object).where(worst["title"].isna(), worst["title"]) if "title" in worst else worst["item"]
+    )
+    shown = {"Item": names.map(str), "Value": worst["value"].map(number), "Log probability": worst["elpd"].map(number)}
+    cells = pd.DataFrame(shown).set_axis(pd.Index(worst["user"].map(str), name="User"))
+    if fit.counts.shape[1] == 1:
+        cells = cells.drop(columns="Item").rename_axis("Row")
+    table = Table("The scored cells that surprise the model most.", cells)
+    return Section("Leave-one-out", text, [findings.leave_one_out(result)], [plots.loo(result)], [table])
+
+
+def factors(fit: Fit) -> Section:
+    text = f"The strongest factors of the fit by {fit.method}, each with its share of the whole and its leading items."
+    return Section("What the factors stand for", text, tastes=strongest_tastes(fit, 5))
+
+
+def estimates(fit: Fit) -> Section:
+    if isinstance(fit.model, ZIPRegression):
+        table = coefficients(fit).set_axis(["Estimate", "Standard error"], axis="columns")
+        table.index = pd.Index([f"{part}: {term}" for part, term in table.index])
+        text = "The coefficients of the log rate and of the log odds of a structural zero, in the units of the table."
+    else:
+        means = {
+            site if frame.size == 1 else f"{site}[{place}]": value
+            for site, frame in fit.to_frames().items()
+            for place, value in enumerate(frame.to_numpy().ravel()[: _MOST_ROWS // 4])
+        }
+        table = pd.DataFrame({"Estimate": means}).head(_MOST_ROWS)
+        text = f"The means found by {fit.method}, up to {_MOST_ROWS // 4} of each site."
+    return Section("Estimates", text, tables=[Table("", table.map(number).rename_axis("Parameter"))])
+
+
+def _with_error(values: pd.Series, errors: pd.Series, unit: str = "") -> pd.Series:
+    def spell(value: float, error: float) -> str:
+        if not np.isfinite(value + error):
+            return number(value)
+        places = 0 if error >= 10 else 1
+        return f"{value:,.{places}f}{unit} ± {error:,.{places}f}".replace("-", "−")
+
+    return values.combine(errors, spell)
