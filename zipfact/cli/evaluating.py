@@ -4,16 +4,20 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import Flags, build_model, names_in, read_counts
-from zipfact.cli.output import print_json
-from zipfact.counts.errors import InputError, listing
+from zipfact.cli.output import print_json, require_output
+from zipfact.counts.errors import InputError, listing, require_choice
 
-MinUserPairs = Annotated[int, Option(help="First drop users with fewer pairs.")]
-MinItemPairs = Annotated[int, Option(help="First drop items with fewer pairs.")]
+_STUDIES = ("geography", "hold-outs", "ranking", "likelihood-curves", "item-means", "random-ratings")
+_HANDED_ON = (
+    *("held_out", "share", "time_column", "time_format", "min_user_pairs", "min_item_pairs"),
+    *("n", "by", "folds", "sweeps", "threads", "seed"),
+)
+
 Sweeps = Annotated[int | None, Option(help="The most passes over the data in each fit.")]
 
 
@@ -28,8 +32,8 @@ def evaluate(
     share: Annotated[float | None, Option(help="Held out: 0.5 of the travellers for trips, else 0.2 of pairs.")] = None,
     time_column: Annotated[str | None, Option(help="For --split time, if it is not found by name.")] = None,
     time_format: Annotated[str | None, Option(help="Such as %d/%m/%Y, if the dates leave it open.")] = None,
-    min_user_pairs: MinUserPairs = 0,
-    min_item_pairs: MinItemPairs = 0,
+    min_user_pairs: Annotated[int, Option(help="First drop users with fewer pairs.")] = 0,
+    min_item_pairs: Annotated[int, Option(help="First drop items with fewer pairs.")] = 0,
     factors: Annotated[str | None, Option(metavar="K,K", help="One number, or several to choose among.")] = None,
     n: Annotated[int, Option("-n", help="The length of the lists.")] = 20,
     by: Annotated[str, Option(help="Rank by expected count (expected) or by taste.")] = "expected",
@@ -68,20 +72,71 @@ def evaluate(
         counts,
         split=split,
         times=as_table(data, names=named, header=header) if split == "time" else None,
-        factors=_whole_numbers(factors),
+        factors=_whole_numbers("--factors", factors),
         method=method and method.strip().lower(),
         **{name: flags[name] for name in _HANDED_ON},
     )
+    _show(evaluation, as_json)
+
+
+def study(
+    name: Annotated[str, Argument(metavar="NAME", help=", ".join(_STUDIES))],
+    data: o.Data,
+    models: Annotated[str | None, Option("--models", "--model", metavar="A,B", help="By default the paper's.")] = None,
+    factors: Annotated[int | None, Option(help="The number of tastes, for every model.")] = None,
+    communities: o.Communities = None,
+    link: o.Link = None,
+    settings: o.Settings = None,
+    core: Annotated[str | None, Option(metavar="USERS,ITEMS", help="Keep only so many of the busiest.")] = None,
+    runs: Annotated[int | None, Option(help="For hold-outs: how often to repeat it.  [default: 3]")] = None,
+    shown: Annotated[Path | None, Option(help="For random-ratings: ratings of items shown at random.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the findings in this file: .png, .svg or .pdf.")] = None,
+    sweeps: Sweeps = None,
+    items: o.Items = None,
+    users: o.Users = None,
+    kind: o.Kind = None,
+    user_column: o.UserColumn = None,
+    item_column: o.ItemColumn = None,
+    value: o.Value = None,
+    repeats: o.Repeats = "error",
+    header: o.Header = None,
+    threads: o.Threads = None,
+    seed: o.Seed = 0,
+    as_json: o.AsJson = False,
+) -> None:
+    """Rerun one of the paper's experiments on your own data."""
+    flags = dict(locals())
+    from zipfact.counts.files import atomic_write
+
+    name = name.strip().lower().replace("_", "-")
+    require_choice("The study", name, _STUDIES)
+    if (shown is not None) != (name == "random-ratings"):
+        raise InputError("The study random-ratings, and no other, needs --shown: ratings of items shown at random.")
+    if runs is not None and name != "hold-outs":
+        raise InputError("--runs is only for the study hold-outs. Leave it out.")
+    require_output(plot, data, items, users, shown)
+    if plot is not None:
+        require_choice("The ending of --plot", plot.suffix.lower(), (".png", ".svg", ".pdf"))
+    if not models and (communities or link or settings):
+        raise InputError("Name the models that the settings are for, with --models.")
+    options = {key: flags[key] for key in ("factors", "runs", "shown", "sweeps", "threads") if flags[key] is not None}
+    if models:
+        options["models"] = _models(names_in(models.lower()), flags)
+    if core:
+        options["core"] = _whole_numbers("--core", core)
+    counts = read_counts({**flags, "kind": kind or ("ratings" if shown else None)})
+    found = getattr(zf.studies, name.replace("-", "_"))(counts, seed=seed, **options)
+    _show(found, as_json)
+    if plot is not None:
+        with atomic_write(plot) as stream:
+            found.plot().savefig(stream, format=plot.suffix[1:].lower(), dpi=110)
+
+
+def _show(result: Any, as_json: bool) -> None:
     if as_json:
-        print_json(evaluation.to_dict())
+        print_json(result.to_dict())
     else:
-        print(evaluation)
-
-
-_HANDED_ON = (
-    *("held_out", "share", "time_column", "time_format", "min_user_pairs", "min_item_pairs"),
-    *("n", "by", "folds", "sweeps", "threads", "seed"),
-)
+        print(result)
 
 
 def _models(names: list[str], flags: Flags) -> list["zf.Model | str"]:
@@ -103,8 +158,8 @@ def _models(names: list[str], flags: Flags) -> list["zf.Model | str"]:
     return [name if name in PEERS else built(name) for name in names]
 
 
-def _whole_numbers(text: str | None) -> list[int]:
+def _whole_numbers(flag: str, text: str | None) -> list[int]:
     try:
         return [int(number) for number in names_in(text)]
     except ValueError:
-        raise InputError(f"--factors takes whole numbers, such as 10,30,100, not {text!r}.") from None
+        raise InputError(f"{flag} takes whole numbers with commas between them, not {text!r}.") from None

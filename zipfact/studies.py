@@ -1,0 +1,8 @@
+"""The experiments of Simchowitz's paper, and those that it left open, for your own data."""
+
+from zipfact.comparisons.studies.likelihood import likelihood_curves
+from zipfact.comparisons.studies.ranking import item_means, ranking
+from zipfact.comparisons.studies.regions import geography, hold_outs
+from zipfact.comparisons.studies.study import Study
+
+__all__ = ["Study", "geography", "hold_outs", "item_means", "likelihood_curves", "ranking"]
