@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +29,10 @@ class Posterior(ABC):
     @abstractmethod
     def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
         """Keep only these rows of the named sites."""
+
+    @abstractmethod
+    def extended(self, more: Self) -> Self:
+        """With the rows of `more`, which has some of the sites in the same families, after the rows of each."""
 
     def one_draw(self, rng: np.random.Generator) -> Sites:
         """A single draw, taken at random."""
@@ -57,6 +62,12 @@ class Factorised(Posterior):
 
     def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
         return type(self)({site: q.take(rows[site]) if site in rows else q for site, q in self.factors.items()})
+
+    def extended(self, more: Self) -> Self:
+        def joined(old: Factor, new: Factor) -> Factor:
+            return type(old)(*map(partial(_appended, axis=0), old.parameters.values(), new.parameters.values()))
+
+        return type(self)({**self.factors, **{site: joined(self.factors[site], q) for site, q in more.factors.items()}})
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,3 +108,12 @@ class Draws(Posterior):
     def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
         taken = {site: values[:, :, rows[site]] if site in rows else values for site, values in self.sites.items()}
         return type(self)(taken, self.statistics)
+
+    def extended(self, more: Self) -> Self:
+        joined = {site: _appended(self.sites[site], values, axis=2) for site, values in more.sites.items()}
+        return type(self)({**self.sites, **joined}, self.statistics)
+
+
+def _appended(old: Floats, new: Floats, axis: int) -> Floats:
+    """In the precision of `old`, so that nothing worked out from its rows changes."""
+    return np.concatenate([old, new.astype(old.dtype)], axis)

@@ -15,6 +15,7 @@ from zipfact.counts.errors import InputError, listing, require_between
 from zipfact.counts.ids import as_index, locate
 from zipfact.counts.table import Counts, Positions, locate_pairs
 from zipfact.counts.tags import item_tags, tags_in
+from zipfact.models.places import EARTH_RADIUS_KM
 from zipfact.serving.ranking import Group
 
 Ids = Hashable | Iterable[Hashable]
@@ -22,8 +23,6 @@ Region = Hashable | Iterable[Hashable | None] | None
 Near = Sequence[float] | Iterable[Sequence[float] | None] | None
 Block: TypeAlias = Ids | Mapping[Any, Ids] | pd.DataFrame
 Mask = NDArray[np.bool_]
-
-_EARTH_RADIUS_KM = 6371.0
 
 
 def several(ids: object) -> pd.Index:
@@ -50,13 +49,14 @@ def eligible_items(counts: Counts, pool: Ids | None, tags: Ids | None) -> Mask:
 
 def blocked(counts: Counts, block: Block) -> tuple[Positions, sparse.csr_array]:
     """The items that are blocked for everyone, and a table of those that are blocked for one user."""
-    for_all = rows = columns = np.empty(0, int)
-    if isinstance(block, Mapping):
-        rows, columns = locate_pairs(counts, [(user, item) for user, ids in block.items() for item in several(ids)])
-    elif isinstance(block, pd.DataFrame):
-        rows, columns = locate_pairs(counts, block)
+    if isinstance(block, pd.DataFrame):
+        for_all, (rows, columns) = np.empty(0, int), locate_pairs(counts, block)
     else:
-        for_all = locate(counts.items, several(block), "item")
+        by_user = block if isinstance(block, Mapping) else {None: block}
+        for_all = locate(counts.items, several(by_user.get(None, ())), "item")
+        pairs = as_index((user, item) for user, ids in by_user.items() if user is not None for item in several(ids))
+        rows = locate(counts.users, (user for user, _ in pairs), "user")
+        columns = locate(counts.items, (item for _, item in pairs), "item")
     return for_all, sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=counts.shape)
 
 
@@ -85,7 +85,9 @@ def by_destination(
 def _each(given: pd.Index, n_asked: int, what: str) -> tuple[Positions, pd.Index]:
     """A code for each place in the request, and the distinct values."""
     if len(given) not in (1, n_asked):
-        raise InputError(f"There are {n_asked} users but {len(given)} {what}s. Give one {what}, or one for each.")
+        raise InputError(
+            f"There are {n_asked} lists to make but {len(given)} {what}s. Give one {what}, or one for each."
+        )
     codes, distinct = pd.factorize(given, use_na_sentinel=False)
     return np.broadcast_to(codes, n_asked), distinct
 
@@ -114,7 +116,7 @@ def _within(counts: Counts, point: tuple[float, ...], radius: float) -> Mask:
     lats, lons = (np.radians(counts.item_attributes[name].to_numpy(float)) for name in ("lat", "lon"))
     lat, lon = map(math.radians, point)
     haversine = np.sin((lats - lat) / 2) ** 2 + math.cos(lat) * np.cos(lats) * np.sin((lons - lon) / 2) ** 2
-    inside: Mask = 2 * _EARTH_RADIUS_KM * np.arcsin(np.sqrt(np.minimum(haversine, 1))) <= radius
+    inside: Mask = 2 * EARTH_RADIUS_KM * np.arcsin(np.sqrt(np.minimum(haversine, 1))) <= radius
     return inside
 
 

@@ -1,6 +1,9 @@
 """Positions back to the user's own ids."""
 
+from typing import Any
+
 import pandas as pd
+from numpy.typing import NDArray
 
 from zipfact.counts.table import Counts, Positions
 from zipfact.models.cells import Floats
@@ -8,12 +11,15 @@ from zipfact.models.cells import Floats
 
 def labelled(counts: Counts, rows: Positions, columns: Positions, **values: Floats) -> pd.DataFrame:
     """Columns user, item, then `values`, then title if the items have one."""
-    frame = pd.DataFrame({"user": _ids(counts.users)[rows], "item": _ids(counts.items)[columns], **values})
-    if "title" in counts.item_attributes:
-        frame["title"] = counts.item_attributes["title"].to_numpy()[columns]
-    return frame
+    ids = {"user": ids_at(counts.users, rows), "item": ids_at(counts.items, columns)}
+    return pd.DataFrame({**ids, **values, **titles(counts, columns)})
 
 
-def _ids(ids: pd.Index) -> pd.Index:
+def ids_at(ids: pd.Index, places: Positions) -> pd.Index:
     """Whole numbers get an integer column; a mix of types stays as it is, so that none is rounded."""
-    return ids.infer_objects() if ids.inferred_type == "integer" else ids
+    return (ids.infer_objects() if ids.inferred_type == "integer" else ids)[places]
+
+
+def titles(counts: Counts, columns: Positions) -> dict[str, NDArray[Any]]:
+    """The column title for these items, or no column."""
+    return {name: counts.item_attributes[name].to_numpy()[columns] for name in {"title"} & {*counts.item_attributes}}

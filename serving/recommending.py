@@ -8,6 +8,7 @@ from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.table import Positions
 from zipfact.inference.factors import Point
 from zipfact.inference.fit import Fit
+from zipfact.inference.folding import require_fit
 from zipfact.inference.posterior import Factorised
 from zipfact.inference.quantities import restricted
 from zipfact.models.cells import Sites
@@ -46,12 +47,14 @@ def recommend(
         tags: keep to the items that have any of these tags.
         by: what to rank by: "expected" count, "taste", or another of the model's `quantities`.
         pool: choose only among these items.
-        block: never choose these items. For each user's own, a dict from user to items, or a DataFrame of pairs.
+        block: never choose these items. For each user's own, a DataFrame of pairs, or a dict from user to items
+            in which None stands for everyone.
         include_seen: also offer items that the user has a stored pair with.
         explore: rank by one draw from the posterior and not by its mean (Thompson sampling).
         seed: of that draw. By default each call makes a new one.
         threads: by default one per core. The lists are the same for any number.
     """
+    require_fit(fit)
     require_whole("n", n)
     if seed is not None:
         require_whole("seed", seed, least=0)

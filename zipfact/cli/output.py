@@ -70,4 +70,4 @@ def require_output(output: Path | None, *inputs: Path | None) -> None:
     if output is not None:
         require_writable(output)
         if any(source is not None and source.resolve() == output.resolve() for source in inputs):
-            raise zf.InputError(f"{output} is also an input, and would be lost. Give -o another name.")
+            raise zf.InputError(f"{output} is also an input, and would be lost. Choose another name.")

@@ -1,4 +1,4 @@
-"""The commands that answer from a saved fit: recommend and predict."""
+"""The commands that answer from a saved fit."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,47 +10,64 @@ from zipfact.cli import options as o
 from zipfact.cli.output import require_output, write_rows
 
 Output = Annotated[Path | None, Option("-o", "--output", help="Write to this file instead of printing.")]
+MoreIds = Annotated[list[str] | None, Argument(metavar="", hidden=True)]
+UserIds = Annotated[list[str] | None, Option(metavar="ID ...", help="The id of one user, or of several.")]
+Region = Annotated[str | None, Option(help="Keep to the items of this region.")]
+Tags = Annotated[list[str] | None, Option("--tag", help="Keep to the items with this tag. Repeat it to allow more.")]
+Pool = Annotated[Path | None, Option(help="A file with a column item: choose only among these.")]
+By = Annotated[str, Option(help="The score: the expected count (expected), or taste.")]
 
 
 def recommend(
     saved: o.Saved,
-    more_users: Annotated[list[str] | None, Argument(metavar="", hidden=True)] = None,
-    user: Annotated[list[str] | None, Option(metavar="ID ...", help="The id of one user, or of several.")] = None,
-    users: Annotated[Path | None, Option(help="A file with a column user, and maybe region.")] = None,
+    more_users: MoreIds = None,
+    user: UserIds = None,
+    users: Annotated[Path | None, Option(help="A file with a column user, and maybe region, or lat and lon.")] = None,
     everyone: Annotated[bool, Option("--all", help="Every user.")] = False,
     n: Annotated[int, Option("-n", help="Items per user.")] = 10,
-    region: Annotated[str | None, Option(help="Keep to the items of this region.")] = None,
-    by: Annotated[str, Option(help="Rank by expected count (expected) or by taste.")] = "expected",
+    region: Region = None,
+    near: Annotated[str | None, Option(metavar="LAT,LON", help="Keep to the items within --radius of here.")] = None,
+    radius: Annotated[float | None, Option(metavar="KM", help="Around --near, or each point of --users.")] = None,
+    tags: Tags = None,
+    pool: Pool = None,
+    block: Annotated[Path | None, Option(help="A file with a column item, and maybe user: never offer these.")] = None,
+    by: By = "expected",
     include_seen: Annotated[bool, Option("--include-seen", help="Also offer items that the user has had.")] = False,
+    explore: Annotated[bool, Option("--explore", help="Rank by one posterior draw (Thompson sampling).")] = False,
+    seed: Annotated[int | None, Option(help="Of that draw. By default each run makes a new one.")] = None,
+    threads: o.Threads = None,
     output: Output = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Print each user's best unseen items as CSV: user, rank, item, score."""
+    from zipfact.cli import requests
+
     if bool(user) + (users is not None) + everyone != 1 or (more_users and not user):
         raise zf.InputError("Say whom to recommend for with exactly one of --user ID, --users FILE and --all.")
-    require_output(output, saved, users)
+    require_output(output, saved, users, pool, block)
     fitted = zf.load(saved)
-    ids, regions = (
-        ([*user, *(more_users or ())] if user else None, region)
-        if users is None
-        else _read_users(users, fitted, region)
+    asked: dict[str, Any] = {
+        "users": [*user, *(more_users or ())] if user else None,
+        "region": region,
+        "near": None if near is None else requests.as_point(near),
+    }
+    if users is not None:
+        asked = requests.read_users(users, fitted.counts, region, asked["near"], with_points=radius is not None)
+    lists = zf.recommend(
+        fitted,
+        **asked,
+        n=n,
+        radius=radius,
+        tags=tags or None,
+        by=by,
+        pool=None if pool is None else requests.read_pool(pool, fitted.counts),
+        block=() if block is None else requests.read_block(block, fitted.counts),
+        include_seen=include_seen,
+        explore=explore,
+        seed=seed,
+        threads=threads,
     )
-    lists = zf.recommend(fitted, ids, n=n, region=regions, by=by, include_seen=include_seen)
     write_rows(lists, "recommendations", as_json, output)
-
-
-def _read_users(path: Path, fitted: "zf.Fit", default_region: str | None) -> tuple[Any, Any]:
-    """The users of a file, and for each the region given there, or else the default."""
-    from zipfact.counts.cells import read_ids
-    from zipfact.counts.headers import as_table
-
-    as_fitted = fitted.counts.columns.get("user")
-    table = as_table(path, names=[as_fitted])
-    roles = table.roles({"user": as_fitted if as_fitted in table.frame else None, "region": None})
-    codes, ids = read_ids(table, roles.get("user", table.frame.columns[0]), "user")
-    if "region" not in roles:
-        return ids[codes], default_region
-    return ids[codes], [name or default_region for name in table.frame[roles["region"]]]
 
 
 def predict(
@@ -65,3 +82,70 @@ def predict(
     """Print a prediction and an interval for each pair as CSV: user, item, prediction, low, high."""
     require_output(output, saved, pairs)
     write_rows(zf.predict(zf.load(saved), pairs, of=of, level=level, seed=seed), "predictions", as_json, output)
+
+
+def explain(
+    saved: o.Saved,
+    user: Annotated[str, Option(metavar="ID", help="Whose score.")],
+    item: Annotated[str | None, Option(metavar="ID", help="For which item. By default the user's best.")] = None,
+    by: By = "expected",
+    into: Annotated[str, Option(help="factors, or items for the user's own past items.")] = "factors",
+    output: Output = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Print parts that add up to a score as CSV: user, item, source, name, part, share."""
+    require_output(output, saved)
+    fitted = zf.load(saved)
+    if item is None:
+        top = zf.recommend(fitted, user, n=1, by=by)["item"].tolist()
+        if not top:
+            raise zf.InputError(f"User {user!r} has had every item, so there is no best one. Name one with --item.")
+        (item,) = top
+    parts = zf.explain(fitted, user, item, by=by, into=into)
+    parts.insert(0, "user", user)
+    parts.insert(1, "item", item)
+    write_rows(parts, "parts", as_json, output)
+
+
+def similar(
+    saved: o.Saved,
+    more_ids: MoreIds = None,
+    item: Annotated[list[str] | None, Option(metavar="ID ...", help="The id of one item, or of several.")] = None,
+    user: UserIds = None,
+    all_items: Annotated[bool, Option("--all-items", help="Every item.")] = False,
+    all_users: Annotated[bool, Option("--all-users", help="Every user.")] = False,
+    n: Annotated[int, Option("-n", help="How many for each.")] = 10,
+    region: Region = None,
+    tags: Tags = None,
+    pool: Pool = None,
+    threads: o.Threads = None,
+    output: Output = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Print the items most like an item, or the users most like a user, as CSV."""
+    from zipfact.cli.requests import read_pool
+
+    given = item or user
+    if bool(item) + bool(user) + all_items + all_users != 1 or (more_ids and not given):
+        raise zf.InputError("Say what to match with exactly one of --item ID, --user ID, --all-items and --all-users.")
+    if (user or all_users) and (region or tags or pool):
+        raise zf.InputError("--region, --tag and --pool choose among items. Leave them out for similar users.")
+    require_output(output, saved, pool)
+    fitted, ids = zf.load(saved), [*given, *(more_ids or ())] if given else None
+    if user or all_users:
+        found = zf.similar_users(fitted, ids, n=n, threads=threads)
+    else:
+        among = None if pool is None else read_pool(pool, fitted.counts)
+        found = zf.similar_items(fitted, ids, n=n, region=region, tags=tags or None, pool=among, threads=threads)
+    write_rows(found, "similar", as_json, output)
+
+
+def factors(
+    saved: o.Saved,
+    n: Annotated[int, Option("-n", help="Items, and tags, per factor.")] = 10,
+    output: Output = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Print each factor's top items and tags as CSV: factor, share, kind, rank, name, weight, lift."""
+    require_output(output, saved)
+    write_rows(zf.describe_factors(zf.load(saved), n=n), "factors", as_json, output)

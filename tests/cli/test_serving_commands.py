@@ -1,0 +1,121 @@
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from served import fitted
+
+import zipfact as zf
+
+
+@pytest.fixture(autouse=True)
+def saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fitted().save("m")
+
+
+@pytest.fixture
+def table(cli):
+    def run(command):
+        status, printed, complaint = cli(*command.split())
+        assert status == 0, complaint
+        return pd.read_csv(io.StringIO(printed))
+
+    return run
+
+
+def test_a_list_keeps_to_its_filters(table, write):
+    write("Item\n0\n1\n2\n3\n4\n", "pool.csv")
+    write("user;item\n;0\n5;1\n0;2\n", "block.csv")
+    for flags, wanted in {
+        "--tag jazz --tag cake": {1, 3, 4, 5, 7},
+        "--near 53.8,-1.55 --radius 3": {0, 2},
+        "--near -53.8,1 --radius 3": set(),
+        "--pool pool.csv --block block.csv": {2, 3, 4},
+        "--block pool.csv": {5, 6, 7},
+    }.items():
+        assert set(table(f"recommend m --user 5 {flags}")["item"]) == wanted
+
+
+def test_a_file_of_users_may_give_each_a_point(table, write):
+    write("user;lat;lon\n5;53,8;-1,55\n0;;\n", "users.csv")
+    lists = table("recommend m --users users.csv --radius 0.5 --near 53.96,-1.08")
+    assert lists[["user", "item"]].to_numpy().tolist() == [[5, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("command", "answer"),
+    [
+        ("recommend m --all --explore --seed 3", lambda fit: zf.recommend(fit, explore=True, seed=3)),
+        ("similar m --item 0 1 -n 2 --region York", lambda fit: zf.similar_items(fit, [0, 1], n=2, region="York")),
+        ("similar m --all-users", zf.similar_users),
+        ("explain m --user 2 --item 7 --into items", lambda fit: zf.explain(fit, 2, 7, into="items")),
+        ("factors m -n 2", lambda fit: zf.describe_factors(fit, n=2)),
+    ],
+)
+def test_a_command_gives_the_librarys_answer(cli, table, command, answer):
+    wanted = answer(fitted())
+    (exact,) = json.loads(cli(*command.split(), "--json")[1]).values()
+    for found in (table(command), pd.DataFrame(exact)):
+        assert list(found)[-len(wanted.columns) :] == list(wanted)
+        numbers = wanted.select_dtypes("number")
+        pd.testing.assert_frame_equal(found[list(numbers)], numbers, check_dtype=False)
+
+
+def test_explain_takes_the_best_item_by_default(table):
+    best, parts = table("recommend m --user 2 -n 1"), table("explain m --user 2")
+    assert set(parts["item"]) == set(best["item"])
+    assert parts["part"].sum() == pytest.approx(best["score"].item(), rel=1e-5)
+
+
+def test_new_items_and_then_new_users(cli, table, write):
+    write("item,tags,title\nclub,jazz,=Club\n", "opened.csv")
+    write("user,item,count\nana,club,2\nana,gone,1\n", "new.csv")
+    assert json.loads(cli("add-items", "m", "opened.csv", "-o", "m", "--json")[1])["new_items"] == 1
+    status, printed, complaint = cli("fold-in", "m", "new.csv", "-o", "m2", "--json")
+    assert (status, json.loads(printed)["new_users"]) == (0, 1)
+    assert "Warning: Left out 1 of 2 new pairs" in complaint
+    assert len(table("recommend m2 --user ana")) == 8
+    assert table("explain m2 --user ana --into items")["title"].dropna().tolist() == ["'=Club"]
+    assert cli("fold-in", "m2", "new.csv", "-o", "m2", "--returning")[0] == 0
+    assert zf.load("m2").counts.total == fitted().counts.total + 4
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("recommend m --all --near York --radius 1", "latitude and a longitude"),
+        ("recommend m --all --near 53,-1", "radius"),
+        ("recommend m --users half.csv --radius 1", "row 2 of half.csv"),
+        ("recommend m --all --block half.csv", "no column item"),
+        ("recommend m --all --pool known.csv -o known.csv", "also an input"),
+        ("similar m", "exactly one of"),
+        ("similar m --user 0 --region York", "among items"),
+        ("fold-in m known.csv -o m", "--returning"),
+        ("fold-in m known.csv -o known.csv", "also an input"),
+        ("add-items m absent.csv -o m", "Cannot read absent.csv"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_changes_no_file(cli, write, tmp_path, command, message):
+    write("user,lat,lon\n0,53,\n", "half.csv")
+    write("user,item\n0,1\n", "known.csv")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    status, printed, complaint = cli(*command.split())
+    assert (status, printed, complaint.count("\n")) == (2, "", 1)
+    assert message in complaint
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_second_recommend_compiles_nothing(tmp_path):
+    def run():
+        command = [sys.executable, "-m", "zipfact", "recommend", "m", "--all"]
+        settings = {**os.environ, "NUMBA_DEBUG_CACHE": "1", "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        return subprocess.run(command, env=settings, capture_output=True, text=True, check=True).stdout
+
+    first, second = run(), run()
+    assert "data saved" in first
+    assert "data saved" not in second
+    assert second.count("data loaded") == first.count("data saved")
