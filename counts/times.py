@@ -12,6 +12,7 @@ from zipfact.counts.columns import Table, is_time_name
 from zipfact.counts.errors import InputError, listing
 
 _NUMBER = r"-?\d+([.,]\d+)?([eE][+-]?\d+)?"
+_YEAR_LAST = r"(\d{3,4}|\d{1,2}\.)(19|20)\d\d"
 _DAY_AND_MONTH = r"^(\d{1,2})[/.\- ] ?(\d{1,2})[/.\- ] ?(?:\d{4}|\d{2})(?!\d)"
 # Without a year, the parser would fill in this one or the year 1.
 _WITH_YEAR = r"\d{4}|\d{1,2}[/.\- ]+\w+[/.\-, ]+\d{2}(?![\d:])|[^\W\d]{3,}\.? \d{1,2}, ?\d{2}(?![\d:])"
@@ -51,6 +52,8 @@ def read_times(table: Table, column: Hashable, spelling: str | None = None) -> N
             times = _seconds(text, spelling)
         except ValueError as error:
             raise InputError(f"{spelling!r} is no time format ({error}). Give one such as %d/%m/%Y.") from None
+    elif text.str.fullmatch(_YEAR_LAST).all():
+        times = pd.Series(np.nan, index=text.index)  # as numbers, 31012024 and 01.2024 would sort by day or month
     elif is_number.mean() > 0.5:
         times = text.where(is_number).str.replace(",", ".").astype(float)
     else:

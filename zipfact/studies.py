@@ -2,7 +2,8 @@
 
 from zipfact.comparisons.studies.likelihood import likelihood_curves
 from zipfact.comparisons.studies.ranking import item_means, ranking
+from zipfact.comparisons.studies.ratings import random_ratings
 from zipfact.comparisons.studies.regions import geography, hold_outs
 from zipfact.comparisons.studies.study import Study
 
-__all__ = ["Study", "geography", "hold_outs", "item_means", "likelihood_curves", "ranking"]
+__all__ = ["Study", "geography", "hold_outs", "item_means", "likelihood_curves", "random_ratings", "ranking"]

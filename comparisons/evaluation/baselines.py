@@ -103,7 +103,7 @@ PEERS = {
         als,
         [
             {"factors": factors, "penalty": penalty, "confidence": confidence}
-            for factors, penalty, confidence in ((16, 30, 10), (64, 30, 10), (128, 60, 20), (128, 100, 10))
+            for factors, penalty, confidence in ((16, 30, 10), (64, 30, 10), (128, 100, 20), (256, 60, 20))
         ],
     ),
 }

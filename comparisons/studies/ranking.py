@@ -40,7 +40,7 @@ def ranking(
         by_taste = {label: score(Recommender.of(one, "taste"), task).ndcg for label, one in found.fits.items()}
         means, errors = found.differences(reference)
         more = {"difference": means["ndcg"], "standard_error": errors["ndcg"], "ndcg_by_taste": pd.Series(by_taste)}
-        tables[split] = found.table[["ndcg"]].assign(**more).join(found.table[["log_likelihood", "seconds"]])
+        tables[split] = found.table[["ndcg"]].assign(**more).join(found.table.filter(regex="^(log_lik|tau|sec)"))
         notes += [note for note in found.notes if note not in notes]
     table = pd.concat(tables, names=["split"])
     title = f"NDCG@20 minus that of {reference}"

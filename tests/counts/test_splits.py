@@ -130,6 +130,7 @@ def test_times_keep_their_order(cells):
         (["2024-01-02", ""], "'' in row 1"),
         ([pd.Timestamp("2024-01-02"), pd.NaT], "row 1"),
         (["2024-01-02", "2024-02-30"], "row 1"),
+        (["31012024", "01022024"], "--time-format"),
         (["10:30", "11:45"], "with a year"),
         (["3 May", "4 May 10:30"], "with a year"),
         (["2024-01-02", "today"], "row 1"),
