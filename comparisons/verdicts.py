@@ -6,6 +6,7 @@ import pandas as pd
 
 from zipfact.inference.mixing import LARGEST_R_HAT
 
+NO_VERDICT = "No verdict"
 _LEAST_CORRELATION = 0.9
 _LARGEST_ERROR_IN_SDS = 0.5
 _SPREAD_MARGIN = 0.1
@@ -15,9 +16,9 @@ def judge(table: pd.DataFrame, reference: str) -> tuple[dict[str, str], list[str
     """A verdict on each method but the reference, and notes on what was not judged or should be doubted."""
     r_hat = table.loc[reference, "r_hat"]
     if _chains_disagree(table.loc[reference]):
-        return {}, [f"No verdict: the chains of {reference} {_trouble(r_hat)}. Try more draws or fewer factors."]
+        return {}, [f"{NO_VERDICT}: the chains of {reference} {_trouble(r_hat)}. Try more draws or fewer factors."]
     if math.isnan(table.loc[reference, "sd_ratio"]):
-        return {}, [f"No verdict: {reference} is a point estimate. Put a method with a posterior last."]
+        return {}, [f"{NO_VERDICT}: {reference} is a point estimate. Put a method with a posterior last."]
     notes = [] if _is_mcmc(table.loc[reference]) else [f"The reference, {reference}, is itself an approximation."]
     verdicts = {}
     for method, row in table.iterrows():
@@ -26,7 +27,7 @@ def judge(table: pd.DataFrame, reference: str) -> tuple[dict[str, str], list[str
                 f"{method} had {row['divergences']:.0f} divergent transitions; a higher target_accept may help."
             )
         if _chains_disagree(row):
-            notes.append(f"No verdict on {method}: its own chains {_trouble(row['r_hat'])}.")
+            notes.append(f"{NO_VERDICT} on {method}: its own chains {_trouble(row['r_hat'])}.")
         elif method != reference:
             verdicts[method] = _verdict(method, row, reference)
     return verdicts, notes

@@ -1,8 +1,10 @@
 """Simulation-based calibration: where the truth falls among a method's draws, over data drawn from the prior."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,20 +12,19 @@ from rich.console import Console
 from rich.progress import track
 from scipy import stats
 
-from zipfact.comparisons.diagnostics.outcomes import drawable_outcome_of
 from zipfact.comparisons.diagnostics.subjects import generator
+from zipfact.comparisons.diagnostics.trials import program_trials, table_trials
 from zipfact.counts.errors import InputError, require_whole
-from zipfact.inference.fitting import checked_request, fit
-from zipfact.inference.methods import EM, Method
+from zipfact.inference.custom.model import Custom
+from zipfact.inference.fitting import fit
+from zipfact.inference.methods import Method
 from zipfact.models.base import Model, require_model
-from zipfact.models.cells import Floats, Grid, Sites
-from zipfact.models.data import Data
-from zipfact.models.simulation import Simulation, simulate
+from zipfact.models.cells import Floats
 
 FALSE_ALARMS = 0.01  # the chance that a right method fails, over all the quantities together
 GRID = np.arange(1, 50) / 50  # where the distribution of the ranks is tested
 _LEVEL = 0.9
-_DRAWS = 200
+_DRAWS = 100
 _NULL_RUNS = 10_000
 
 
@@ -48,70 +49,52 @@ class Calibration:
 
 
 def calibrate(
-    model: Model,
+    model: Model | Custom,
     method: str | Method | None = None,
     *,
     users: int = 12,
     items: int = 10,
+    data: Mapping[str, Any] | None = None,
     simulations: int = 200,
     sweeps: int | None = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Calibration:
-    """Draw a truth and a table from the model, fit, and rank the truth among the posterior's draws, many times over.
+    """Draw a truth and data from the model, fit, and rank the truth among the posterior's draws, many times over.
 
     The ranks are even if the method finds the true posterior. They are taken of the sites that are single numbers, the
-    model's quantities in one cell, the table's mean and its log-likelihood, none of which depends on the order of
-    the factors.
+    model's quantities in one cell, the table's mean and its log-likelihood; for a `Custom` program, of the first entry
+    of each continuous site.
 
     Args:
+        users, items: the size of each table.
+        data: for a `Custom` program, its arguments. The observed ones only lend their shape.
         method, sweeps, progress: as for `zipfact.fit`.
     """
-    require_model(model)
     require_whole("simulations", simulations, least=20)
-    rng, blank = generator(seed), model.blank_table(users, items)
-    try:
-        model = model.for_counts(blank)
-    except InputError as error:
-        raise InputError(f"Calibration needs a model that can draw {users} × {items} counts unaided. {error}") from None
-    chosen = checked_request(model, blank, method)[1]
-    if isinstance(chosen, EM) or getattr(chosen, "guide", None) == "point":
-        raise InputError(
-            f"This {chosen.name} is a point estimate, with no intervals to calibrate. Choose another method."
-        )
+    rng = generator(seed)
+    data_seeds, fit_seeds = rng.integers(2**31, size=(simulations, 2)).T.tolist()
+    if isinstance(model, Custom):
+        trials = program_trials(model, data, data_seeds)
+    else:
+        require_model(model)
+        if data is not None:
+            raise InputError("data is for a Custom program. A model draws its own tables: give users and items.")
+        trials = table_trials(model, users, items, data_seeds)
 
     truths, ranks = [], []
     hidden = not (sys.stderr.isatty() if progress is None else progress)
-    seeds = rng.integers(2**31, size=(simulations, 2)).tolist()
-    for data_seed, fit_seed in track(
-        seeds, "calibrating", console=Console(stderr=True), transient=True, disable=hidden
-    ):
-        simulation = simulate(model, users=users, items=items, seed=data_seed)
-        fitted = fit(model, simulation.counts, method=chosen, sweeps=sweeps, threads=1, seed=fit_seed, progress=False)
-        drawable_outcome_of(fitted)
-        figures = _figures(model, simulation, [simulation.truth, *fitted.posterior.draws(_DRAWS, rng)])
+    steps = track(fit_seeds, "calibrating", console=Console(stderr=True), transient=True, disable=hidden)
+    for fit_seed, trial in zip(steps, trials, strict=True):
+        fitted = fit(trial.model, trial.data, method=method, sweeps=sweeps, threads=1, seed=fit_seed, progress=False)
+        if fitted.posterior.is_point:
+            raise InputError(f"This {fitted.method} is a point estimate, with no intervals. Choose another method.")
+        figures = pd.DataFrame(map(trial.figures, [trial.truth, *fitted.posterior.draws(_DRAWS, rng)]))
         truth, drawn = figures.iloc[0], figures.iloc[1:]
         # Spread evenly over its ties and its own step, a rank is exactly uniform between 0 and 1.
         ranks.append(((drawn < truth).sum() + rng.random(len(truth)) * (1 + (drawn == truth).sum())) / len(figures))
         truths.append(truth)
-    return _judged(pd.DataFrame(ranks)[_distinct(pd.DataFrame(truths))], chosen.name)
-
-
-def _figures(model: Model, simulation: Simulation, values: list[Sites]) -> pd.DataFrame:
-    """A row for each value of the sites."""
-    counts = simulation.counts
-    grid, inputs = Grid.whole(*counts.shape), model.inputs(counts)
-    table, stored = counts.matrix.toarray(), Data(counts, observed=True, augmented=False).present()
-
-    def row(sites: Sites) -> dict[str, float]:
-        return {
-            **{site: float(sites[site]) for site, axes in model.sites.items() if not axes},
-            **{name: model.quantity(name)(sites, grid)[0, 0] for name in model.quantities},
-            "table mean": model.expected_at(sites, grid).mean(),
-            "log-likelihood": model.observation(sites, grid).log_probability(table, stored).sum(),
-        }
-
-    return pd.DataFrame([row({**sites, **inputs}) for sites in values])
+    return _judged(pd.DataFrame(ranks)[_distinct(pd.DataFrame(truths))], fitted.method)
 
 
 def _distinct(truths: pd.DataFrame) -> list[str]:
@@ -137,21 +120,20 @@ def _judged(ranks: pd.DataFrame, method: str) -> Calibration:
             f"truth {table['covered'].min():.0%} to {table['covered'].max():.0%} of the time."
         )
     else:
-        verdict = " ".join(
-            [f"{method} is not calibrated.", *(_fault(str(name), row, n_runs) for name, row in failed.iterrows())]
-        )
+        faults = (_fault(ranks[name], covered) for name, covered in failed["covered"].items())
+        verdict = " ".join([f"{method} is not calibrated.", *faults])
     return Calibration(passed=failed.empty, verdict=verdict, table=table, ranks=ranks)
 
 
-def _fault(quantity: str, row: pd.Series, n_runs: int) -> str:
-    """Name whichever of width and bias is more standard errors from right."""
-    width = (row["covered"] - _LEVEL) / np.sqrt(_LEVEL * (1 - _LEVEL) / n_runs)
-    bias = (row["mean_rank"] - 0.5) * np.sqrt(12 * n_runs)
-    if abs(bias) > abs(width):
+def _fault(ranks: pd.Series, covered: float) -> str:
+    """Name whichever of bias and width is more standard errors from right."""
+    quantity, errors = ranks.name, stats.norm.ppf(ranks)  # in claimed standard deviations
+    bias, excess = errors.mean(), np.sqrt(2) * np.log(errors.std())
+    if abs(bias) > abs(excess):
         fault = f"estimates of {quantity} are too {'low' if bias > 0 else 'high'}"
     else:
-        fault = f"intervals for {quantity} are too {'wide' if width > 0 else 'narrow'}"
-    return f"Its {fault}: the {_LEVEL:.0%} interval held the truth {row['covered']:.0%} of the time."
+        fault = f"intervals for {quantity} are too {'narrow' if excess > 0 else 'wide'}"
+    return f"Its {fault}: the {_LEVEL:.0%} interval held the truth {covered:.0%} of the time."
 
 
 def _extremeness(below: Floats, n_runs: int) -> Floats:

@@ -10,13 +10,14 @@ from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 INK, MUTED, RULE = "#1c2430", "#5b6675", "#dfe3e9"
 MODEL, DATA, ALARM = "#2a6fb5", "#b9c1cc", "#c8501e"
 # Told apart with any common kind of colour blindness.
 SERIES = (MODEL, "#e08a00", "#009e73", "#b5589a", "#56b4e9", ALARM, "#7a7a00", MUTED)
 WIDTH, HEIGHT, FONT = 4.6, 3.2, 9.5
+DASHED = (0, (4, 3))
 _LONGEST_LABEL = 36
 
 
@@ -59,6 +60,10 @@ def plain_numbers(axis: Axis, percent: bool = False) -> None:
     axis.set_major_formatter(FuncFormatter(spell))
 
 
+def round_ticks(axis: Axis, most: int, whole: bool = False) -> None:
+    axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole))
+
+
 def logarithmic(axes: Axes, which: str, percent: bool = False) -> None:
     """Call it once the data is drawn."""
     for name in which:
@@ -81,10 +86,18 @@ def label(text: object) -> str:
     return f" {line}" if line.startswith("_") else line  # a legend would leave it out
 
 
-def finished(figure: Figure, legend: Literal["best", "lower left", "upper left"] | None = None) -> Figure:
+def finished(figure: Figure, legend: Literal["best", "lower left"] | None = None) -> Figure:
     """Add the legend at this place, and keep every text from being read as mathtext or TeX."""
     if legend is not None:
-        figure.axes[0].legend(loc=legend, frameon=False, fontsize=FONT - 1, labelcolor=INK, handlelength=1.4)
+        figure.axes[0].legend(
+            loc=legend,
+            edgecolor="white",
+            framealpha=0.85,
+            facecolor="white",
+            fontsize=FONT - 1,
+            labelcolor=INK,
+            handlelength=1.4,
+        )
     for text in figure.findobj(Text):
         text.set(parse_math=False, usetex=False)
     return figure

@@ -1,26 +1,26 @@
 """The diagnostics in plain words."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 
 from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import predictive
-from zipfact.comparisons.diagnostics.matching import Matching
+from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching
 from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, Replicated
 from zipfact.comparisons.diagnostics.scoring import LOO
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES
-from zipfact.comparisons.verdicts import means_differ, spreads_agree
+from zipfact.comparisons.diagnostics.tastes import Taste
+from zipfact.comparisons.verdicts import NO_VERDICT, means_differ, spreads_agree
 from zipfact.inference.fit import Fit
 from zipfact.inference.mixing import LARGEST_R_HAT, Mixing
 
 # A large table makes any misfit detectable, so one is reported only if it is both beyond chance and this large.
-_CHANCE = 0.01
+_DOUBTFUL, _BEYOND_CHANCE = 0.05, 0.01  # p-values
 _RELATIVE_GAP = 0.1
 _MISPLACED_VALUES = 0.05
 _COVERAGE_GAP = 0.03
-_SAME_FACTOR = 0.8
 _UNRELIABLE_CELLS = 0.01
 
 Grade = Literal["good", "caution", "problem"]
@@ -36,13 +36,13 @@ def number(value: float) -> str:
     """Three significant figures, or all of those before the point."""
     if not np.isfinite(value):
         return "–" if np.isnan(value) else "∞" if value > 0 else "−∞"
-    return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value + 0.0:.3g}").replace("-", "−")
+    return (f"{value + 0.0:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}").replace("-", "−")
 
 
-def share(value: float) -> str:
-    """With enough places to tell 99.76% from 99.81%."""
-    places = int(np.clip(-np.log10(max(min(value, 1 - value), 1e-7)), 0, 6)) + 1 if 0 < value < 1 else 0
-    return "–" if np.isnan(value) else f"{value:.{places}%}"
+def share(value: float, like: float) -> str:
+    """With the places that `like` needs, so that 99.76% can be told from 99.81%."""
+    places = int(np.clip(-np.log10(min(like, 1 - like)), 1, 7)) if 0 < like < 1 else 1
+    return f"{value:.{places}%}"
 
 
 def settled(fit: Fit) -> Finding:
@@ -82,7 +82,25 @@ def verdicts(comparison: Comparison) -> list[Finding]:
         return "problem" if means_differ(row) else "good" if spreads_agree(row) else "caution"
 
     judged = [Finding(grade(comparison.table.loc[method]), text) for method, text in comparison.verdicts.items()]
-    return judged + [Finding("problem", note) for note in comparison.notes if note.startswith("No verdict")]
+    return judged + [Finding("problem", note) for note in comparison.notes if note.startswith(NO_VERDICT)]
+
+
+def on_the_methods(comparison: Comparison) -> list[str]:
+    """A headline, and any further sentences."""
+    if len(comparison.verdicts) < 2:
+        return [finding.text for finding in verdicts(comparison)]
+    rows = {method: comparison.table.loc[method] for method in comparison.verdicts}
+    differing = [method for method, row in rows.items() if means_differ(row)]
+    agreeing = [method for method in rows if method not in differing]
+    if agreeing:
+        means = f"The means of {joined(agreeing)} agree with those of {comparison.reference}"
+        means += f"; those of {joined(differing)} differ." if differing else "."
+    else:
+        means = f"The means of {joined(differing)} differ from those of {comparison.reference}."
+    excess = pd.Series({method: row["sd_ratio"] - 1 for method, row in rows.items() if not spreads_agree(row)}).dropna()
+    widths = [f"{abs(by):.0%} too {'wide' if by > 0 else 'narrow'} for {name}" for name, by in excess.items()]
+    unjudged = [note for note in comparison.notes if note.startswith(NO_VERDICT)]
+    return [means, *([f"Intervals are {joined(widths)}."] if widths else []), *unjudged]
 
 
 def replication(check: PredictiveCheck) -> list[Finding]:
@@ -91,16 +109,16 @@ def replication(check: PredictiveCheck) -> list[Finding]:
     if not np.isnan(table.loc[predictive.MEAN, "observed"]):
         findings.append(_values(check.values, table))
     if check.user_degrees is not None:
-        spreads = {"users": table.loc[predictive.USER_SPREAD], "items": table.loc[predictive.ITEM_SPREAD]}
-        missed = [_degrees(side, row) for side, row in spreads.items() if _misses(row, row["observed"])]
-        findings += missed or [
-            Finding("good", "It reproduces how much users and items differ in their numbers of pairs.")
-        ]
+        findings += _degrees({"users": table.loc[predictive.USER_SPREAD], "items": table.loc[predictive.ITEM_SPREAD]})
     return findings
 
 
-def _misses(row: pd.Series, scale: float) -> bool:
-    return bool(row["p_value"] < _CHANCE and abs(row["predicted"] - row["observed"]) > _RELATIVE_GAP * scale)
+def _grade(p_value: float, is_large: bool) -> Grade:
+    return "good" if not is_large or p_value >= _DOUBTFUL else "caution" if p_value >= _BEYOND_CHANCE else "problem"
+
+
+def _misfit(row: pd.Series, scale: float) -> Grade:
+    return _grade(row["p_value"], abs(row["predicted"] - row["observed"]) > _RELATIVE_GAP * scale)
 
 
 def _both(row: pd.Series) -> str:
@@ -108,36 +126,43 @@ def _both(row: pd.Series) -> str:
 
 
 def _zeros(row: pd.Series) -> Finding:
-    figures = f"{share(row['predicted'])} of the cells, against {share(row['observed'])} in the data"
-    if not _misses(row, min(row["observed"], 1 - row["observed"])):
-        return Finding("good", f"It reproduces the share of zeros: {figures}.")
+    predicted, observed = (share(row[name], like=row["observed"]) for name in ("predicted", "observed"))
+    figures = f"{predicted} of the cells, against {observed} in the data"
+    if (grade := _misfit(row, min(row["observed"], 1 - row["observed"]))) == "good":
+        return Finding(grade, f"It reproduces the share of zeros: {figures}.")
     side = "many" if row["predicted"] > row["observed"] else "few"
-    return Finding("problem", f"It predicts too {side} zeros: {figures}.", "the share of zeros")
+    return Finding(grade, f"It predicts too {side} zeros: {figures}.", "the share of zeros")
 
 
 def _values(bars: Replicated, table: pd.DataFrame) -> Finding:
+    """The worst of the rootogram's bars taken together, the mean and the spread."""
     has_zeros = predictive.ZEROS in table.index
     tables = np.vstack([bars.observed, bars.replicates])[:, int(has_zeros) :]
     shares = tables / np.maximum(tables.sum(axis=1, keepdims=True), 1)
     predicted = shares[1:].mean(axis=0)
     misplaced = np.abs(shares - predicted).sum(axis=1) / 2
-    if misplaced[0] > max(_MISPLACED_VALUES, np.quantile(misplaced[1:], 1 - _CHANCE)):
-        at = int(np.abs(shares[0] - predicted).argmax())
-        value = bars.observed.index[at + has_zeros]
-        figures = f"{predicted[at]:.0%} of the stored pairs, against {shares[0, at]:.0%} in the data"
-        text = f"It gives the value {value} to {figures}."
-        return Finding("problem", text, "the stored values")
+    at = int(np.abs(shares[0] - predicted).argmax())
+    figures = f"{predicted[at]:.0%} of the stored pairs, against {shares[0, at]:.0%} in the data"
+    grade = _grade(np.mean(misplaced[1:] >= misplaced[0]), misplaced[0] > _MISPLACED_VALUES)
+    found = [Finding(grade, f"It gives the value {bars.observed.index[at + has_zeros]} to {figures}.")]
     for name, words in ((predictive.MEAN, "mean"), (predictive.SPREAD, "standard deviation")):
-        if _misses(row := table.loc[name], row["observed"]):
-            text = f"Its stored values have a {words} of {_both(row)}."
-            return Finding("problem", text, "the stored values")
-    return Finding("good", "It reproduces how often each value is stored.")
+        row = table.loc[name]
+        scale = max(row["observed"], table.loc[predictive.MEAN, "observed"])
+        found.append(Finding(_misfit(row, scale), f"Its stored values have a {words} of {_both(row)}."))
+    worst = max(found, key=lambda finding: get_args(Grade).index(finding.grade))
+    if worst.grade == "good":
+        return Finding("good", "It reproduces how often each value is stored.")
+    return worst._replace(missed="the stored values")
 
 
-def _degrees(side: str, row: pd.Series) -> Finding:
-    amount = "much" if row["predicted"] > row["observed"] else "little"
-    text = f"Its {side} differ too {amount} in their numbers of pairs: the standard deviation is {_both(row)}."
-    return Finding("problem", text, f"the degrees of {side}")
+def _degrees(spreads: dict[str, pd.Series]) -> list[Finding]:
+    found = []
+    for side, row in spreads.items():
+        if (grade := _misfit(row, row["observed"])) != "good":
+            amount = "much" if row["predicted"] > row["observed"] else "little"
+            text = f"Its {side} differ too {amount} in their numbers of pairs: the sd is {_both(row)}."
+            found.append(Finding(grade, text, "the degrees"))
+    return found or [Finding("good", "It reproduces how much users and items differ in their numbers of pairs.")]
 
 
 def intervals(table: pd.DataFrame, cells: str) -> list[Finding]:
@@ -145,16 +170,12 @@ def intervals(table: pd.DataFrame, cells: str) -> list[Finding]:
     found, se = table.loc[0.9, ["stored", "stored_se"]]
     if np.isnan(found):
         return []
-    figures = f"hold {found:.0%} of the {cells} stored values"
+    figures = f"{found:.1%} ± {100 * se:.1f} of the {cells} stored values"
     if abs(found - 0.9) <= max(3 * se, _COVERAGE_GAP):
-        return [Finding("good", f"Its 90% predictive intervals {figures}, which is within the margin for error.")]
+        return [Finding("good", f"Its 90% predictive intervals hold {figures}.")]
     if found > 0.9:
-        return [Finding("caution", f"Its 90% predictive intervals are wider than they need be: they {figures}.")]
-    return [
-        Finding(
-            "problem", f"Its 90% predictive intervals are too narrow: they {figures}.", "the spread of single values"
-        )
-    ]
+        return [Finding("caution", f"Its 90% predictive intervals are wider than they need be: they hold {figures}.")]
+    return [Finding("problem", f"Its 90% predictive intervals hold only {figures}.", "the spread of single values")]
 
 
 def leave_one_out(result: LOO) -> Finding:
@@ -169,13 +190,21 @@ def leave_one_out(result: LOO) -> Finding:
 
 def same_factors(matching: Matching) -> Finding:
     least = matching.similarity.min()
-    if (alike := int((least >= _SAME_FACTOR).sum())) == len(least):
+    if (alike := int((least >= SAME_FACTOR).sum())) == len(least):
         return Finding(
             "good", f"Every fit and chain finds the same factors: the least correlation is {least.min():.2f}."
         )
     return Finding(
         "caution", f"{alike} of the {len(least)} factors recur in every fit and chain. Do not interpret the others."
     )
+
+
+def geography(tastes: list[Taste]) -> list[Finding]:
+    local = sum(taste.region is not None for taste in tastes)
+    text = (
+        f"{local} of the {len(tastes)} strongest factors each lie mostly in one region, so they mix place with taste."
+    )
+    return [Finding("caution", text)] if local > len(tastes) / 2 else []
 
 
 def ranking(table: pd.DataFrame) -> Finding:
@@ -190,7 +219,7 @@ def ranking(table: pd.DataFrame) -> Finding:
 
 def on_the_model(findings: list[Finding]) -> str:
     """A sentence on the checks of the model against the data."""
-    missed = [finding.missed for finding in findings if finding.missed]
+    missed = list(dict.fromkeys(finding.missed for finding in findings if finding.grade == "problem"))
     if missed:
         return f"The model does not reproduce {joined(missed, 'or')}."
     return "The checks found no serious misfit between the model and the data." if findings else ""

@@ -16,6 +16,7 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.posterior import Draws, Factorised
 from zipfact.models.cells import Floats
 
+SAME_FACTOR = 0.8  # the correlation from which two factors count as one
 _FEWEST_ITEMS = 3
 
 

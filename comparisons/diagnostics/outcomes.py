@@ -48,7 +48,9 @@ def presence(observation: Observation, outcome: Outcome) -> Floats | float:
     """The probability that a pair is stored."""
     if outcome is Outcome.ANSWER:
         return 1.0
-    probability: Floats = -np.expm1(observation.log_probability(np.float64(0), np.False_))
+    is_hurdle = outcome is Outcome.HURDLE
+    log_absent = -observation.presence_rate if is_hurdle else observation.log_probability(np.float64(0), np.False_)
+    probability: Floats = -np.expm1(log_absent)
     return probability
 
 

@@ -44,16 +44,19 @@ class _Part:
 
 def render(subject: Fit | Comparison, counts: Counts | None, seed: int) -> str:
     fit = subject if isinstance(subject, Fit) else subject.fits[subject.reference]
+    name = fit.model.name if is_of_table(fit) else "a custom program"
     if isinstance(subject, Fit):
-        fits, title = {fit.method: fit}, f"{fit.model.name} by {fit.method}"
+        fits, title = {fit.method: fit}, f"A fit of {name} by {fit.method}"
         method = _on_the_fit(fit, seed)
-        headline = "The fit has converged." if fit.converged else "The fit has not converged, so do not rely on it yet."
+        headline = [
+            "The fit has converged." if fit.converged else "The fit has not converged, so its results may change."
+        ]
     else:
-        fits, title = dict(subject.fits), f"{fit.model.name} by {len(subject.fits)} methods"
+        fits, title = dict(subject.fits), f"{len(subject.fits)} methods compared on {name}"
         if counts is None and subject.table["held_out_lpd"].notna().any():
             counts = subject.counts
         method = _on_the_methods(subject, counts, seed)
-        headline = method.findings[0].text
+        headline = findings.on_the_methods(subject)
     model = _on_the_model(fits, counts, seed)
     learnt = _Part("What did it learn?")
     learnt.attempt("Estimates", sections.factors if isinstance(fit.model, FactorModel) else sections.estimates, fit)
@@ -61,7 +64,7 @@ def render(subject: Fit | Comparison, counts: Counts | None, seed: int) -> str:
     return _template().render(
         title=title,
         facts=_facts(fit, subject),
-        headline=[headline, findings.on_the_model(model.findings)],
+        headline=[*headline, findings.on_the_model(model.findings)],
         parts=[method, model, learnt],
         settings={
             name.name: getattr(fit.model, name.name) for name in fields(fit.model) if name.repr and is_of_table(fit)

@@ -6,13 +6,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import canvas as c
 from zipfact.comparisons.diagnostics import intervals, scoring
 from zipfact.comparisons.diagnostics.calibration import GRID, Calibration, band
-from zipfact.comparisons.diagnostics.matching import Matching, match_factors
+from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching, match_factors
 from zipfact.comparisons.diagnostics.predictive import ZEROS, PredictiveCheck, predictive_check
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES, chains_of, require_fit
 from zipfact.comparisons.diagnostics.tastes import strongest_tastes
@@ -22,7 +21,6 @@ from zipfact.inference.fit import Fit
 Result = TypeVar("Result")
 
 _TALLEST_ZEROS = 25  # times the next bar, beyond which the zeros would flatten a rootogram
-_MOST_WRITTEN_COLUMNS = 5
 
 
 def objective(fit: Fit) -> Figure:
@@ -39,7 +37,7 @@ def objective(fit: Fit) -> Figure:
     later = traces[:, traces.shape[1] // 20 :]
     if chains is None and (span := np.ptp(later)) > 1e-6 * np.abs(later).max():
         axes.set_ylim(later.min() - 0.05 * span, later.max() + 0.08 * span)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    c.round_ticks(axes.xaxis, 6, whole=True)
     return c.finished(figure)
 
 
@@ -57,8 +55,8 @@ def zeros(check: PredictiveCheck | Fit) -> Figure:
     bins = np.arange(drawn.min() - step / 2, drawn.max() + width, width)
     axes.hist(drawn, list(bins), color=c.MODEL, alpha=0.75, edgecolor=c.MODEL, linewidth=0.6, label="model")
     axes.axvline(statistics.observed[ZEROS], color=c.INK, linewidth=2, label="data")
-    axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    c.round_ticks(axes.xaxis, 5)
+    c.round_ticks(axes.yaxis, 5, whole=True)
     axes.margins(x=0.1, y=0.15)
     c.plain_numbers(axes.xaxis, percent=True)
     return c.finished(figure, "best")
@@ -118,7 +116,7 @@ def coverage(tables: pd.DataFrame | Fit | Mapping[str, pd.DataFrame | Fit]) -> F
     """How many stored values fall in their predictive intervals, against how many should: of one fit or several."""
     by_name = tables if isinstance(tables, Mapping) else {"found, ± 2 standard errors": tables}
     figure, axes = c.panel("Coverage of stored values", "level of the interval", "share of values inside")
-    axes.plot([0, 1], [0, 1], color=c.INK, linewidth=1, linestyle=(0, (4, 3)), label="as claimed")
+    axes.plot([0, 1], [0, 1], color=c.INK, linewidth=1, linestyle=c.DASHED, label="as claimed")
     for name, colour in c.coloured(by_name):
         table = _table(_result(by_name[name], pd.DataFrame, intervals.coverage), "stored_se", "coverage").sort_index()
         found, margin = table["stored"], 2 * table["stored_se"]
@@ -148,10 +146,10 @@ def loo(result: scoring.LOO | Fit) -> Figure:
             s=9,
             linewidths=0,
             alpha=0.5,
-            color=c.MODEL if stored else c.MUTED,
+            color=c.MODEL if stored else c.SERIES[1],
             label="stored pairs" if stored else "zeros",
         )
-    axes.axhline(result.good_k, color=c.ALARM, linewidth=1.2, linestyle=(0, (4, 3)), label="unreliable above")
+    axes.axhline(result.good_k, color=c.ALARM, linewidth=1.2, linestyle=c.DASHED, label="unreliable above")
     return c.finished(figure, "best")
 
 
@@ -162,11 +160,11 @@ def scores(table: pd.DataFrame) -> Figure:
         "Predictive score", "elpd less the best, ± 2 standard errors", "", max(c.HEIGHT, 0.3 * len(table))
     )
     places, finite = np.arange(len(table)), table.replace(-np.inf, np.nan)
-    axes.axvline(0, color=c.INK, linewidth=1, linestyle=(0, (4, 3)))
+    axes.axvline(0, color=c.INK, linewidth=1, linestyle=c.DASHED)
     axes.errorbar(finite["difference"], places, xerr=2 * finite["difference_se"], fmt="o", color=c.MODEL, linewidth=2)
     axes.set_yticks(places, [c.label(name) for name in table.index])
     axes.set_ylim(len(table) - 0.5, -0.5)
-    axes.xaxis.set_major_locator(MaxNLocator(4))
+    c.round_ticks(axes.xaxis, 4)
     return c.finished(figure)
 
 
@@ -185,12 +183,12 @@ def agreement(comparison: Comparison, method: str, *, of: Literal["mean", "sd"] 
     margin = 0.08 * (high - low) + 0.05 * abs(high) or 1
     ends = (max(low, high / 1e6) / 1.3, high * 1.3) if is_wide else (low - margin, high + margin)
     few = len(np.unique(x)) < 50
-    axes.plot(ends, ends, color=c.INK, linewidth=1, linestyle=(0, (4, 3)), label="equal")
+    axes.plot(ends, ends, color=c.INK, linewidth=1, linestyle=c.DASHED)
     axes.scatter(x, y, s=30 if few else 8, alpha=0.9 if few else 0.4, color=c.MODEL, linewidths=0)
     axes.set(xlim=ends, ylim=ends)
-    axes.xaxis.set_major_locator(MaxNLocator(6))
+    c.round_ticks(axes.xaxis, 6)
     c.logarithmic(axes, "xy" if is_wide else "")
-    return c.finished(figure, "upper left")
+    return c.finished(figure)
 
 
 def calibration(result: Calibration) -> Figure:
@@ -215,17 +213,14 @@ def matching(result: Matching | Fit) -> Figure:
     """How like the reference's each matched factor is, in each fit or chain."""
     result = _result(result, Matching, match_factors)
     table = result.similarity.drop(index=result.reference if len(result.similarity) > 1 else [])
-    figure, axes = c.panel("Matched factors", str(table.columns.name), "", max(c.HEIGHT, 1 + 0.25 * len(table)))
-    image = axes.imshow(table, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    axes.grid(False)
+    height = max(c.HEIGHT, 1 + 0.25 * len(table))
+    figure, axes = c.panel("Matched factors", f"correlation with {c.label(result.reference)}", "", height)
+    axes.axvline(SAME_FACTOR, color=c.INK, linewidth=1, linestyle=c.DASHED)
+    for place, (_, row) in enumerate(table.iterrows()):
+        colours = np.where(row >= SAME_FACTOR, c.MODEL, c.ALARM)
+        axes.scatter(row, place + np.linspace(-0.2, 0.2, len(row) + 2)[1:-1], s=26, c=colours, alpha=0.7, linewidths=0)
     axes.set_yticks(range(len(table)), [c.label(name) for name in table.index])
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-    if table.shape[1] <= _MOST_WRITTEN_COLUMNS:
-        for (row, column), value in np.ndenumerate(table):
-            colour = "white" if value > 0.55 else c.INK
-            axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=c.FONT - 1, color=colour)
-    else:
-        figure.colorbar(image).ax.tick_params(length=0, labelsize=c.FONT - 1, labelcolor=c.MUTED)
+    axes.set(xlim=(min(table.min(axis=None), 0) - 0.03, 1.03), ylim=(len(table) - 0.5, -0.5))
     return c.finished(figure)
 
 

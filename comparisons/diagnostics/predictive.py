@@ -19,7 +19,7 @@ from zipfact.models.cells import Cells, Floats, Grid
 ZEROS, MEAN, SPREAD = "share of zeros", "mean stored value", "sd of stored values"
 USER_SPREAD, ITEM_SPREAD = "sd of user degrees", "sd of item degrees"
 
-_MOST_CELLS = 3_000_000  # in one drawn part of the table
+_MOST_CELLS = 2_000_000  # in one drawn part of the table
 _MOST_ROWS = 50_000
 _CELLS_IN_ALL = 100_000_000  # sets the default number of draws
 _FEWEST_DRAWS, _MOST_DRAWS = 40, 400
@@ -79,7 +79,7 @@ class _Part(NamedTuple):
 def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> PredictiveCheck:
     """Draw tables from the fit, and set their zeros, values and degrees beside the data's.
 
-    Beyond 3 million cells it draws the whole rows of some users and the whole columns of some items, and takes the
+    Beyond 2 million cells it draws the whole rows of some users and the whole columns of some items, and takes the
     same of the data. By default there are 400 draws, or as few as 40 of a large table.
     """
     outcome, rng = drawable_outcome_of(fit), generator(seed)
@@ -125,13 +125,16 @@ def _grids(counts: Counts, with_columns: bool, rng: np.random.Generator) -> Iter
     """The whole table; or some whole rows, and then some whole columns."""
     n_users, n_items = counts.shape
 
-    def some(size: int, length: int) -> Positions:
-        return np.sort(rng.choice(size, min(size, _MOST_ROWS, max(_MOST_CELLS // length, 2)), replace=False))
+    def some(degrees: Positions, length: int) -> Positions:
+        """Evenly spaced in order of degree, since a plain sample of so few would often miss the busy ones."""
+        wanted = min(len(degrees), _MOST_ROWS, max(_MOST_CELLS // length, 2))
+        places = (len(degrees) * np.arange(wanted) + rng.integers(len(degrees))) // wanted
+        return np.sort(np.lexsort((rng.random(len(degrees)), degrees))[places])
 
-    users = some(n_users, n_items)
+    users = some(np.diff(counts.matrix.indptr), n_items)
     yield Grid(users, np.arange(n_items))
     if with_columns and (len(users) < n_users or n_items > _MOST_ROWS):
-        yield Grid(np.arange(n_users), some(n_items, n_users))
+        yield Grid(np.arange(n_users), some(np.bincount(counts.matrix.indices, minlength=n_items), n_users))
 
 
 def _observed(counts: Counts, grid: Cells, outcome: Outcome) -> _Part:

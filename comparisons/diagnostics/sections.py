@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from zipfact.comparisons.diagnostics.intervals import coverage
 from zipfact.comparisons.diagnostics.matching import match_factors
 from zipfact.comparisons.diagnostics.predictive import ZEROS, predictive_check
 from zipfact.comparisons.diagnostics.scoring import compare_fits, loo
-from zipfact.comparisons.diagnostics.subjects import chains_of
+from zipfact.comparisons.diagnostics.subjects import chains_of, is_of_table
 from zipfact.comparisons.diagnostics.tastes import Taste, strongest_tastes
+from zipfact.comparisons.verdicts import NO_VERDICT
 from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
@@ -28,7 +30,7 @@ from zipfact.serving.regression import coefficients
 
 # Beyond these, Pareto k takes long to say what is already known.
 _MOST_LATENT_VALUES, _MOST_TERMS = 5_000, 100_000
-_DRAWS, _K_DRAWS = 500, 2000
+_CELLS, _DRAWS, _K_DRAWS = 2400, 400, 2000
 _MOST_ROWS = 40
 
 
@@ -49,12 +51,27 @@ class Section:
 
 def convergence(fit: Fit) -> Section:
     if (chains := chains_of(fit)) is not None:
-        finding = findings.mixed(fit.method, mixing(fit.model, fit.counts, chains))
+        figures = mixing(fit.model, fit.counts, chains)
+        finding = findings.mixed(fit.method, figures)
         text = "Chains that have converged wander over the same range, with no trend."
+        facts = {
+            "Chains × kept draws": f"{chains.chains} × {chains.length:,}",
+            "Largest R-hat": "–" if np.isnan(figures.r_hat) else f"{figures.r_hat:.3f}",
+            "Least effective sample size": number(figures.ess),
+            **({"Divergences": f"{figures.divergences:,}"} if "diverging" in chains.statistics else {}),
+        }
     else:
         finding = findings.settled(fit)
         text = "A level curve means that more sweeps would change little. Another start may still end higher."
-    return Section("Convergence", text, [finding], [plots.objective(fit)])
+        tenths = np.array_split(fit.objective, 10)
+        gain = tenths[-1].mean() - tenths[-2].mean() if len(tenths[-1]) else np.nan
+        facts = {
+            "Evaluations": f"{len(fit.objective):,}",
+            "Last value": number(fit.objective[-1]),
+            "Gain over the last tenth": number(gain),
+        }
+    table = Table("", pd.DataFrame({"Value": facts}).rename_axis("Figure"))
+    return Section("Convergence", text, [finding], [plots.objective(fit)], [table])
 
 
 def progress(fits: Mapping[str, Fit]) -> Section:
@@ -64,17 +81,18 @@ def progress(fits: Mapping[str, Fit]) -> Section:
 
 
 def closeness(fit: Fit, seed: int) -> Section:
-    text = (
-        "Pareto k is the weight of the tail of the ratios between the posterior and its approximation. It is a stern "
-        "test: with hundreds of latent values, every factorised approximation fails it."
-    )
     size = latent_size(fit.model, fit.counts)
     if size > _MOST_LATENT_VALUES or fit.model.likelihood_terms(fit.counts) > _MOST_TERMS:
         raise InputError(
-            f"With {size:,} latent values and {fit.counts.known_cells:,} cells this fit is too large for it to be of "
-            "use. zipfact compare measures a method against a sampler, on a dense core of the table."
+            f"It says nothing new of a fit this large ({size:,} latent values). The command compare measures a "
+            "method against a sampler, on a dense core of the table."
         )
     k = pareto_k(fit, draws=_K_DRAWS, seed=seed)
+    text = (
+        f"The ratios of the posterior to its approximation, at {_K_DRAWS:,} draws of all {size:,} latent values, have "
+        f"a tail of Pareto shape k = {number(k)}. Up to 0.7, reweighting the draws would correct them. The test is "
+        "stern: with hundreds of latent values, a factorised approximation nearly always fails it."
+    )
     return Section("Closeness to the posterior", text, [findings.closeness(fit.method, k, largest_good_k(_K_DRAWS))])
 
 
@@ -91,9 +109,14 @@ def agreement(comparison: Comparison) -> Section:
     }
     shown = {title: table[name].map(spell, na_action="ignore") for name, (title, spell) in columns.items()}
     cells = pd.DataFrame(shown).dropna(axis="columns", how="all").fillna("–").rename_axis("Method")
+    dot = (
+        f"the quantity {comparison.quantity!r} in a cell"
+        if is_of_table(comparison.fits[reference])
+        else "an entry of a site"
+    )
     text = (
-        f"Each dot is one value of {comparison.quantity!r}. On the dashed line a method and {reference} agree; "
-        "standard deviations below it mean intervals that are too narrow. The error and the ratio are medians."
+        f"Each dot is {dot}. On the dashed line a method agrees with {reference}; standard deviations below it mean "
+        "intervals that are too narrow. The error and the ratio in the table are medians over the dots."
     )
     figures = [
         plots.agreement(comparison, method, of=of)
@@ -101,12 +124,12 @@ def agreement(comparison: Comparison) -> Section:
         for of in ("mean", "sd")
         if method != reference and (of == "mean" or not np.isnan(table.loc[method, "sd_ratio"]))
     ]
-    notes = " ".join(note for note in comparison.notes if not note.startswith("No verdict"))
+    notes = " ".join(note for note in comparison.notes if not note.startswith(NO_VERDICT))
     return Section(f"Agreement with {reference}", text, findings.verdicts(comparison), figures, [Table(notes, cells)])
 
 
 def held_out(fits: Mapping[str, Fit], counts: Counts, seed: int) -> Section:
-    table = compare_fits(fits, counts, draws=_DRAWS, seed=seed)
+    table = compare_fits(fits, counts, cells=_CELLS, draws=_DRAWS, seed=seed)
     cells = pd.DataFrame({"Score (elpd)": _with_error(table["elpd"], table["se"])}).rename_axis("Method")
     text = "The log predictive density of cells hidden from the fit, scaled to the whole table. Higher is better."
     if len(fits) == 1:
@@ -120,9 +143,12 @@ def matching(fits: Mapping[str, Fit]) -> Section:
     matched = match_factors(fits)
     text = (
         "Factors can swap places without changing a model, so they are matched before they are compared. Each "
-        f"figure is the correlation of a factor's item loadings with its match in {matched.reference}."
+        f"dot is the correlation of a factor's item loadings with its match in {matched.reference}."
     )
-    return Section("Matched factors", text, [findings.same_factors(matched)], [plots.matching(matched)])
+    others = matched.similarity.drop(index=matched.reference)
+    shown = {"Median": others.median(axis="columns"), "Least": others.min(axis="columns")}
+    table = Table("", pd.DataFrame(shown).map("{:.2f}".format).rename_axis("Fit"))
+    return Section("Matched factors", text, [findings.same_factors(matched)], [plots.matching(matched)], [table])
 
 
 def replication(fit: Fit, seed: int) -> Section:
@@ -130,7 +156,7 @@ def replication(fit: Fit, seed: int) -> Section:
     table = check.statistics.summary()
     rows = {}
     for name, row in table.iterrows():
-        spell = share if name == ZEROS else number
+        spell = partial(share, like=row["observed"]) if name == ZEROS else number
         interval = f"{spell(row['low'])} to {spell(row['high'])}"
         rows[str(name).capitalize().replace("Sd", "SD")] = (spell(row["observed"]), spell(row["predicted"]), interval)
     cells = pd.DataFrame.from_dict(rows, orient="index", columns=["Data", "Model", "90% interval"])
@@ -145,10 +171,10 @@ def replication(fit: Fit, seed: int) -> Section:
         text += " A degree is a user's or an item's number of stored pairs."
     caption = ""
     if check.share < 1:
-        part = f"a random {share(check.share)} of the table"
+        part = f"a random {share(check.share, like=check.share)} of the table"
         if check.user_degrees is not None and check.item_degrees is not None:
             n_users, n_items = len(check.user_degrees.observed), len(check.item_degrees.observed)
-            part = f"the rows of {n_users:,} random users and, for their degrees, the columns of {n_items:,} items"
+            part = f"the rows of {n_users:,} sampled users and, for their degrees, the columns of {n_items:,} items"
         caption = f"The table is large, so the model and the data are both taken on {part}."
     return Section(
         "Tables drawn from the model",
@@ -161,7 +187,7 @@ def replication(fit: Fit, seed: int) -> Section:
 
 def intervals(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> Section:
     """The finding is of the last fit."""
-    tables = {name: coverage(fit, counts, draws=_DRAWS, seed=seed) for name, fit in fits.items()}
+    tables = {name: coverage(fit, counts, cells=_CELLS, draws=_DRAWS, seed=seed) for name, fit in fits.items()}
     last = list(fits)[-1]
     if counts is not None:
         which, how = "held-out", "The cells were hidden from the fit."
@@ -184,17 +210,19 @@ def intervals(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> Sect
 
 
 def leave_one_out(fit: Fit, seed: int) -> Section:
-    result = loo(fit, draws=_DRAWS, seed=seed)
+    result = loo(fit, cells=_CELLS, draws=_DRAWS, seed=seed)
     text = (
-        f"PSIS-LOO on {len(result.cells):,} cells puts the log predictive density of the table at {number(result.elpd)} "
-        f"± {number(result.se)}, with {number(result.p_loo)} effective parameters. A cell with a high Pareto k sways "
-        "the fit too much to be left out by reweighting."
+        f"PSIS-LOO on {len(result.cells):,} cells puts the log predictive density of the table at "
+        f"{number(result.elpd)} ± {number(result.se)}, with {number(result.p_loo)} effective parameters. A cell with a "
+        "high Pareto k sways the fit too much to be left out by reweighting."
     )
     worst = result.cells.nsmallest(8, "elpd")
-    names = (
-        worst["item"].astype(object).where(worst["title"].isna(), worst["title"]) if "title" in worst else worst["item"]
-    )
-    shown = {"Item": names.map(str), "Value": worst["value"].map(number), "Log probability": worst["elpd"].map(number)}
+    names = worst.get("title", worst["item"]).astype(object).fillna(worst["item"])
+    shown = {
+        "Item": names.map(str),
+        "Value": worst["value"].map("{:,.10g}".format),
+        "Log probability": worst["elpd"].map(number),
+    }
     cells = pd.DataFrame(shown).set_axis(pd.Index(worst["user"].map(str), name="User"))
     if fit.counts.shape[1] == 1:
         cells = cells.drop(columns="Item").rename_axis("Row")
@@ -204,7 +232,8 @@ def leave_one_out(fit: Fit, seed: int) -> Section:
 
 def factors(fit: Fit) -> Section:
     text = f"The strongest factors of the fit by {fit.method}, each with its share of the whole and its leading items."
-    return Section("What the factors stand for", text, tastes=strongest_tastes(fit, 5))
+    tastes = strongest_tastes(fit, 5)
+    return Section("What the factors stand for", text, findings.geography(tastes), tastes=tastes)
 
 
 def estimates(fit: Fit) -> Section:
@@ -227,7 +256,7 @@ def _with_error(values: pd.Series, errors: pd.Series, unit: str = "") -> pd.Seri
     def spell(value: float, error: float) -> str:
         if not np.isfinite(value + error):
             return number(value)
-        places = 0 if error >= 10 else 1
+        places = 0 if error >= 10 else 1 if error >= 0.1 else 2
         return f"{value:,.{places}f}{unit} ± {error:,.{places}f}".replace("-", "−")
 
     return values.combine(errors, spell)
