@@ -2,19 +2,23 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
-from zipfact.counts.errors import InputError, require_between, require_whole
+from zipfact.counts.errors import FitWarning, InputError, require_between, require_whole
 from zipfact.counts.table import Counts
 from zipfact.inference.custom.fitting import bound_request, custom_start, run_cavi
 from zipfact.inference.custom.model import Bound, Custom
 from zipfact.inference.drivers import ascent, gibbs, stochastic
 from zipfact.inference.factors import Factor
 from zipfact.inference.fit import Fit
+from zipfact.inference.generic.indicators import with_indicators
 from zipfact.inference.job import Job, Outcome
+from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.limits import require_device, require_room
 from zipfact.inference.methods import MCMC, NUTS, SVI, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
 from zipfact.inference.starts import carried_over
@@ -23,6 +27,8 @@ from zipfact.inference.zoo import closed_forms, methods_of, require_method
 from zipfact.models.base import Model, require_model
 from zipfact.models.namespace import require_pyro
 from zipfact.models.simulation import MOST_SEED
+
+_SETTLING_SWEEPS = 20
 
 
 def fit(
@@ -73,6 +79,8 @@ def fit(
     if restarts > 1 and isinstance(method, MCMC):
         raise InputError(f"{method.name} has chains, not restarts. Set the number of chains instead.")
     start = _start(model, counts, init)
+    for doubt in model.doubts(counts):
+        warnings.warn(doubt, FitWarning, stacklevel=2)
     label = f"{model.name} by {method.name}" if (sys.stderr.isatty() if progress is None else progress) else None
 
     with thread_pool(threads) as pool:
@@ -126,7 +134,19 @@ def _run(method: Method, job: Job) -> Outcome:
         from zipfact.inference.generic.with_pyro import run_nuts, run_svi
     else:
         from zipfact.inference.generic.with_numpyro import run_nuts, run_svi
-    return run_nuts(method, job) if isinstance(method, NUTS) else run_svi(method, job)
+    summed = replace(job, model=job.model.continuous(), start=job.start or _searched_start(job))
+    outcome = run_nuts(method, summed) if isinstance(method, NUTS) else run_svi(method, summed)
+    return outcome if summed.model is job.model else with_indicators(outcome, job)
+
+
+def _searched_start(job: Job) -> Mapping[str, Factor] | None:
+    """Where a random start leaves geography in the tastes, the generic methods too begin from the model's search."""
+    closed_form = closed_forms(job.model).get("cavi")
+    if closed_form is None or not closed_form.needs_search:
+        return None
+    updates = closed_form(job.model, CompiledKernels(np.float64, job.pool))
+    start = updates.best_start(job.counts, np.random.default_rng(job.seed))
+    return ascent.settled(updates, updates.shards(job.counts), start, _SETTLING_SWEEPS)[1].sites()
 
 
 def _final_objective(outcome: Outcome) -> float:

@@ -34,6 +34,17 @@ class State(NamedTuple):
     items: Blocks
     shared: Blocks
 
+    @classmethod
+    def of(cls, sites: Mapping[str, Any]) -> "State":
+        state = cls({}, {}, {})
+        for site, block in sites.items():
+            side, _, name = site.partition("_")
+            if side in ("user", "item"):
+                state[side == "item"][name] = block
+            else:
+                state.shared[site] = block
+        return state
+
     def sites(self) -> Blocks:
         users = {f"user_{name}": block for name, block in self.users.items()}
         return {**users, **{f"item_{name}": block for name, block in self.items.items()}, **self.shared}
@@ -45,11 +56,12 @@ class State(NamedTuple):
 
 
 class Updates(ABC, Generic[M]):
-    """A start, a sweep and an objective for one model. It holds no state and runs no loop."""
+    """A start, a sweep and an objective for one model. It runs no loop, and keeps only what is fixed about a table."""
 
     objective_name: ClassVar[str] = "elbo"
     sweeps: ClassVar[int] = 200  # the default limit
     tolerance: ClassVar[float] = 1e-5
+    needs_search: ClassVar[bool] = False  # whether `best_start` is more than a random start
     visits_zeros: ClassVar[bool] = False  # whether a sweep costs time for every cell, not only the stored ones
 
     def __init__(self, model: M, kernels: Kernels) -> None:
@@ -106,8 +118,11 @@ class TwoSided(Updates[M]):
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         """The new blocks of one side."""
 
-    def pool(self, statistics: Statistics, own: Blocks) -> Statistics:
-        """What the blocks that belong to no user or item need, summed over these rows. Either side gives the same."""
+    def pool(self, statistics: Statistics, own: Blocks, shared: Blocks) -> Statistics:
+        """What the blocks that belong to no user or item need, summed over these rows.
+
+        The items give all of it. The users may give any part again, as a second estimate for stochastic inference.
+        """
         return {}
 
     def update_globals(self, pooled: Statistics, shared: Blocks, step: Step) -> Blocks:
@@ -137,7 +152,7 @@ class TwoSided(Updates[M]):
 
     def update_shared(self, statistics: Statistics, items: Blocks, shared: Blocks, step: Step) -> tuple[Blocks, Blocks]:
         items = self.update("item", statistics, items, shared, on_side("item", step))
-        return items, self.update_globals(self.pool(statistics, items), shared, step)
+        return items, self.update_globals(self.pool(statistics, items, shared), shared, step)
 
     def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
         results = [self.update_users(shard, self._part(state, shard, shards), step) for shard in shards]

@@ -21,8 +21,9 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.posterior import Draws, Factorised, Posterior
 from zipfact.inference.zoo import ZOO
 from zipfact.models.base import Model
+from zipfact.models.regional import PLAIN
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "zipfact.json"
 _PLAIN_FIELDS = ("method", "objective_name", "converged", "seconds", "seed")
 _PLAIN_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
@@ -91,18 +92,20 @@ def _plain(value: object) -> Any:
 
 
 def _unpack_model(manifest: dict[str, Any], given: Model | type[Model] | None, path: FilePath) -> Model:
-    name = manifest["model"]
+    name, settings = manifest["model"], manifest["settings"]
+    if manifest["format_version"] == 1 and name == "regional":
+        settings = {**PLAIN, **settings}  # format 1 knew no other parts
     model = given or next((member for member in ZOO if member.name == name), None)
     if model is None:
         raise InputError(f"{path} holds the model {name!r}, which this zipfact lacks. Pass it to load as model=.")
     if model.name != name:
         raise InputError(f"{path} holds the model {name!r}, not {model.name!r}.")
     if isinstance(model, Model):
-        return replace(model, **manifest["settings"])
+        return replace(model, **settings)
     if manifest["object_settings"]:
         objects = listing(manifest["object_settings"])
         raise InputError(f"{path} was fitted with its own {objects}. Open it with load(path, model=that model).")
-    return model(**manifest["settings"])
+    return model(**settings)
 
 
 def _pack_counts(counts: Counts, arrays: Arrays) -> dict[str, Any]:

@@ -12,25 +12,31 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.posterior import Draws, Factorised
 from zipfact.models.base import Model
 from zipfact.models.cells import Floats
+from zipfact.models.regional import Regional
 
-_BY_LABEL = ("user", "item", "region")
+_BY_LABEL = ("user", "item", "region", "neighbourhood", "tag")
 
 
 def carried_over(earlier: Fit, model: Model, counts: Counts) -> dict[str, Factor]:
-    """The earlier fit's factors, matched to `counts` by id. A new user or item starts at the average of the old."""
-    if not isinstance(earlier, Fit) or earlier.model.sites != model.sites:
+    """The earlier fit's factors, matched to `counts` by id. A new user or item starts at the average of the old.
+
+    The regional model's parts may differ between the two; those that the earlier fit lacks are left out.
+    """
+    if not isinstance(earlier, Fit) or not (
+        earlier.model.sites == model.sites or type(earlier.model) is type(model) is Regional
+    ):
         raise InputError(f"init must be an earlier Fit of {model.name}, not {earlier!r}.")
-    factors = as_factors(earlier)
+    factors = {site: factor for site, factor in as_factors(earlier).items() if site in model.sites}
     old_axes, new_axes = earlier.model.axes(earlier.counts), model.axes(counts)
-    for axis in new_axes.keys() - set(_BY_LABEL):
+    for axis in (new_axes.keys() & old_axes.keys()) - set(_BY_LABEL):
         if not new_axes[axis].equals(old_axes[axis]):
             raise InputError(
                 f"The earlier fit's {axis} axis (size {len(old_axes[axis])}) is not this model's "
                 f"(size {len(new_axes[axis])}). Use the same settings, or leave out init."
             )
-    places = {axis: find(old_axes[axis], new_axes[axis]) for axis in _BY_LABEL if axis in new_axes}
-    for site, axes in model.sites.items():
-        for dimension, axis in enumerate(axes):
+    places = {axis: find(old_axes[axis], new_axes[axis]) for axis in _BY_LABEL if axis in new_axes and axis in old_axes}
+    for site in factors:
+        for dimension, axis in enumerate(model.sites[site]):
             if axis in places:
                 factors[site] = factors[site].map(partial(_matched, places[axis], dimension))
     return factors

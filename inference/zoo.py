@@ -30,7 +30,7 @@ ZOO: dict[type[Model], ClosedForms] = {
     AMPZIPF: dict.fromkeys(("cavi", "svi"), AMPZIPFUpdates),
     Regional: dict.fromkeys(("cavi", "svi", "gibbs"), RegionalUpdates),
     NMF: {"em": NMFUpdates},
-    NNM: {**dict.fromkeys(("cavi", "svi", "gibbs"), NNMUpdates), "em": NNMLeastSquares},
+    NNM: {"em": NNMLeastSquares, **dict.fromkeys(("cavi", "svi", "gibbs"), NNMUpdates)},
     ZIPRegression: {"em": ZIPRegressionUpdates},
 }
 _REGISTERED: dict[type[Model], ClosedForms] = {}

@@ -64,6 +64,18 @@ class Model(ABC):
         """The counts with any attributes that the model finds for itself, so that a fit keeps what was found."""
         return counts
 
+    def doubts(self, counts: Counts) -> list[str]:
+        """What a fit to these counts should warn of."""
+        return []
+
+    def continuous(self) -> "Model":
+        """The model less any discrete sites, which its marginalised program sums out."""
+        return self
+
+    def indicator_chances(self, counts: Counts, sites: Sites) -> dict[str, Floats]:
+        """For each site that `continuous` leaves out, the probability of a 1 given the other sites and the counts."""
+        return {}
+
     def likelihood_terms(self, counts: Counts) -> int:
         """How many cells, users and items one evaluation of the program touches."""
         return counts.nonzeros + int(counts.unknown.nnz) + sum(counts.shape)
@@ -103,7 +115,8 @@ class Model(ABC):
         # Pyro runs the program at every step, on the same counts.
         @lru_cache(maxsize=1)
         def prepare(counts: Counts, observed: bool) -> tuple[Model, Data]:
-            return self.for_counts(counts), Data(counts, observed, form == "augmented")
+            model = self.for_counts(counts)
+            return model, Data(model.completed(counts), observed, form == "augmented")
 
         def program(counts: Counts | None = None, *, users: int = 0, items: int = 0, observed: bool = True) -> None:
             if counts is None:

@@ -67,11 +67,11 @@ class Data:
 
     @cached_property
     def stored(self) -> CellList:
-        return _cells(self.counts.matrix)
+        return cells_of(self.counts.matrix)
 
     @cached_property
     def unknown(self) -> CellList:
-        return _cells(self.counts.unknown)
+        return cells_of(self.counts.unknown)
 
     @cached_property
     def tally(self) -> Tally:
@@ -101,6 +101,6 @@ class Data:
         return present
 
 
-def _cells(matrix: sparse.csr_array) -> CellList:
+def cells_of(matrix: sparse.csr_array) -> CellList:
     entries = matrix.tocoo()
     return CellList(entries.row.astype(np.int64), entries.col.astype(np.int64))

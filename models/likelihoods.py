@@ -56,7 +56,7 @@ def pin(ppl: Namespace, data: Data, name: str, implied: Array, observed: Array) 
     if data.observed:
         # The margin lets expected splits, which add up only to rounding, stand in for whole ones.
         disagrees = abs(ppl.array(implied) - ppl.array(observed)) > 1e-6 * ppl.array(np.maximum(observed, 1))
-        ppl.factor(f"{name}_agree", ppl.array(disagrees).sum() * _LOG_ZERO)
+        ppl.factor(f"{name}_agree", ppl.array(disagrees) * _LOG_ZERO)
 
 
 def generate_counts(ppl: Namespace, data: Data, user_factors: Array, item_factors: Array, scale: Array = 1.0) -> None:

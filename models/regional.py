@@ -1,83 +1,246 @@
-"""Exposure anchored to known regions."""
+"""Regional: where a user is, times how an item draws, times taste."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zipfact.counts.errors import InputError
+from zipfact.counts.errors import InputError, listing, require_between, require_whole
 from zipfact.counts.table import Counts
-from zipfact.models.bpf import GammaTastes
+from zipfact.counts.tags import item_tags
+from zipfact.models.base import FactorModel, Model
 from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.data import CellList, Data
-from zipfact.models.likelihoods import count_terms, generate_counts, rates_at
-from zipfact.models.namespace import Array, Namespace
-from zipfact.models.observations import Poisson
-from zipfact.models.regions import has_regions, item_regions
+from zipfact.models.data import Data
+from zipfact.models.layout import ROLES, Layout
+from zipfact.models.namespace import Namespace
+from zipfact.models.observations import Hurdle, Poisson
+from zipfact.models.places import has, with_found_regions, with_neighbourhoods
+from zipfact.models.regional_program import declare_regional, gate_chances
+from zipfact.models.regions import item_regions, regional_pairs, separate_groups
 
+# The settings that leave only r_ui ~ Poisson(e_uc θ_u·β_i).
+PLAIN: Mapping[str, Any] = dict.fromkeys(("gate", "neighbourhoods", "popularity", "visitors", "tags", "stars"), False)
+# Neighbourhoods that are found grow beyond `neighbourhood_size` to keep users × neighbourhoods near this.
+MOST_NEIGHBOURHOOD_CELLS = 10_000_000
 _SIMULATED_REGIONS = 4
+# Pyro runs the program at every step, and serving asks for the inputs at every call.
+_LAYOUTS: WeakKeyDictionary[Counts, dict[object, Layout]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Regional(GammaTastes):
-    """r_ui ~ Poisson(e_uc θ_u·β_i), where c is the item's region and e_uc is how much the user is there.
+class Regional(FactorModel):
+    """r_ui ~ Poisson(g_uc e_uc f_uz p_i v_i,role θ_u·β_i), for an item in neighbourhood z of region c.
+
+    A part that is None switches on where the data allows. Priors named by a shape alone have a mean of 1.
 
     Attributes:
-        exposure_shape, exposure_rate: the Gamma prior of e. The default rate makes a user's e sum to 1 on average.
+        gate: g, whether the user is in the region at all.
+        neighbourhoods: f, how much the user frequents each. It needs the items' coordinates or neighbourhoods.
+        popularity: p.
+        visitors: v, the item's pull on locals and on visitors.
+        tags: tag_it ~ Poisson(β_i·τ_t), which ties tastes together across regions.
+        stars: the rate above only sets whether a pair is present; its value is `value_offset` + Poisson(ν θ_u·β_i).
+        user_rate: by default such that a user's θ sums to 1.
+        exposure_rate: by default such that the prior expects as many visits as there are.
+        neighbourhood_size: the most items in a neighbourhood that is found from coordinates.
     """
 
     name: ClassVar[str] = "regional"
-    quantities: ClassVar[tuple[str, ...]] = (*GammaTastes.quantities, "exposure")
+    quantities: ClassVar[tuple[str, ...]] = (*FactorModel.quantities, "exposure")
+    conditional_on: ClassVar[Mapping[str, str]] = {"user_exposure": "user_gate"}
 
-    exposure_shape: float = 0.1  # a_e
-    exposure_rate: float | None = None  # b_e
+    factors: int = 32
+    gate: bool = False
+    neighbourhoods: bool | None = None
+    popularity: bool = True
+    visitors: bool = True
+    tags: bool | None = None
+    stars: bool | None = None
+    user_shape: float = 0.2
+    user_rate: float | None = None
+    item_shape: float = 0.5
+    item_rate: float = 0.5
+    exposure_shape: float = 0.05
+    exposure_rate: float | None = None
+    neighbourhood_shape: float = 2.0
+    popularity_shape: float = 0.5
+    pull_shape: float = 2.0
+    tag_shape: float = 0.1
+    neighbourhood_size: int = 40
+    value_offset: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_positive("exposure_shape", *["exposure_rate"] * (self.exposure_rate is not None))
+        shapes = [name for name in vars(self) if name.endswith("_shape")]
+        rates = [name for name in ("user_rate", "exposure_rate") if getattr(self, name) is not None]
+        self._require_positive(*shapes, *rates, "item_rate")
+        require_whole("neighbourhood_size", self.neighbourhood_size)
+        if self.value_offset not in (None, 0):
+            require_between("value_offset", self.value_offset)
+        for part in PLAIN:
+            if not isinstance(getattr(self, part), bool | None):
+                raise InputError(f"{part} must be True or False, not {getattr(self, part)!r}.")
+
+    @property
+    def offset(self) -> float:
+        return 1.0 if self.value_offset is None else float(self.value_offset)
+
+    @property
+    def simulated_kind(self) -> Any:  # type: ignore[override]
+        return "ratings" if self.stars else "counts"
 
     @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
-        return {**super().sites, "user_exposure": ("user", "region")}
+        parts: dict[str, dict[str, tuple[str, ...]]] = {
+            "gate": {"user_gate": ("user", "region"), "gate_chance": ("region",)},  # g, p_c
+            "neighbourhoods": {"user_haunt": ("user", "neighbourhood")},  # f
+            "popularity": {"item_popularity": ("item",)},  # p
+            "visitors": {"item_pull": ("item", "role")},  # v
+            "tags": {"tag_taste": ("tag", "factor")},  # τ
+            "stars": {"star_scale": ()},  # ν
+        }
+        chosen = {site: axes for part, sites in parts.items() if getattr(self, part) for site, axes in sites.items()}
+        return {**super().sites, "user_exposure": ("user", "region"), **chosen}
+
+    @property
+    def gamma_priors(self) -> dict[str, tuple[Any, Any]]:
+        """The shape and the rate for each site but those of the gate."""
+        priors = {
+            "user_taste": (self.user_shape, self.user_rate),
+            "item_taste": (self.item_shape, self.item_rate),
+            "user_exposure": (self.exposure_shape, self.exposure_rate),
+            "user_haunt": (self.neighbourhood_shape,) * 2,
+            "item_popularity": (self.popularity_shape,) * 2,
+            "item_pull": (self.pull_shape,) * 2,
+            "tag_taste": (self.tag_shape,) * 2,
+            "star_scale": (1.0, 1.0),
+        }
+        return {site: prior for site, prior in priors.items() if site in self.sites}
+
+    def layout(self, counts: Counts) -> Layout:
+        known, key = _LAYOUTS.setdefault(counts, {}), (self.neighbourhoods, self.tags)
+        if key not in known:
+            is_placed = has(counts, "region") and (has(counts, "neighbourhood") or not self.neighbourhoods)
+            known[key] = Layout.of(counts if is_placed else self.completed(counts), *map(bool, key))
+        return known[key]
 
     def axes(self, counts: Counts) -> dict[str, pd.Index]:
-        return {**super().axes(counts), "region": item_regions(counts)[1]}
+        layout = self.layout(counts)
+        labels = {"region": layout.regions, "neighbourhood": layout.places, "role": ROLES, "tag": layout.tag_names}
+        used = {axis for axes in self.sites.values() for axis in axes}
+        return {**super().axes(counts), **{axis: names for axis, names in labels.items() if axis in used}}
 
     def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
-        return {"item_region": item_regions(counts)[0]}
+        layout = self.layout(counts)
+        return {"item_region": layout.region, "item_neighbourhood": layout.place, "user_home": layout.home}
 
     def blank_table(self, users: int, items: int) -> Counts:
-        blank = super().blank_table(users, items)
-        regions = [f"region-{item % _SIMULATED_REGIONS}" for item in range(items)]
-        return replace(blank, item_attributes=pd.DataFrame({"region": regions}, index=blank.items))
+        blank, turn = super().blank_table(users, items), np.arange(items)
+        regions = np.array([f"region-{item % _SIMULATED_REGIONS}" for item in turn], dtype=object)
+        attributes = {"region": regions}
+        if self.neighbourhoods:
+            attributes["neighbourhood"] = np.where(turn // _SIMULATED_REGIONS % 2, "north", "south")
+        if self.tags:
+            attributes["tags"] = np.array(["a", "b", "a|c"])[turn % 3]
+        homes = pd.DataFrame({"home": regions[np.arange(users) % min(items, _SIMULATED_REGIONS)]}, index=blank.users)
+        return replace(blank, item_attributes=pd.DataFrame(attributes, index=blank.items), user_attributes=homes)
+
+    def completed(self, counts: Counts) -> Counts:
+        counts = with_found_regions(replace(counts))  # a copy, in case the attributes were edited since a layout
+        if not self.neighbourhoods:
+            return counts
+        # Splitting in two leaves groups of about two thirds of the most.
+        affordable = -(-3 * counts.shape[0] * counts.shape[1] // (2 * MOST_NEIGHBOURHOOD_CELLS))
+        return with_neighbourhoods(counts, max(self.neighbourhood_size, affordable))
 
     def for_counts(self, counts: Counts) -> Self:
-        if not has_regions(counts):
-            raise InputError("regional needs the items' regions. Give an items table (--items) with a column region.")
-        return replace(self, exposure_rate=self.exposure_rate or self.exposure_shape * len(item_regions(counts)[1]))
+        allowed = {
+            "neighbourhoods": has(counts, "neighbourhood") or has(counts, "lat", "lon"),
+            "tags": self.tags is not False and bool(item_tags(counts.item_attributes)[0].nnz),
+        }
+        for part, is_allowed in allowed.items():
+            if getattr(self, part) and not is_allowed:
+                columns = "tags" if part == "tags" else "lat and lon, or neighbourhood"
+                raise InputError(f"With {part} on, regional needs an items table (--items) that has {columns}.")
+        allowed["stars"] = counts.kind == "ratings"
+        model = replace(self, **{part: on for part, on in allowed.items() if getattr(self, part) is None})
+        least = float(counts.matrix.data.min(initial=self.offset))
+        if model.stars and self.value_offset is not None and least < self.value_offset:
+            raise InputError(f"value_offset is {self.value_offset:g} but the data has the value {least:g}. Lower it.")
+        model = replace(model, user_rate=self.user_rate or self.user_shape * self.factors)
+        exposure_rate = self.exposure_rate or self.exposure_shape / model._typical_exposure(counts)
+        return replace(model, exposure_rate=exposure_rate, value_offset=least if model.stars else self.value_offset)
+
+    def _typical_exposure(self, counts: Counts) -> float:
+        """The e at which the priors' means give the table's total. With a gate, only visited regions are open."""
+        if not counts.total:
+            return 1 / _SIMULATED_REGIONS
+        cells = counts.shape[0] * counts.shape[1]
+        if self.gate:
+            placed = with_found_regions(counts)
+            cells = np.bincount(item_regions(placed)[0])[regional_pairs(placed).indices].sum()
+        assert self.user_rate is not None
+        taste = self.factors * self.user_shape / self.user_rate * self.item_shape / self.item_rate
+        return float((counts.nonzeros if self.stars else counts.total) / cells / taste)
+
+    def doubts(self, counts: Counts) -> list[str]:
+        layout, doubts = self.layout(counts), []
+        if len(groups := separate_groups(counts)) > 1 and self.factors > 1:
+            apart = layout.regions[np.concatenate(groups[1:])]
+            doubts.append(
+                f"No user links {listing(apart, most=5)} to {listing(layout.regions[groups[0]], most=5)}, even through "
+                f"other regions, so {'only tags carry taste' if self.tags else 'taste cannot carry'} between them."
+            )
+        given = counts.user_attributes.reindex(columns=["home"])["home"]
+        if len(strangers := given[given.notna() & (layout.home < 0)]):
+            doubts.append(
+                f"{len(strangers):,} users' homes ({listing(strangers.unique(), most=5)}) are not among the items' "
+                f"regions ({listing(layout.regions, most=5)}), so they count as visitors everywhere."
+            )
+        return doubts
+
+    def likelihood_terms(self, counts: Counts) -> int:
+        layout = self.layout(counts)
+        haunts = counts.shape[0] * len(layout.places) * bool(self.neighbourhoods)
+        return super().likelihood_terms(counts) + haunts + int(layout.tags.nnz)
 
     def declare(self, ppl: Namespace, data: Data) -> None:
-        region, names = item_regions(data.counts)
-        user_taste, item_taste = self.declare_tastes(ppl, data)
-        exposure = ppl.gamma("user_exposure", self.exposure_shape, self.exposure_rate, (data.shape[0], len(names)))
+        declare_regional(self, self.layout(data.counts), ppl, data)
 
-        def rates(cells: CellList) -> Array:
-            there = ppl.take(exposure.reshape(-1), cells.rows * len(names) + region[cells.columns])
-            return there * rates_at(ppl, cells, user_taste, item_taste)
+    def continuous(self) -> Model:
+        return _GatesSummedOut(**vars(self)) if self.gate else self
 
-        if data.wants_likelihood:
-            offer = ppl.array(np.arange(len(names))[:, None] == region) @ item_taste  # B, shape (n_regions, K)
-            total = (exposure * (user_taste @ offer.T)).sum() - rates(data.unknown).sum()
-            ppl.factor("counts", count_terms(ppl, data.values, rates(data.stored)) - total)
-        else:
-            generate_counts(ppl, data, user_taste, item_taste, ppl.take(exposure.T, region).T)
+    def indicator_chances(self, counts: Counts, sites: Sites) -> dict[str, Floats]:
+        return {"user_gate": gate_chances(self, self.layout(counts), counts, sites)} if self.gate else {}
+
+    def taste_at(self, sites: Sites, cells: Cells) -> Floats:
+        """p_i θ_u·β_i: how much the user would take to the item, wherever it stood."""
+        taste = super().taste_at(sites, cells)
+        return taste * cells.of_items(sites["item_popularity"]) if self.popularity else taste
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
-        """e_uc."""
-        return cells.pick(sites["user_exposure"], sites["item_region"])
+        """g_uc e_uc f_uz."""
+        exposure = cells.pick(sites["user_exposure"], sites["item_region"])
+        if "user_gate" in self.sites:
+            exposure = exposure * cells.pick(sites["user_gate"], sites["item_region"])
+        if self.neighbourhoods:
+            exposure = exposure * cells.pick(sites["user_haunt"], sites["item_neighbourhood"])
+        return exposure
 
     def observation(self, sites: Sites, cells: Cells) -> Poisson:
-        return Poisson(self.exposure_at(sites, cells) * self.taste_at(sites, cells))
+        visits = self.exposure_at(sites, cells) * self.taste_at(sites, cells)
+        if self.visitors:
+            visits = visits * cells.either(sites["user_home"], sites["item_region"], *sites["item_pull"].T)
+        if self.stars:
+            return Hurdle(sites["star_scale"] * super().taste_at(sites, cells), visits, self.offset)
+        return Poisson(visits)
+
+
+class _GatesSummedOut(Regional):
+    @property
+    def sites(self) -> Mapping[str, tuple[str, ...]]:
+        return {site: axes for site, axes in super().sites.items() if site != "user_gate"}

@@ -27,17 +27,6 @@ def item_neighbourhoods(counts: Counts) -> tuple[NDArray[np.intp], pd.Index]:
     return codes, pd.Index([f"{regions[at // len(names)]} / {names[at % len(names)]}" for at in distinct], dtype=object)
 
 
-def item_tags(counts: Counts) -> tuple[sparse.csr_array, pd.Index]:
-    """Ones in an array of shape (n_items, n_tags), and the tags in order."""
-    listed = counts.item_attributes.reindex(columns=["tags"])["tags"].reset_index(drop=True).dropna().astype(str)
-    tags = listed.str.split("|").explode().astype(str).str.strip()
-    tags = tags[tags != ""]
-    codes, names = pd.factorize(tags, sort=True)
-    matrix = sparse.csr_array((np.ones(len(codes)), (tags.index, codes)), shape=(counts.shape[1], len(names)))
-    matrix.data[:] = 1.0
-    return matrix, pd.Index(names, dtype=object)
-
-
 def regional_pairs(counts: Counts) -> sparse.csr_array:
     """How many stored pairs each user has in each region, shape (n_users, n_regions)."""
     (region, names), pairs = item_regions(counts), counts.matrix.tocoo()

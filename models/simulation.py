@@ -41,7 +41,8 @@ def simulate(model: Model, *, users: int, items: int, seed: int = 0) -> Simulati
     matrix = sparse.coo_array((drawn["counts"][stored], stored), shape=blank.shape)
     truth = {site: drawn[site] for site in model.sites}
     expected = np.array(model.expected_at({**truth, **model.inputs(blank)}, Grid.whole(users, items)))
-    counts = replace(Counts.from_sparse(matrix, kind=model.simulated_kind), item_attributes=blank.item_attributes)
+    attributes = {"item_attributes": blank.item_attributes, "user_attributes": blank.user_attributes}
+    counts = replace(Counts.from_sparse(matrix, kind=model.simulated_kind), **attributes)
     return Simulation(counts, {**truth, "expected": expected})
 
 

@@ -1,4 +1,4 @@
-"""Save a small fit of each model that has none in the current format. Existing fixtures are never rewritten."""
+"""Save a small fit of each model that has none. Existing fixtures are never rewritten."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ ROWS = zf.Counts.from_rows(small_rows().head(40), value="count")
 
 for name, method in CASES:
     path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
-    if not path.exists():
+    if not list(path.parent.glob(f"v*-{path.name.partition('-')[2]}")):
         model, counts = (MODELS[name], masked_counts()) if name in MODELS else (REGRESSION, ROWS)
         fit = zf.fit(model, counts, method=method, sweeps=20)
         fit.save(path)

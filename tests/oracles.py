@@ -36,6 +36,8 @@ def log_prior(m, s):
         total += stats.beta.logpdf(s[m.plug_in.site], m.exposed_shape, m.hidden_shape).sum()
     if m.name == "regional":
         total += gamma(s["user_exposure"], m.exposure_shape, m.exposure_rate)
+        total += gamma(s["item_popularity"], m.popularity_shape, m.popularity_shape)
+        total += gamma(s["item_pull"], m.pull_shape, m.pull_shape)
     if m.name == "amp-zipf":
         for side in ("user", "item"):
             total += stats.dirichlet.logpdf(s[f"{side}_community"].T, [m.concentration] * m.communities).sum()
@@ -77,7 +79,10 @@ def cell_log_likelihoods(m, s, counts):
     if m.name in ("zipf", "amp-zipf"):
         return zero_inflated(values, exposure(m, s), taste)
     if m.name == "regional":
-        taste = taste * s["user_exposure"][:, (counts.item_attributes["region"] == "York").to_numpy(int)]
+        region = (counts.item_attributes["region"] == "York").to_numpy(int)
+        home = np.where(values.any(axis=1), ((values > 0) @ np.eye(2)[region]).argmax(axis=1), -1)
+        pull = np.where(home[:, None] == region, *s["item_pull"].T)
+        taste = taste * s["user_exposure"][:, region] * s["item_popularity"] * pull
     if m.name == "nmf" and m.loss == "l2":
         return stats.norm.logpdf(values, taste)
     return stats.poisson.logpmf(values, taste)

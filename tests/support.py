@@ -24,6 +24,14 @@ PRESENCE = {
     "item_weight_shape": 2.1,
     "item_weight_rate": 1.4,
 }
+REGIONAL = {
+    "exposure_shape": 1.6,
+    "exposure_rate": 1.2,
+    "neighbourhood_shape": 2.3,
+    "popularity_shape": 3.1,
+    "pull_shape": 2.7,
+    "tag_shape": 1.5,
+}
 MODELS = {
     "zip": zf.models.ZIP(gate_shape=1.5, open_shape=2.5, rate_shape=2.0, rate_rate=0.7),
     "bpf": zf.models.BPF(**TASTES),
@@ -45,7 +53,7 @@ MODELS = {
     "amp-zipf": zf.models.AMPZIPF(
         **TASTES, communities=2, concentration=0.8, propensity_mean=-0.4, propensity_sd=0.7, strength_mean=2.0
     ),
-    "regional": zf.models.Regional(**TASTES, exposure_shape=1.6, exposure_rate=1.2),
+    "regional": zf.models.Regional(**TASTES, **REGIONAL, neighbourhoods=False, tags=False, stars=False),
     "nmf-kl": zf.models.NMF(**TASTES),
     "nmf-l2": zf.models.NMF(**TASTES, loss="l2"),
     "nnm": zf.models.NNM(factors=2, answers=range(1, 15), like_from=3, user_concentration=0.7, item_concentration=1.3),

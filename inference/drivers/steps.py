@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from zipfact.inference.factors import Beta, Dirichlet, Factor, Gamma, Normal, Point
+from zipfact.inference.factors import Bernoulli, Beta, Dirichlet, Factor, Gamma, Normal, Point
 from zipfact.inference.job import Job
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.protocol import State, Step, Updates
@@ -23,7 +23,7 @@ def first_state(updates: Updates[Any], job: Job, rng: np.random.Generator) -> St
 
     def choose(site: str, fresh: Factor) -> Factor:
         earlier = (job.start or {}).get(site, fresh)
-        usable = earlier is fresh or isinstance(earlier, Gamma | Beta | Dirichlet | Normal)
+        usable = earlier is fresh or isinstance(earlier, Gamma | Beta | Dirichlet | Normal | Bernoulli)
         return (earlier if usable else fresh.centred_on(earlier.mean)).prepared(updates.kernels)
 
     return (updates.start if job.start else updates.best_start)(job.counts, rng).map(choose)

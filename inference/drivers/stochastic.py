@@ -61,9 +61,9 @@ class Stochastic:
         return self.state
 
     def step(self, users: Positions, items: Positions) -> None:
-        # Each side's rows estimate the same sums over the whole table, so the two are averaged.
-        halves = self._update("user", users), self._update("item", items)
-        pooled = {name: (halves[0][name] + halves[1][name]) / 2 for name in halves[0]}
+        # Where both sides' rows estimate the same sum over the whole table, the two are averaged.
+        by_users, by_items = self._update("user", users), self._update("item", items)
+        pooled = {name: (by_users.get(name, value) + value) / 2 for name, value in by_items.items()}
         self.steps += 1
         shared = self.state.shared
         shared.update(self.updates.update_globals(pooled, shared, self._blending(shared, self.steps, noisy=True)))
@@ -79,7 +79,8 @@ class Stochastic:
         own = {name: block.take(rows) for name, block in self.blocks[side].items()}
         statistics = self.updates.gather(side, pairs, own, other, self.totals[_OPPOSITE[side]], self.state.shared)
         scale = self.pairs[side].n_rows / len(rows)
-        return own, statistics, {name: scale * value for name, value in self.updates.pool(statistics, own).items()}
+        pooled = self.updates.pool(statistics, own, self.state.shared)
+        return own, statistics, {name: scale * value for name, value in pooled.items()}
 
     def _update(self, side: Side, rows: Positions) -> Statistics:
         old, statistics, pooled = self.estimate(side, rows)

@@ -15,6 +15,7 @@ from zipfact.models.namespace import Array
 _SPECIALISE_FROM_PAIRS = 100_000
 _SPECIALISE_UP_TO_FACTORS = 128
 _BLOCK_ENTRIES = 65_536
+_RUNS = 16
 
 
 class CompiledKernels(Kernels):
@@ -58,6 +59,22 @@ class CompiledKernels(Kernels):
 
         return sum(self.each(block_sum, pairs.blocks))
 
+    def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
+        (first,), *rest = _row_blocks(len(arrays[0]), width)
+        head = work(*(array[first] for array in arrays))
+        out = np.empty((len(arrays[0]), *head.shape[1:]), head.dtype)
+        out[first] = head
+        self.each(lambda rows: np.copyto(out[rows], work(*(array[rows] for array in arrays))), rest)
+        return out
+
+    def sum_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
+        # A block's result can be as large as the block, so each task adds up several.
+        def run_sum(blocks: list[tuple[slice]]) -> Array:
+            return sum(self.wide(work(*(array[rows] for array in arrays))) for (rows,) in blocks)
+
+        blocks = _row_blocks(len(arrays[0]), width // 4)
+        return sum(self.each(run_sum, [(blocks[first::_RUNS],) for first in range(min(_RUNS, len(blocks)))]))
+
     def column_totals(self, array: Array) -> Array:
         return loops.column_totals(self.dense(array))
 
@@ -90,8 +107,12 @@ class CompiledKernels(Kernels):
 
 
 def row_blocks(array: Array) -> list[tuple[slice]]:
-    step = max(1, _BLOCK_ENTRIES * len(array) // max(array.size, 1))
-    return [(slice(first, first + step),) for first in range(0, len(array), step)]
+    return _row_blocks(len(array), array.size // max(len(array), 1))
+
+
+def _row_blocks(n_rows: int, width: int) -> list[tuple[slice]]:
+    step = max(1, _BLOCK_ENTRIES // max(width, 1))
+    return [(slice(first, first + step),) for first in range(0, n_rows, step)]
 
 
 def _width(pairs: Pairs, other: Array) -> loops.Width:

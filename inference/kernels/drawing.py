@@ -33,6 +33,11 @@ class DrawingKernels(CompiledKernels):
     def plain(self) -> CompiledKernels:
         return CompiledKernels(self.dtype, self.pool)
 
+    def positive_counts(self, rates: Array) -> Array:
+        # As `_positive_poisson` does.
+        left = rates + np.log1p(self.rng.random(len(rates)) * np.expm1(-rates))
+        return 1.0 + self.rng.poisson(np.maximum(left, 0))
+
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         out = np.zeros(own.shape)
         arguments = (pairs.starts, pairs.columns, pairs.values, self.dense(own), self.dense(other), int(count), out)

@@ -19,8 +19,8 @@ class JaxKernels(Kernels):
     xp = jnp
     special = jax.scipy.special
 
-    def sum_by_group(self, pairs: Pairs, weights: Array, group_of_column: Array, n_groups: int) -> Array:
-        bins = pairs.rows * n_groups + group_of_column[pairs.columns]
+    def sum_by_group(self, pairs: Pairs, weights: Array, group: Array, n_groups: int) -> Array:
+        bins = pairs.rows * n_groups + group
         return jax.ops.segment_sum(self.cast(weights), bins, pairs.n_rows * n_groups).reshape(-1, n_groups)
 
     def _sum_rows(self, pairs: Pairs, per_pair: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy import special
+from scipy import sparse, special
 
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.models.namespace import Array
@@ -64,18 +64,41 @@ class Kernels:
         """z for each pair, shape (n_pairs,)."""
         return (own[pairs.rows] * other[pairs.columns]).sum(axis=1)
 
-    def sum_by_group(self, pairs: Pairs, weights: Array, group_of_column: Array, n_groups: int) -> Array:
-        """Σ weight over each row's pairs in each group of columns, shape (n_rows, n_groups)."""
-        bins, size = pairs.rows * n_groups + group_of_column[pairs.columns], pairs.n_rows * n_groups
-        return self.cast(np.bincount(bins, weights, size).reshape(-1, n_groups))
+    def positive_counts(self, rates: Array) -> Array:
+        """The mean of a Poisson count that is known to be at least 1."""
+        rates = rates + np.finfo(self.dtype).tiny
+        return self.cast(-rates / self.xp.expm1(-rates))
+
+    def sum_by_group(self, pairs: Pairs, weights: Array, group: Array, n_groups: int) -> Array:
+        """Σ weight over each row's pairs in each group, shape (n_rows, n_groups). Each pair has a weight and a group."""
+        sums = np.zeros(pairs.n_rows * n_groups, self.dtype)
+        np.add.at(sums, pairs.rows * n_groups + group, self.cast(weights))
+        return sums.reshape(-1, n_groups)
+
+    def sum_groups(self, array: Array, group: Array, n_groups: int, weights: Array = None) -> Array:
+        """Σ weight × row over the rows of each group, shape (n_groups, n_columns), in float64."""
+        weights = np.ones(len(group)) if weights is None else self.wide(weights)
+        return sparse.csc_array((weights, group, np.arange(len(group) + 1)), (n_groups, len(group))) @ array
+
+    def sum_runs(self, array: Array, group: Array) -> Array:
+        """Σ over the columns of each group, where the groups 0, 1, 2 and so on follow one another."""
+        return np.add.reduceat(array, np.flatnonzero(np.diff(group, prepend=-1)), axis=1)
+
+    def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
+        """`work(*arrays)`, for work that treats each row alone and makes arrays up to `width` wide along the way."""
+        return work(*arrays)
+
+    def sum_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
+        """As `map_row_blocks`, for work that sums over the rows. In float64."""
+        return self.wide(work(*arrays))
 
     def sum_terms(self, pairs: Pairs, own: Array, other: Array, term: Term) -> Array:
         """Σ term(value, z) over all pairs, in float64."""
-        return term(self._wide(pairs.values), self._wide(self.rates(pairs, own, other))).sum()
+        return term(self.wide(pairs.values), self.wide(self.rates(pairs, own, other))).sum()
 
     def column_totals(self, array: Array) -> Array:
         """Shape (K,), in float64."""
-        return self._wide(array).sum(axis=0)
+        return self.wide(array).sum(axis=0)
 
     def row_totals(self, array: Array) -> Array:
         """Shape (n_rows,). On short rows einsum is several times quicker than sum."""
@@ -87,9 +110,13 @@ class Kernels:
 
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
         """Σ KL(Gamma(shape, rate) ‖ Gamma(prior_shape, prior_rate)), in float64."""
-        shape, ratio = self._wide(shape), self._wide(prior_rate) / self._wide(rate)
+        return self.gamma_divergences(shape, rate, prior_shape, prior_rate).sum()
+
+    def gamma_divergences(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
+        """The same for each entry."""
+        shape, ratio = self.wide(shape), self.wide(prior_rate) / self.wide(rate)
         entropic = (shape - prior_shape) * self.special.digamma(shape) - self.special.gammaln(shape)
-        return (entropic + special.gammaln(prior_shape) - prior_shape * self.xp.log(ratio) + shape * (ratio - 1)).sum()
+        return entropic + special.gammaln(prior_shape) - prior_shape * self.xp.log(ratio) + shape * (ratio - 1)
 
     def sum_known(self, pairs: Pairs, other: Array, totals: Array) -> Array:
         """Σ other_column over each row's known cells, given the column totals. Shape (K,) if all cells are known."""
@@ -109,7 +136,7 @@ class Kernels:
         tiny = np.finfo(float).tiny
         return self.sum_terms(pairs, own, other, lambda y, z: y * self.xp.log(z + tiny)) - pairs.tally.log_factorials
 
-    def _wide(self, array: Array) -> Array:
+    def wide(self, array: Array) -> Array:
         return self.xp.asarray(array, dtype=float)
 
     def _sum_rows(self, pairs: Pairs, per_pair: Array) -> Array:

@@ -1,10 +1,12 @@
 """AMP-ZIPF: the plug-in of ZIPF that learns communities, and its start from regions."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
+from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.drivers.ascent import settled
@@ -18,9 +20,11 @@ from zipfact.inference.updates.zipf import PlugIn, ZIPFUpdates, register_exposur
 from zipfact.models import AMPZIPF, BPF, Regional
 from zipfact.models.amp_zipf import Communities
 from zipfact.models.namespace import Array
+from zipfact.models.regional import PLAIN
 from zipfact.models.regions import has_regions, item_regions
 
 _START_SD = 0.1
+_EXPOSURE_SHAPE = 0.1
 _FINDER_STARTS = 4
 _TRIAL_SWEEPS = 80
 _RIVALS = 8
@@ -84,6 +88,8 @@ register_exposure(Communities, CommunityUpdates)
 
 
 class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
+    needs_search: ClassVar[bool] = True
+
     @classmethod
     def precision(cls, model: AMPZIPF) -> DTypeLike:
         return np.float64
@@ -104,9 +110,12 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
             counts = replace(counts, item_attributes=found)
         region, names = item_regions(counts)
         settings = {name: getattr(self.model, name) for name in vars(BPF())}
-        regional = RegionalUpdates(Regional(**settings).for_counts(counts), self.kernels).best_start(counts, rng)
+        model = Regional(
+            **settings, **PLAIN, exposure_shape=_EXPOSURE_SHAPE, exposure_rate=_EXPOSURE_SHAPE * len(names)
+        )
+        regional = RegionalUpdates(model, self.kernels).best_start(counts, rng)
 
-        visits = self.kernels.sum_by_group(Pairs.of(counts.matrix, float), counts.matrix.data, region, len(names))
+        visits = (counts.matrix @ sparse.eye_array(len(names), format="csr")[region]).toarray()
         shares = (visits + 1e-9) / (visits + 1e-9).sum(axis=1, keepdims=True)
         # With more regions than communities, the smallest share the last one.
         ranks = np.argsort(np.argsort(-visits.sum(axis=0), kind="stable"))

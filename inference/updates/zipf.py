@@ -171,7 +171,7 @@ class ZIPFUpdates(BPFUpdates[M]):
         tastes = super().update(side, statistics, own, shared, step)
         return tastes | self.plug_in.update(side, statistics, own, shared, step)
 
-    def pool(self, statistics: Statistics, own: Blocks) -> Statistics:
+    def pool(self, statistics: Statistics, own: Blocks, shared: Blocks) -> Statistics:
         return self.plug_in.pool(statistics, own)
 
     def update_globals(self, pooled: Statistics, shared: Blocks, step: Step) -> Blocks:

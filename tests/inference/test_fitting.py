@@ -172,11 +172,6 @@ def test_a_batch_fit_over_too_many_pairs_is_refused_with_an_estimate_and_advice(
         zf.fit(MODELS[name], counts)
 
 
-def test_regional_needs_regions():
-    with pytest.raises(zf.InputError, match="--items"):
-        zf.fit(MODELS["regional"], zf.Counts.from_sparse(table()))
-
-
 def test_the_wrong_kind_of_argument_is_explained():
     with pytest.raises(zf.InputError, match="from_frame"):
         zf.fit(MODELS["bpf"], pd.DataFrame())

@@ -16,6 +16,9 @@ from support import MODELS, each_model, small_counts
 
 ROUNDS, BATCHES = 6000, 30
 BLANK = small_counts(3, 2).hide([(0, 0)])
+# Homes that followed the visits would change with every table drawn.
+BLANK.user_attributes["home"] = ["Leeds", "York", "Leeds"]
+BLANK.item_attributes["neighbourhood"] = "centre"
 
 
 def from_prior(model, rng):
@@ -23,14 +26,20 @@ def from_prior(model, rng):
     # HPF's rates come before the tastes that depend on them.
     for site, shape in sorted(model.site_shapes(BLANK).items()):
         side = site.partition("_")[0]
-        if site == "gate":
+        if site in getattr(model, "gamma_priors", ()):
+            sites[site] = rng.gamma(model.gamma_priors[site][0], 1 / model.gamma_priors[site][1], shape)
+        elif site == "gate_chance":
+            sites[site] = rng.random(shape)
+        elif site == "user_gate":
+            sites[site] = 1.0 * (rng.random(shape) < sites["gate_chance"])
+        elif site == "gate":
             sites[site] = rng.beta(model.gate_shape, model.open_shape)
         elif model.name == "nnm":
             sites[site] = rng.dirichlet([getattr(model, f"{side}_concentration")] * shape[-1], shape[:-1])
         elif model.name == "zipf" and site.endswith("exposure"):
             sites[site] = rng.beta(model.exposed_shape, model.hidden_shape, shape)
         else:
-            prefix = {f"{side}_taste": side, "user_exposure": "exposure"}.get(site, site)
+            prefix = side if site.endswith("_taste") else site
             prior_shape = getattr(model, f"{prefix}_shape")
             if model.name != "hpf":
                 rate = getattr(model, f"{prefix}_rate")
@@ -45,7 +54,7 @@ def from_prior(model, rng):
 def draw_table(model, sites, inputs, rng):
     cells = model.observation(sites | inputs, Grid.whole(*BLANK.shape))
     values = cells.draw(rng)
-    if model.name == "gr-zipf":
+    if hasattr(cells, "presence_rate"):
         values *= rng.poisson(cells.presence_rate) > 0
     values[0, 0] = 0
     return values
@@ -53,7 +62,7 @@ def draw_table(model, sites, inputs, rng):
 
 def summaries(sites, values):
     """Each site's mean logarithm, its square, and its product with the data."""
-    logs = np.array([np.log(sites[site]).mean() for site in sorted(sites)])
+    logs = np.array([np.log(sites[site] + (site == "user_gate")).mean() for site in sorted(sites)])
     return np.concatenate([logs, logs**2, logs * np.log1p(values).mean()])
 
 
@@ -79,6 +88,10 @@ def largest_z(model, sampled_as=None):
 @each_model("gibbs", without=["gr-zipf-poisson"])
 def test_the_sampler_keeps_the_joint_distribution(model):
     assert largest_z(model) < 4
+
+
+def test_so_does_the_regional_sampler_with_a_gate_neighbourhoods_and_stars():
+    assert largest_z(replace(MODELS["regional"], gate=True, neighbourhoods=True, stars=True, value_offset=1)) < 4
 
 
 @pytest.mark.parametrize(

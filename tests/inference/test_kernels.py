@@ -25,7 +25,7 @@ CALLS = {
     "sum_over": lambda k, pairs, own, other: k.sum_over(pairs, other),
     "weighted sum_over": lambda k, pairs, own, other: k.sum_over(pairs, other, pairs.values),
     "rates": lambda k, pairs, own, other: k.rates(pairs, own, other),
-    "sum_by_group": lambda k, pairs, own, other: k.sum_by_group(pairs, pairs.values, np.arange(len(other)) % 3, 3),
+    "sum_by_group": lambda k, pairs, own, other: k.sum_by_group(pairs, pairs.values, pairs.columns % 3, 3),
     "count_terms": lambda k, pairs, own, other: k.count_terms(pairs, own, other),
     "total_rate": lambda k, pairs, own, other: k.total_rate(pairs, own, other),
     "sum_known": lambda k, pairs, own, other: k.sum_known(pairs, other, k.column_totals(other)),
