@@ -16,7 +16,7 @@ INK, MUTED, RULE = "#1c2430", "#5b6675", "#dfe3e9"
 MODEL, DATA, ALARM = "#2a6fb5", "#b9c1cc", "#c8501e"
 # Told apart with any common kind of colour blindness.
 SERIES = (MODEL, "#e08a00", "#009e73", "#b5589a", "#56b4e9", ALARM, "#7a7a00", MUTED)
-WIDTH, HEIGHT, FONT = 4.6, 3.2, 9.5
+WIDTH, HEIGHT, FONT = 4.6, 3.2, 10.0
 DASHED = (0, (4, 3))
 _LONGEST_LABEL = 36
 

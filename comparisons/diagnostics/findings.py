@@ -129,7 +129,8 @@ def _zeros(row: pd.Series) -> Finding:
     predicted, observed = (share(row[name], like=row["observed"]) for name in ("predicted", "observed"))
     figures = f"{predicted} of the cells, against {observed} in the data"
     if (grade := _misfit(row, min(row["observed"], 1 - row["observed"]))) == "good":
-        return Finding(grade, f"It reproduces the share of zeros: {figures}.")
+        how = "reproduces" if row["p_value"] >= _DOUBTFUL else "comes close to"
+        return Finding(grade, f"It {how} the share of zeros: {figures}.")
     side = "many" if row["predicted"] > row["observed"] else "few"
     return Finding(grade, f"It predicts too {side} zeros: {figures}.", "the share of zeros")
 
@@ -201,10 +202,9 @@ def same_factors(matching: Matching) -> Finding:
 
 def geography(tastes: list[Taste]) -> list[Finding]:
     local = sum(taste.region is not None for taste in tastes)
-    text = (
-        f"{local} of the {len(tastes)} strongest factors each lie mostly in one region, so they mix place with taste."
-    )
-    return [Finding("caution", text)] if local > len(tastes) / 2 else []
+    which = "Each" if local == len(tastes) else f"Each of {local}"
+    text = f"{which} of the {len(tastes)} strongest factors lies mostly in one region, so it mixes place with taste."
+    return [Finding("caution", text)] if local > max(len(tastes) / 2, 1) else []
 
 
 def ranking(table: pd.DataFrame) -> Finding:
@@ -217,12 +217,19 @@ def ranking(table: pd.DataFrame) -> Finding:
     )
 
 
-def on_the_model(findings: list[Finding]) -> str:
-    """A sentence on the checks of the model against the data."""
-    missed = list(dict.fromkeys(finding.missed for finding in findings if finding.grade == "problem"))
-    if missed:
+def on_the_fit(fit: Fit, checks: list[Finding]) -> list[str]:
+    """A headline, given the checks of the model against the data."""
+    if not fit.converged:
+        return ["The fit has not converged, so its results may change.", on_the_model(checks)]
+    if any(check.grade == "problem" for check in checks):
+        return ["The fit has converged, but the data does not look as the model says it should.", on_the_model(checks)]
+    return ["The fit has converged, and the checks found no serious misfit." if checks else "The fit has converged."]
+
+
+def on_the_model(checks: list[Finding]) -> str:
+    if missed := list(dict.fromkeys(check.missed for check in checks if check.grade == "problem")):
         return f"The model does not reproduce {joined(missed, 'or')}."
-    return "The checks found no serious misfit between the model and the data." if findings else ""
+    return "The checks found no serious misfit between the model and the data." if checks else ""
 
 
 def joined(words: list[str], last: str = "and") -> str:

@@ -7,10 +7,9 @@ import numpy as np
 from scipy import stats
 from scipy.special import gammaln, logit, xlogy
 
-from zipfact.comparisons.diagnostics.subjects import chains_of, generator, require_fit
+from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator, require_fit
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.inference import factors
-from zipfact.inference.custom.model import Bound
 from zipfact.inference.fit import Fit
 from zipfact.inference.methods import GenericSVI
 from zipfact.inference.posterior import Factorised
@@ -95,8 +94,7 @@ def _with_density(fit: Fit) -> Factorised:
     if not is_variational(fit):
         what = "a point estimate" if posterior.is_point else "a sampler, which R-hat judges"
         raise InputError(f"Pareto k is for variational fits, and {fit.method} is {what}.")
-    # A Custom program's discrete sites are summed out of its density.
-    sites = fit.model.continuous if isinstance(fit.model, Bound) else fit.model.sites
+    sites = continuous_sites(fit)  # the program sums the others out
     kept = {site: posterior.factors[site] for site in sites} if isinstance(posterior, Factorised) else {}
     if not kept or any(type(q) not in _LOG_DENSITIES for q in kept.values()):
         raise InputError(

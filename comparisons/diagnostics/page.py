@@ -46,25 +46,22 @@ def render(subject: Fit | Comparison, counts: Counts | None, seed: int) -> str:
     fit = subject if isinstance(subject, Fit) else subject.fits[subject.reference]
     name = fit.model.name if is_of_table(fit) else "a custom program"
     if isinstance(subject, Fit):
-        fits, title = {fit.method: fit}, f"A fit of {name} by {fit.method}"
-        method = _on_the_fit(fit, seed)
-        headline = [
-            "The fit has converged." if fit.converged else "The fit has not converged, so its results may change."
-        ]
+        title = f"A fit of {name} by {fit.method}"
+        method, model = _on_the_fit(fit, seed), _on_the_model({fit.method: fit}, counts, seed)
+        headline = findings.on_the_fit(fit, model.findings)
     else:
-        fits, title = dict(subject.fits), f"{len(subject.fits)} methods compared on {name}"
+        title = f"{len(subject.fits)} methods compared on {name}"
         if counts is None and subject.table["held_out_lpd"].notna().any():
             counts = subject.counts
-        method = _on_the_methods(subject, counts, seed)
-        headline = findings.on_the_methods(subject)
-    model = _on_the_model(fits, counts, seed)
+        method, model = _on_the_methods(subject, counts, seed), _on_the_model(subject.fits, counts, seed)
+        headline = [*findings.on_the_methods(subject), findings.on_the_model(model.findings)]
     learnt = _Part("What did it learn?")
-    learnt.attempt("Estimates", sections.factors if isinstance(fit.model, FactorModel) else sections.estimates, fit)
+    learnt.attempt("Factors", sections.factors if isinstance(fit.model, FactorModel) else sections.estimates, fit)
 
     return _template().render(
         title=title,
         facts=_facts(fit, subject),
-        headline=[*headline, findings.on_the_model(model.findings)],
+        headline=headline,
         parts=[method, model, learnt],
         settings={
             name.name: getattr(fit.model, name.name) for name in fields(fit.model) if name.repr and is_of_table(fit)
@@ -115,7 +112,7 @@ def _facts(fit: Fit, subject: Fit | Comparison) -> list[str]:
         core = "a dense core of " if getattr(subject, "core", None) else ""
         sizes = [f"{core}{n_users:,} users × {n_items:,} items", f"{counts.nonzeros:,} stored pairs"]
         facts = [f"{n_users:,} rows"] if n_items == 1 else [*sizes, counts.kind]
-    return [*facts, f"fitted in {fit.seconds:,.1f} s"] if subject is fit else facts
+    return [*facts, f"fitted in {findings.number(fit.seconds)} s"] if subject is fit else facts
 
 
 def _template() -> jinja2.Template:

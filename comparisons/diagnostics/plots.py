@@ -54,10 +54,10 @@ def zeros(check: PredictiveCheck | Fit) -> Figure:
     width = step * np.ceil((np.ptp(drawn) / step + 1) / 20)
     bins = np.arange(drawn.min() - step / 2, drawn.max() + width, width)
     axes.hist(drawn, list(bins), color=c.MODEL, alpha=0.75, edgecolor=c.MODEL, linewidth=0.6, label="model")
-    axes.axvline(statistics.observed[ZEROS], color=c.INK, linewidth=2, label="data")
+    axes.axvline(statistics.observed[ZEROS], ymax=0.8, color=c.INK, linewidth=2, label="data")
     c.round_ticks(axes.xaxis, 5)
     c.round_ticks(axes.yaxis, 5, whole=True)
-    axes.margins(x=0.1, y=0.15)
+    axes.margins(x=0.1, y=0.25)
     c.plain_numbers(axes.xaxis, percent=True)
     return c.finished(figure, "best")
 
@@ -82,9 +82,10 @@ def rootogram(check: PredictiveCheck | Fit) -> Figure:
         clip_on=False,
         label="model, 90% interval",
     )
-    shown = places[:: -(-len(bars) * (2 + max(map(len, bars.index))) // 60)]
+    shown = places[:: -(-len(bars) * (2 + max(map(len, bars.index))) // 50)]
     axes.set_xticks(shown, list(bars.index[shown]))
-    top = axes.get_ylim()[1]
+    top = 1.15 * axes.get_ylim()[1]
+    axes.set_ylim(0, top)
     heights = np.unique([round(float(f"{root**2:.1g}")) for root in np.linspace(0, top, 6)])
     heights = heights[heights <= top**2]
     axes.set_yticks(np.sqrt(heights), [f"{height:,}" for height in heights])

@@ -20,6 +20,7 @@ ZEROS, MEAN, SPREAD = "share of zeros", "mean stored value", "sd of stored value
 USER_SPREAD, ITEM_SPREAD = "sd of user degrees", "sd of item degrees"
 
 _MOST_CELLS = 2_000_000  # in one drawn part of the table
+_PAIR_COST = 20  # of a listed pair, in cells of a grid
 _MOST_ROWS = 50_000
 _CELLS_IN_ALL = 100_000_000  # sets the default number of draws
 _FEWEST_DRAWS, _MOST_DRAWS = 40, 400
@@ -86,14 +87,15 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
     counts = fit.counts
     has_degrees = outcome is not Outcome.ANSWER and min(counts.shape) > 1
     if outcome is Outcome.ANSWER:
-        pairs = known_sample(counts, outcome, _MOST_CELLS // 10, rng)
+        pairs = known_sample(counts, outcome, _MOST_CELLS // _PAIR_COST, rng)
         places, seen = [Cells(pairs.rows, pairs.columns)], [_Part(pairs.stored, pairs.stored, pairs.values)]
-        share = len(pairs.rows) / counts.nonzeros
+        share, cost = len(pairs.rows) / counts.nonzeros, _PAIR_COST * len(pairs.rows)
     else:
         places = list(_grids(counts, has_degrees, rng))
         seen, share = [_observed(counts, grid, outcome) for grid in places], len(places[0].users) / counts.shape[0]
+        cost = sum(part.known.size for part in seen)
     if draws is None:
-        draws = int(np.clip(_CELLS_IN_ALL // sum(part.known.size for part in seen), _FEWEST_DRAWS, _MOST_DRAWS))
+        draws = int(np.clip(_CELLS_IN_ALL // cost, _FEWEST_DRAWS, _MOST_DRAWS))
     require_whole("draws", draws, least=2)
 
     labels, count_values = _bins(fit, seen[0], outcome)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,21 +18,22 @@ from zipfact.comparisons.diagnostics.intervals import coverage
 from zipfact.comparisons.diagnostics.matching import match_factors
 from zipfact.comparisons.diagnostics.predictive import ZEROS, predictive_check
 from zipfact.comparisons.diagnostics.scoring import compare_fits, loo
-from zipfact.comparisons.diagnostics.subjects import chains_of, is_of_table
-from zipfact.comparisons.diagnostics.tastes import Taste, strongest_tastes
+from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator, is_of_table
+from zipfact.comparisons.diagnostics.tastes import Taste, item_names, strongest_tastes
 from zipfact.comparisons.verdicts import NO_VERDICT
 from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
 from zipfact.inference.job import latent_size
 from zipfact.inference.mixing import mixing
+from zipfact.models.cells import Floats, Sites
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.serving.regression import coefficients
 
 # Beyond these, Pareto k takes long to say what is already known.
 _MOST_LATENT_VALUES, _MOST_TERMS = 5_000, 100_000
-_CELLS, _DRAWS, _K_DRAWS = 2400, 400, 2000
-_MOST_ROWS = 40
+_CELLS, _DRAWS, _MANY_DRAWS = 2400, 400, 2000
+_MOST_ENTRIES = 10
 
 
 class Table(NamedTuple):
@@ -87,13 +89,13 @@ def closeness(fit: Fit, seed: int) -> Section:
             f"It says nothing new of a fit this large ({size:,} latent values). The command compare measures a "
             "method against a sampler, on a dense core of the table."
         )
-    k = pareto_k(fit, draws=_K_DRAWS, seed=seed)
+    k = pareto_k(fit, draws=_MANY_DRAWS, seed=seed)
     text = (
-        f"The ratios of the posterior to its approximation, at {_K_DRAWS:,} draws of all {size:,} latent values, have "
-        f"a tail of Pareto shape k = {number(k)}. Up to 0.7, reweighting the draws would correct them. The test is "
-        "stern: with hundreds of latent values, a factorised approximation nearly always fails it."
+        f"The ratios of the posterior to its approximation, at {_MANY_DRAWS:,} draws of all {size:,} latent values, "
+        f"have a tail of Pareto shape {number(k)}. Up to 0.7, reweighting the draws would correct them. The "
+        "test is stern: with hundreds of latent values, a factorised approximation nearly always fails it."
     )
-    return Section("Closeness to the posterior", text, [findings.closeness(fit.method, k, largest_good_k(_K_DRAWS))])
+    return Section("Closeness to the posterior", text, [findings.closeness(fit.method, k, largest_good_k(_MANY_DRAWS))])
 
 
 def agreement(comparison: Comparison) -> Section:
@@ -190,20 +192,16 @@ def intervals(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> Sect
     tables = {name: coverage(fit, counts, cells=_CELLS, draws=_DRAWS, seed=seed) for name, fit in fits.items()}
     last = list(fits)[-1]
     if counts is not None:
-        which, how = "held-out", "The cells were hidden from the fit."
+        which, text = "held-out", "The cells were hidden from the fit."
     elif fits[last].posterior.is_point:
-        which, how = "fitted", "A point estimate is judged on the cells that it saw, which flatters it."
+        which, text = "fitted", "A point estimate is judged on the cells that it saw, which flatters it."
     else:
-        which, how = "left-out", "Each cell is left out in turn by importance sampling."
-    text = (
-        f"{how} Zeros are easy to cover and can hide much, so the values of stored pairs are also judged alone, given "
-        "that the pair is stored."
-    )
+        which, text = "left-out", "Each cell is left out in turn by importance sampling."
     at = pd.DataFrame({name: 100 * table.loc[0.9] for name, table in tables.items()}).T
-    shown = {
-        "Stored values": _with_error(at["stored"], at["stored_se"], "%"),
-        "All cells": _with_error(at["cells"], at["cells_se"], "%"),
-    }
+    shown = {"Stored values": _with_error(at["stored"], at["stored_se"], "%")}
+    if at["cells"].notna().any():
+        shown["All cells"] = _with_error(at["cells"], at["cells_se"], "%")
+        text += " Zeros are easy to cover and can hide much, so stored values are also judged alone."
     table = Table("The share inside the 90% interval.", pd.DataFrame(shown).rename_axis("Method"))
     figure = plots.coverage(tables if len(tables) > 1 else tables[last])
     return Section("Predictive intervals", text, findings.intervals(tables[last], which), [figure], [table])
@@ -217,9 +215,8 @@ def leave_one_out(fit: Fit, seed: int) -> Section:
         "high Pareto k sways the fit too much to be left out by reweighting."
     )
     worst = result.cells.nsmallest(8, "elpd")
-    names = worst.get("title", worst["item"]).astype(object).fillna(worst["item"])
     shown = {
-        "Item": names.map(str),
+        "Item": item_names(worst, "item"),
         "Value": worst["value"].map("{:,.10g}".format),
         "Log probability": worst["elpd"].map(number),
     }
@@ -242,13 +239,20 @@ def estimates(fit: Fit) -> Section:
         table.index = pd.Index([f"{part}: {term}" for part, term in table.index])
         text = "The coefficients of the log rate and of the log odds of a structural zero, in the units of the table."
     else:
-        means = {
-            site if frame.size == 1 else f"{site}[{place}]": value
-            for site, frame in fit.to_frames().items()
-            for place, value in enumerate(frame.to_numpy().ravel()[: _MOST_ROWS // 4])
-        }
-        table = pd.DataFrame({"Estimate": means}).head(_MOST_ROWS)
-        text = f"The means found by {fit.method}, up to {_MOST_ROWS // 4} of each site."
+        sites = continuous_sites(fit)
+
+        def leading(values: Sites) -> Floats:
+            return np.concatenate([np.ravel(values[site])[:_MOST_ENTRIES] for site in sites])
+
+        shapes = fit.model.site_shapes(fit.counts)
+        places = ((site, place) for site in sites for place in islice(np.ndindex(shapes[site]), _MOST_ENTRIES))
+        table = pd.DataFrame(index=[f"{site}{list(place) or ''}" for site, place in places])
+        table["Estimate"] = np.mean([leading(values) for values in fit.posterior.for_means()], axis=0)
+        if not fit.posterior.is_point:
+            table["Posterior sd"] = np.std(
+                [leading(one) for one in fit.posterior.draws(_MANY_DRAWS, generator(0))], axis=0
+            )
+        text = f"As found by {fit.method}. A site shows its first {_MOST_ENTRIES} entries at most."
     return Section("Estimates", text, tables=[Table("", table.map(number).rename_axis("Parameter"))])
 
 

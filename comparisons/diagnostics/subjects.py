@@ -40,6 +40,10 @@ def require_table_fit(fit: Fit) -> None:
         )
 
 
+def continuous_sites(fit: Fit) -> list[str]:
+    return fit.model.continuous if isinstance(fit.model, Bound) else list(fit.model.sites)
+
+
 def chains_of(fit: Fit) -> Draws | None:
     """Its Markov chains. Independent draws from an approximation are none."""
     return fit.posterior if isinstance(fit.posterior, Draws) and fit.posterior.statistics else None

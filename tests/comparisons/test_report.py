@@ -20,7 +20,7 @@ d = zf.diagnostics
 SHORT_GIBBS = zf.methods.Gibbs(chains=2, draws=150, warmup=30)
 MARKUP, MATHTEXT = '"><script>alert(1)</script>', r"$\nothing{$ & _"
 TAGS = {"html", "head", "meta", "link", "title", "style", "body", "header", "main", "footer", "section", "div", "p"}
-TAGS |= {"h1", "h2", "h3", "h4", "ul", "ol", "li", "a", "span", "bdi", "img", "figure", "figcaption"}
+TAGS |= {"h1", "h2", "h3", "h4", "ul", "ol", "li", "a", "b", "span", "bdi", "img", "figure", "figcaption"}
 TAGS |= {"table", "thead", "tbody", "tr", "th", "td"}
 
 
@@ -68,7 +68,7 @@ def awkward():
     """A fit whose ids, titles, tags and regions would all be markup."""
     items = pd.DataFrame({"item": [f"{MATHTEXT}{item}" for item in range(12)]})
     items["title"] = [f"{MARKUP}\n{item}" if item % 2 else None for item in range(12)]
-    items["tags"], items["region"] = (np.repeat([f"<{name}>", f"</{name}>"], 6) for name in ("b", "i"))
+    items["tags"], items["region"] = (np.repeat([f"<{name}>", f"</{name}>"], 6) for name in ("q", "i"))
     values = table(10, 12, rate=6) * np.kron(np.eye(2), np.ones((5, 6)))
     users = [f"<u>{user}\udc80" for user in range(10)]
     counts = zf.Counts.from_sparse(values, user_ids=users, item_ids=items["item"], items=items)
@@ -77,7 +77,7 @@ def awkward():
 
 def test_ids_titles_tags_and_regions_stay_text_in_the_page(report, awkward):
     text = report(awkward).text
-    for words in (MARKUP, MATHTEXT, "<u>", "Often tagged <b>", "Mostly in </i>", "R-hat is"):
+    for words in (MARKUP, MATHTEXT, "<u>", "Often tagged <q>", "Mostly in </i>", "R-hat is"):
         assert words in text
 
 
@@ -112,7 +112,7 @@ def test_every_public_name_is_explained():
 
 @pytest.mark.parametrize("name", [name for name in zf.plots.__all__ if name != "agreement"])
 def test_a_plot_names_what_it_takes(name):
-    with pytest.raises(zf.InputError, match=r"takes|Give a Fit"):
+    with pytest.raises(zf.InputError, match=r"takes|a Fit,"):
         getattr(zf.plots, name)(small_counts())
 
 
@@ -145,7 +145,7 @@ def test_a_report_leaves_out_what_does_not_apply(report, name, said, unsaid):
 
 
 def test_a_comparison_leads_with_its_verdict(cli, tmp_path):
-    options = ["--model", "bpf", "--factors", 2, "--methods", "cavi,gibbs", "--chains", 2, "--draws", 300]
+    options = ["--model", "bpf", "--factors", 2, "--methods", "cavi,gibbs", "--draws", 150, "--warmup", 50]
     status, printed, _ = cli("compare", ROOT / "examples/visits.csv", *options, "--json", "--report", tmp_path / "r")
     found, result = Page(tmp_path / "r"), json.loads(printed)
     assert status == 0
