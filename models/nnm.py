@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
 
-from zipfact.counts.errors import InputError, listing, require_between
+from zipfact.counts.errors import InputError, listing, require_between, require_choice
 from zipfact.counts.table import Counts, Kind, Positions
 from zipfact.models.base import FactorModel
 from zipfact.models.cells import Cells, Floats, Sites
@@ -19,6 +19,7 @@ from zipfact.models.observations import Answers
 MOST_ANSWERS = 101
 _STARS = (1.0, 2.0, 3.0, 4.0, 5.0)
 _LIKED_SHARE = 0.25  # of the scale
+_COMMON_SHARE = 0.1  # of the items' shrinkage, for what all types have in common
 # Below this, exp E[log p] underflows for a type or an answer that a row does not use.
 _LEAST_CONCENTRATION = 0.004
 
@@ -33,7 +34,9 @@ class NNM(FactorModel):
         factors: the number of types.
         answers: the scale, by default the distinct values of the data.
         like_from: the least answer that is a like, by default the first in the top quarter of the scale.
-        user_concentration, item_concentration: of the Dirichlet priors, which em does without.
+        user_concentration, item_concentration: of the Dirichlet priors, for every method but em.
+        loss: for em. "ordinal" is the squared error of the cumulative chances, "squared" that of the chances.
+        user_shrinkage, item_shrinkage: for em, the pull toward an even mixture and toward each type's usual answers.
     """
 
     name: ClassVar[str] = "nnm"
@@ -42,13 +45,18 @@ class NNM(FactorModel):
     factors: int = 8  # D
     answers: Sequence[float] | None = None
     like_from: float | None = None
-    user_concentration: float = 0.5  # α
+    user_concentration: float = 1.0  # α
     item_concentration: float = 0.5  # γ
+    loss: Literal["ordinal", "squared"] = "ordinal"
+    user_shrinkage: float = 2.0
+    item_shrinkage: float = 4.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("user_concentration", "item_concentration"):
             require_between(name, getattr(self, name), _LEAST_CONCENTRATION)
+        require_choice("loss", self.loss, ("ordinal", "squared"))
+        self._require_positive(*(name for name in ("user_shrinkage", "item_shrinkage") if getattr(self, name) != 0))
         if self.like_from is not None:
             require_between("like_from", self.like_from)
         if self.answers is not None:
@@ -69,6 +77,22 @@ class NNM(FactorModel):
         """1 for each answer that is a like, else 0."""
         scale = self.scale
         return (scale >= (self.like_from or scale[-1] - _LIKED_SHARE * (scale[-1] - scale[0]))).astype(float)
+
+    @property
+    def metric(self) -> Floats:
+        """W, shape (n_answers, n_answers): em's loss for an error δ in the chances of the answers is ½ δᵀWδ."""
+        size = len(self.scale)
+        cumulate = np.triu(np.ones((size, size)))
+        # The ordinal loss is the ranked probability score, which stays about the same on a finer scale.
+        return centred(cumulate @ cumulate.T / (size - 1) if self.loss == "ordinal" else np.eye(size))
+
+    def penalty(self, side: str) -> Floats:
+        """A, shape (n_types, n_types): under em, a "user" or an "item" pays ½ δᵀAδ for being δ from the usual."""
+        identity = np.eye(self.factors)
+        if side == "user":
+            return self.user_shrinkage * identity
+        # That all types like an item better than usual takes far less evidence than that they differ over it.
+        return self.item_shrinkage * (centred(identity) + _COMMON_SHARE * identity)
 
     @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
@@ -119,9 +143,21 @@ class NNM(FactorModel):
             # The type that the user is when giving each stored answer.
             types = ppl.sample("pair_type", ppl.dist.Categorical(probs=ppl.take(users, given.rows)), given.rows.shape)
             chances = outcomes[given.columns, types]
+            ppl.deterministic("negative_loss", -self._loss(ppl, data, users, items))
         else:
             chances = rates_at(ppl, given, users, outcomes)
         ppl.factor("counts", ppl.xp.log(chances).sum())
+
+    def _loss(self, ppl: Namespace, data: Data, users: Array, items: Array) -> Array:
+        """What em minimises. It adds nothing to the density, and is declared so that em can be checked against it."""
+        chances = (ppl.take(users, data.stored.rows)[..., None] * ppl.take(items, data.stored.columns)).sum(1)
+        errors, metric = chances - ppl.array(data.values[:, None] == self.scale), ppl.array(self.metric)
+        mixtures, tables = users - 1 / self.factors, items - items.mean(0)
+        return (
+            (errors @ metric * errors).sum()
+            + (mixtures @ ppl.array(self.penalty("user")) * mixtures).sum()
+            + (ppl.array(self.penalty("item")) @ tables @ metric * tables).sum()
+        ) / 2
 
     def _generate(self, ppl: Namespace, data: Data, users: Array, items: Array) -> None:
         """Who rates what is outside the model, so every user answers every item."""
@@ -159,6 +195,12 @@ def by_outcome(tables: Array) -> Array:
     A rating is then one event in a factorization of users × outcomes, with the chance p_u·row.
     """
     return tables.swapaxes(1, 2).reshape(-1, tables.shape[1])
+
+
+def centred(matrices: Floats) -> Floats:
+    """The same quadratic forms on vectors that sum to 0, and 0 along (1, ..., 1)."""
+    centring: Floats = np.eye(matrices.shape[-1]) - 1 / matrices.shape[-1]
+    return centring @ matrices @ centring
 
 
 def _weighted(tables: Floats, weights: Floats) -> Floats:

@@ -14,10 +14,10 @@ from zipfact.counts.table import Counts
 from zipfact.inference.factors import Dirichlet, Point
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.kernels.reference import Count, Kernels
-from zipfact.inference.kernels.simplices import descend
+from zipfact.inference.kernels.simplices import Quadratics, descend
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
 from zipfact.models.namespace import Array
-from zipfact.models.nnm import NNM, by_outcome
+from zipfact.models.nnm import NNM, by_outcome, centred
 
 # exp E[log p] underflows in float32 for concentrations much below this.
 _LEAST_FLOAT32_CONCENTRATION = 0.05
@@ -100,12 +100,14 @@ class NNMUpdates(_OverOutcomes):
 
 
 class NNMLeastSquares(_OverOutcomes):
-    """The paper's fit: minimise ½ Σ ‖E_iᵀp_u − Y_ui‖² over the simplices, Y_ui being the answer as a one-hot vector.
+    """Minimise ½ Σ ‖E_iᵀp_u − Y_ui‖² over the simplices, Y_ui being the answer as a one-hot vector, plus shrinkage.
 
-    Given the other side, each row's part is a quadratic ½ XᵀQX − HᵀX.
+    The norm has the model's loss as its metric W. Given the other side, each row's part is a small quadratic.
     """
 
     objective_name: ClassVar[str] = "negative_loss"
+    sweeps: ClassVar[int] = 100
+    tolerance: ClassVar[float] = 3e-5
 
     @classmethod
     def precision(cls, model: NNM) -> DTypeLike:
@@ -118,31 +120,45 @@ class NNMLeastSquares(_OverOutcomes):
     def gather(
         self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, totals: Statistics, shared: Blocks
     ) -> Statistics:
-        kernels, theirs, n_types = self.kernels, other["taste"].mean, self.model.factors
+        kernels, theirs, outcomes = self.kernels, other["taste"].mean, self.outcomes(side, pairs)
         if side == "user":
-            pull = kernels.sum_over(self.outcomes(side, pairs), by_outcome(theirs))[..., None]
+            weighted = theirs @ self.model.metric
+            pull, grams = kernels.sum_over(outcomes, by_outcome(weighted))[..., None], weighted @ theirs.swapaxes(1, 2)
         else:
-            pull, theirs = self.as_tables(kernels.sum_over(self.outcomes(side, pairs), theirs)), theirs[..., None]
-        grams = (theirs @ theirs.swapaxes(1, 2)).reshape(len(theirs), -1)
-        return {"gram": kernels.sum_over(pairs, grams).reshape(-1, n_types, n_types), "pull": pull}  # Q, H
+            pull, grams = self.as_tables(kernels.sum_over(outcomes, theirs)), theirs[:, :, None] * theirs[:, None, :]
+        gram = kernels.sum_over(pairs, grams.reshape(len(grams), -1)).reshape(-1, *grams.shape[1:])
+        return {"gram": gram, "pull": pull}  # Q, H
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
-        gram, pull, old = statistics["gram"], statistics["pull"], own["taste"].mean
+        rows, metric = self._as_matrices(side, own)
+        penalty, anchor = self.model.penalty(side), self._anchor(side, rows)
+        gram, pull = statistics["gram"] + penalty, statistics["pull"] + penalty @ anchor
         if side == "user":
             # A mixture moves only in directions that sum to 0, where Q is far smaller than along (1, ..., 1).
-            centred = gram - gram.mean(axis=1, keepdims=True)
-            centred -= centred.mean(axis=2, keepdims=True)
-            curvature = np.linalg.norm(centred, axis=(1, 2))[:, None].repeat(self.model.factors, axis=1)
+            curvature = np.linalg.norm(centred(gram), axis=(1, 2))[:, None].repeat(len(penalty), axis=1)
         else:
-            curvature = gram.sum(axis=2)  # Q has no negative entry, so its row sums dominate it
-        size, flat = old.shape[-1], curvature < _FLAT
-        new = descend(self.kernels, old.reshape(pull.shape), gram, pull, np.maximum(curvature, _FLAT), size)
-        new[flat] = 1 / size  # in place of the random start
-        return {"taste": step("taste", Point(new.reshape(old.shape)))}
+            curvature = np.abs(gram).sum(axis=2) * np.linalg.eigvalsh(metric)[-1]
+        # Without shrinkage, what no answer bears on would keep its random start.
+        rows = np.where(curvature[..., None] < _FLAT, anchor, rows)
+        shape = own["taste"].mean.shape
+        new = descend(self.kernels, rows, Quadratics(gram, pull, metric, np.maximum(curvature, _FLAT)), shape[-1])
+        return {"taste": step("taste", Point(new.reshape(shape)))}
 
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
         statistics, mixtures = self.gather("user", pairs, users, items, {}, shared), users["taste"].mean[..., None]
-        return np.sum(mixtures * (statistics["pull"] - statistics["gram"] @ mixtures / 2)) - len(pairs.columns) / 2
+        constant = np.diag(self.model.metric)[pairs.values.astype(int)].sum()
+        return np.sum(mixtures * (statistics["pull"] - statistics["gram"] @ mixtures / 2)) - constant / 2
 
     def divergence(self, side: Side, own: Blocks) -> Array:
-        return 0.0
+        rows, metric = self._as_matrices(side, own)
+        departure = rows - self._anchor(side, rows)
+        return np.sum((self.model.penalty(side) @ departure) * (departure @ metric)) / 2
+
+    def _as_matrices(self, side: Side, own: Blocks) -> tuple[Array, Array]:
+        """Each row as a matrix of shape (n_types, width), and the metric of its last axis."""
+        rows = np.asarray(own["taste"].mean, dtype=float)
+        return (rows[..., None], np.ones((1, 1))) if side == "user" else (rows, self.model.metric)
+
+    def _anchor(self, side: Side, rows: Array) -> Array:
+        """The even mixture, or each type's answers averaged over the items, which is where the penalty is least."""
+        return np.full(rows.shape[1:], 1 / self.model.factors) if side == "user" else rows.mean(axis=0)
