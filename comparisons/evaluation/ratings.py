@@ -1,0 +1,199 @@
+"""How well held-out ratings are predicted: MAE, RMSE, and the recall at N of Cremonesi, Koren and Turrin."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from zipfact.counts.errors import InputError, require_whole
+from zipfact.counts.splits import Split, at_random, split_at
+from zipfact.counts.table import Counts, Positions
+from zipfact.inference.fit import Fit
+from zipfact.inference.fitting import checked_request, fit, require_counts
+from zipfact.inference.quantities import View
+from zipfact.models.base import FactorModel, Model
+from zipfact.models.cells import Floats
+from zipfact.models.nnm import NNM
+from zipfact.models.observations import answer_at
+from zipfact.serving.predicting import posterior_means
+
+RIVALS = 1_000  # the unrated items that a held-out top rating is ranked among
+_HOLD_OUT = 0.2
+_CHUNK_CELLS = 2_000_000
+
+
+class Predictor(NamedTuple):
+    """What was learned from a training part."""
+
+    # From the rows and columns of some pairs to the predictions for MAE, on the scale, and for RMSE.
+    predict: Callable[[Positions, Positions], tuple[Floats, Floats]] | None
+    score: Callable[[Positions], Floats]  # from rows to a score for every item
+
+
+# From a training part and the scale of the whole data.
+Learner = Callable[[Counts, Floats], Predictor]
+
+
+class FactorChoice(NamedTuple):
+    best: int
+    table: pd.DataFrame
+
+
+def evaluate_ratings(
+    models: Mapping[str, Model], counts: Counts, *, folds: int = 5, n: int = 10, seed: int = 0, **fit_options: Any
+) -> pd.DataFrame:
+    """A row for each model and baseline, as `cross_validate` gives it."""
+    if clashes := models.keys() & BASELINES.keys():
+        raise InputError(f"{min(clashes)!r} is the label of a baseline. Give the model another.")
+    learners = {label: model_learner(model, counts, seed=seed, **fit_options) for label, model in models.items()}
+    return cross_validate({**learners, **BASELINES}, counts, folds=folds, n=n, seed=seed).rename_axis("model")
+
+
+def choose_factors(
+    model: Model, counts: Counts, factors: Sequence[int], *, folds: int = 5, seed: int = 0, **fit_options: Any
+) -> FactorChoice:
+    """The number of factors, or types, with the least cross-validated MAE, and a row for each number."""
+    if not isinstance(model, FactorModel) or not len(factors):
+        raise InputError("To choose the number of factors, give a model that has them and the numbers to try.")
+    learners = {size: model_learner(replace(model, factors=size), counts, seed=seed, **fit_options) for size in factors}
+    table = cross_validate(learners, counts, folds=folds, seed=seed).rename_axis("factors")
+    return FactorChoice(int(table["mae"].idxmin()), table)
+
+
+def cross_validate(
+    learners: Mapping[Any, Learner], counts: Counts, *, folds: int = 5, n: int = 10, seed: int = 0
+) -> pd.DataFrame:
+    """Columns mae, rmse and recall, each with its standard error over users, and the seconds that one fit takes.
+
+    One fold stands for one random hold-out of a fifth.
+    """
+    require_whole("folds", folds, most=100)
+    require_whole("n", n)
+    require_whole("seed", seed, least=0)
+    scale = np.unique(counts.matrix.data)
+    if len(scale) < 2 or counts.nonzeros < max(folds, 1 / _HOLD_OUT):
+        raise InputError(
+            f"There are too few ratings to evaluate: {counts.nonzeros:,}, with {len(scale)} different values. "
+            "Read the data with --kind ratings, and use no more folds than there are ratings."
+        )
+    records: dict[Any, list[pd.DataFrame]] = {label: [] for label in learners}
+    seconds = dict.fromkeys(learners, 0.0)
+    for train, test in splits(counts, folds, seed):
+        held = test.matrix.tocoo()
+        top = held.data == scale[-1]
+        for label, learn in learners.items():
+            began = time.perf_counter()
+            predict, score = learn(train, scale)
+            seconds[label] += (time.perf_counter() - began) / folds
+            answer, mean = predict(held.row, held.col) if predict else (np.nan, np.nan)
+            hits = np.full(held.nnz, np.nan)
+            hits[top] = _hits(score, counts, held.row[top], held.col[top], n, np.random.default_rng([seed, 1]))
+            measures = {"mae": np.abs(answer - held.data), "rmse": (mean - held.data) ** 2, "recall": hits}
+            records[label].append(pd.DataFrame(measures).groupby(held.row).agg(["sum", "count"]))
+    rows = {label: {**_summary(pd.concat(parts)), "seconds": seconds[label]} for label, parts in records.items()}
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def splits(counts: Counts, folds: int, seed: int) -> Iterator[Split]:
+    rng = np.random.default_rng(seed)
+    if folds == 1:
+        return iter([split_at(counts, at_random(counts, _HOLD_OUT, rng))])
+    fold_of_pair = rng.permutation(counts.nonzeros) % folds
+    return (split_at(counts, fold_of_pair == fold) for fold in range(folds))
+
+
+def model_learner(model: Model, counts: Counts, **fit_options: Any) -> Learner:
+    """The model takes its scale from all the data, so that no fold lacks an answer."""
+    require_counts(counts)
+    model = checked_request(model, counts, fit_options.get("method"))[0]
+
+    def learn(train: Counts, scale: Floats) -> Predictor:
+        fitted = fit(model, train, **fit_options)
+        inputs, items = model.inputs(fitted.counts), np.arange(train.shape[1])
+        return Predictor(
+            partial(_predictions, fitted, scale),
+            lambda rows: View.of_grid(model, fitted.posterior, inputs, rows, items).mean(model.expected_at),
+        )
+
+    return learn
+
+
+def on_scale(scale: Floats, means: Floats) -> tuple[Floats, Floats]:
+    """The nearest answer to each mean, and the mean kept within the scale."""
+    return scale[np.searchsorted((scale[:-1] + scale[1:]) / 2, means)], np.clip(means, scale[0], scale[-1])
+
+
+def _predictions(fitted: Fit, scale: Floats, rows: Positions, columns: Positions) -> tuple[Floats, Floats]:
+    model = fitted.model
+    if isinstance(model, NNM):
+        chances = posterior_means(fitted, model.chances_at, rows, columns)
+        return answer_at(model.scale, chances, 0.5), chances @ model.scale
+    return on_scale(scale, posterior_means(fitted, model.value_at, rows, columns))
+
+
+def _by_item(summary: Callable[[Any], Any], train: Counts, scale: Floats) -> Predictor:
+    """An item without ratings gets the summary of them all."""
+    ratings = pd.Series(train.matrix.data)
+    per_item = summary(ratings.groupby(train.matrix.indices))
+    values = per_item.reindex(range(train.shape[1]), fill_value=summary(ratings)).to_numpy()
+    return Predictor(lambda rows, columns: on_scale(scale, values[columns]), partial(_for_all, values))
+
+
+def _popularity(train: Counts, scale: Floats) -> Predictor:
+    return Predictor(None, partial(_for_all, np.bincount(train.matrix.indices, minlength=train.shape[1]).astype(float)))
+
+
+def _for_all(scores: Floats, rows: Positions) -> Floats:
+    return np.broadcast_to(scores, (len(rows), len(scores)))
+
+
+BASELINES: dict[str, Learner] = {
+    "item median": partial(_by_item, lambda ratings: ratings.median()),
+    "item mean": partial(_by_item, lambda ratings: ratings.mean()),
+    "popularity": _popularity,
+}
+
+
+def _hits(
+    score: Callable[[Positions], Floats],
+    counts: Counts,
+    rows: Positions,
+    columns: Positions,
+    n: int,
+    rng: np.random.Generator,
+) -> Floats:
+    """Whether each pair is in the top `n` among its user's rivals; a tie counts in part. `rows` is in order."""
+    hits, size = np.empty(len(rows)), max(_CHUNK_CELLS // counts.shape[1], 1)
+    users, firsts, lengths = np.unique(rows, return_index=True, return_counts=True)
+    for chunk in (slice(first, first + size) for first in range(0, len(users), size)):
+        rated = (counts.matrix[users[chunk]], counts.unknown[users[chunk]])
+        unrated = np.ones(rated[0].shape, bool)
+        for part in rated:
+            unrated[part.tocoo().coords] = False
+        for scores, free, first, length in zip(
+            score(users[chunk]), unrated, firsts[chunk], lengths[chunk], strict=True
+        ):
+            others, own = scores[free], slice(first, first + length)
+            rivals = np.sort(rng.choice(others, min(RIVALS, len(others)), replace=False))
+            below, not_above = (np.searchsorted(rivals, scores[columns[own]], side) for side in ("left", "right"))
+            hits[own] = np.clip((n - (len(rivals) - not_above)) / (not_above - below + 1), 0, 1)
+    return hits
+
+
+def _summary(sums: pd.DataFrame) -> dict[str, float]:
+    """From each user's sum and count of each measure. A user's errors are not independent, so users are the units."""
+    by_user = sums.groupby(level=0).sum()
+    summary: dict[str, float] = {}
+    for name in ("mae", "rmse", "recall"):
+        total, count = by_user[name, "sum"], by_user[name, "count"]
+        with np.errstate(invalid="ignore"):
+            mean = total.sum() / count.sum()
+            error = np.linalg.norm(total - mean * count) / count.sum()
+            if name == "rmse":
+                mean, error = np.sqrt(mean), error / (2 * np.sqrt(mean))
+        summary |= {name: float(mean), f"{name}_se": float(error)}
+    return summary
