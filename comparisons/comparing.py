@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from zipfact.comparisons.verdicts import judge
 from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.holdout import dense_core, hold_out_cells
 from zipfact.counts.table import Counts
+from zipfact.inference.custom.fitting import bound_request
+from zipfact.inference.custom.model import Bound, Custom
+from zipfact.inference.custom.programs import open_program
 from zipfact.inference.fit import Fit
 from zipfact.inference.fitting import checked_request, fit, require_counts
 from zipfact.inference.methods import CAVI, NUTS, Method, as_method
@@ -25,6 +28,7 @@ CORE_SHAPE = (120, 80)  # smaller cores of real data have too many modes to comp
 MOST_NUTS_TERMS = 12_000
 SMALL_TABLE_RESTARTS = 10
 _SMALL_TABLE_SWEEPS = 2_000
+_CUSTOM_DRAWS = 4_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -72,13 +76,14 @@ class Comparison:
         digits = {"held_out_lpd": 4, "seconds": 1, "ess": 0, "divergences": 0}
         formats = {name: f"{{:.{digits.get(name, 3)}f}}".format for name in self.table}
         table = self.table.rename_axis(None).to_string(formatters=formats, na_rep="-")
-        heading = f"Posterior of the quantity {self.quantity!r} in each cell, against {self.reference}"
+        where = "entry" if any(isinstance(one.model, Bound) for one in self.fits.values()) else "cell"
+        heading = f"Posterior of the quantity {self.quantity!r} in each {where}, against {self.reference}"
         return "\n".join([heading, "", table, "", *self.verdicts.values(), *self.notes])
 
 
 def compare(
-    model: Model,
-    counts: Counts,
+    model: Model | Custom,
+    counts: Counts | Mapping[str, Any],
     *,
     methods: Sequence[str | Method] | None = None,
     quantity: str = "expected",
@@ -93,12 +98,17 @@ def compare(
 
     Args:
         methods: names or `zipfact.methods` objects. By default the model's best, numpyro-svi and numpyro-nuts.
-        quantity: which of the model's `quantities` to compare.
-        held_out: the share of cells hidden from every fit, to score predictions on. 0 hides none.
+        quantity: which of the model's `quantities` to compare. Of a `Custom` program all continuous sites are
+            compared entry by entry, unless this names one of them or a deterministic site.
+        held_out: the share of cells hidden from every fit, to score predictions on. 0 hides none, as does `Custom`.
     """
+    require_whole("seed", seed, least=0)
+    if isinstance(model, Custom):
+        chosen = _chosen(_default_custom_methods(model, counts) if methods is None else methods)
+        return _compare_custom(model, counts, chosen, quantity, threads=threads, seed=seed, progress=progress)
     require_model(model)
     require_counts(counts)
-    require_whole("seed", seed, least=0)
+    assert isinstance(counts, Counts)
     if held_out != 0:
         require_between("held_out", held_out, high=1)
     model.quantity(quantity)
@@ -128,12 +138,23 @@ def compare(
         if thorough:
             notes.append(f"cavi is the best of {SMALL_TABLE_RESTARTS} starts, and its time covers them all.")
 
-    reference = chosen[-1].name
     summaries = {name: moments(one, quantity, rng) for name, one in fits.items()}
+    scores = {name: np.nan if test is None else held_out_density(one, test, rng) for name, one in fits.items()}
+    return replace(_tabulated(fits, summaries, scores, quantity, notes), core=core, counts=counts)
+
+
+def _tabulated(
+    fits: Mapping[str, Fit],
+    summaries: Mapping[str, Moments],
+    scores: Mapping[str, float],
+    quantity: str,
+    notes: list[str],
+) -> Comparison:
+    reference = list(fits)[-1]
     rows = {
         name: {
             **agreement(summaries[name], summaries[reference])._asdict(),
-            "held_out_lpd": np.nan if test is None else held_out_density(one, test, rng),
+            "held_out_lpd": scores.get(name, np.nan),
             "seconds": one.seconds,
             **_chain_figures(one),
         }
@@ -147,11 +168,32 @@ def compare(
         quantity=quantity,
         verdicts=verdicts,
         notes=doubts + notes,
-        core=core,
+        core=None,
         fits=fits,
         moments=summaries,
-        counts=counts,
     )
+
+
+def _default_custom_methods(custom: Custom, data: Any) -> list[str]:
+    framework = open_program(custom.program, data).framework
+    return ["cavi", f"{framework}-svi", f"{framework}-nuts"]
+
+
+def _compare_custom(custom: Custom, data: Any, chosen: list[Method], quantity: str, **options: Any) -> Comparison:
+    """Sites are compared entry by entry, so the other methods start from cavi's fit, to share its order of labels."""
+    bound = [bound_request(custom, data, method)[0] for method in chosen]
+    entries = bound[0].entries(None if quantity == "expected" else quantity)
+    first = {method.name: fit(custom, data, method=method, **options) for method in chosen if isinstance(method, CAVI)}
+    fits = {
+        method.name: first.get(method.name) or fit(custom, data, method=method, init=first.get("cavi"), **options)
+        for method in chosen
+    }
+    rng, summaries = np.random.default_rng(options["seed"]), {}
+    for name, one in fits.items():
+        values = np.array([entries(sites) for sites in one.posterior.draws(_CUSTOM_DRAWS, rng)])
+        summaries[name] = Moments(values.mean(axis=0), values.std(axis=0) + (np.nan if one.posterior.is_point else 0))
+    notes = ["The other methods started from cavi's fit, so they may not have seen other modes."] * len(first)
+    return _tabulated(fits, summaries, {}, "sites" if quantity == "expected" else quantity, notes)
 
 
 def default_methods(model: Model) -> list[str]:

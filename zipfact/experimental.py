@@ -5,7 +5,7 @@ from zipfact.inference.protocol import State, TwoSided, Updates
 from zipfact.inference.updates.zipf import ExposureUpdates, register_exposure
 from zipfact.inference.zoo import register
 from zipfact.models.base import FactorModel
-from zipfact.models.likelihoods import poisson_factorization
+from zipfact.models.likelihoods import pin, poisson_factorization, split
 from zipfact.models.observations import Poisson, ZeroInflated
 from zipfact.models.zipf import Exposure
 
@@ -23,7 +23,9 @@ __all__ = [
     "TwoSided",
     "Updates",
     "ZeroInflated",
+    "pin",
     "poisson_factorization",
     "register",
     "register_exposure",
+    "split",
 ]

@@ -8,6 +8,7 @@ import numpy as np
 from zipfact.counts.errors import InputError, listing
 from zipfact.counts.table import Counts
 from zipfact.inference.custom.model import Bound, Custom
+from zipfact.inference.custom.problem import Problem, conformed
 from zipfact.inference.drivers.ascent import levelled_off
 from zipfact.inference.factors import Factor
 from zipfact.inference.fit import Fit
@@ -16,15 +17,13 @@ from zipfact.inference.methods import CAVI, GENERIC, Method, PyroNUTS, PyroSVI, 
 from zipfact.inference.posterior import Factorised
 from zipfact.inference.starts import as_factors
 
-_METHODS = [method.name for method in (CAVI, *GENERIC)]
+_METHODS = [CAVI.name, *(method.name for method in GENERIC)]
 _SWEEPS = 1000
 _TOLERANCE = 1e-10
 
 
 def bound_request(custom: Custom, data: Any, method: str | Method | None) -> tuple[Bound, Counts, Method]:
     """As `checked_request`. It reads the program, and refuses a method that cannot fit it."""
-    from zipfact.inference.custom.problem import Problem
-
     method = as_method(method or "cavi")
     if method.name not in _METHODS:
         raise InputError(f"A Custom program cannot be fitted by {method.name}. Its methods are {listing(_METHODS)}.")
@@ -43,13 +42,11 @@ def custom_start(model: Bound, earlier: Fit | None) -> Mapping[str, Factor]:
     """The program's own q, with the sites of any earlier fit laid over it."""
     if earlier is None:
         return model.problem.q
-    continuous = {site: model.shapes[site] for site in model.continuous}
+    continuous = {site: model.shapes[site] for site in model.compared}
     if not (isinstance(earlier, Fit) and isinstance(earlier.model, Bound)) or any(
         earlier.model.shapes.get(site) != shape for site, shape in continuous.items()
     ):
-        raise InputError(
-            f"init must be an earlier Fit of this program, with sites of the same shapes, not {earlier!r}."
-        )
+        raise InputError(f"init must be an earlier Fit of this program, of the same size, not {earlier!r}.")
     start = dict(model.problem.q)
     for site, factor in as_factors(earlier).items():
         if earlier.model.shapes[site] == model.shapes.get(site):
@@ -59,7 +56,8 @@ def custom_start(model: Bound, earlier: Fit | None) -> Mapping[str, Factor]:
 
 def run_cavi(model: Bound, job: Job) -> Outcome:
     problem, given = model.problem, model.custom.updates or {}
-    q, rng = dict(job.start or problem.q), np.random.default_rng(job.seed)
+    elbo, rng = problem.elbo, np.random.default_rng(job.seed)
+    q = elbo.allowed(job.start or problem.q)
     if job.seed.spawn_key[-1]:  # the first restart keeps the start as it is
         q = problem.shaken(q, rng)
     sweeps, tolerance = job.sweeps or _SWEEPS, _TOLERANCE if job.tol is None else job.tol
@@ -67,12 +65,15 @@ def run_cavi(model: Bound, job: Job) -> Outcome:
     with job.progress(sweeps) as advance, np.errstate(all="ignore"):
         for sweep in range(1, sweeps + 1):
             for site in dict.fromkeys([*given, *q]):
-                q[site] = problem.call(site, given[site], q) if site in given else problem.improve(site, q)
+                if site in given:
+                    q[site] = conformed(problem.latents[site], problem.call(given[site], q))
+                else:
+                    q[site] = elbo.optimum(site, q, elbo.weights(q), passes=1)
             advance(1)
             if sweep % job.objective_every == 0 or sweep == sweeps:
-                objective.append(problem.elbo_at(q).value)
+                objective.append(elbo.value(q).value)
                 require_finite(objective[-1], "Hold the updates against the program with zipfact.check_updates.")
                 if tolerance and levelled_off(objective, tolerance * job.objective_every):
                     break
     converged = levelled_off(objective, (tolerance or _TOLERANCE) * job.objective_every)
-    return Outcome(Factorised(q), np.array(objective), "elbo" if problem.elbo.exact else "elbo_estimate", converged)
+    return Outcome(Factorised(q), np.array(objective), "elbo" if elbo.exact else "elbo_estimate", converged)

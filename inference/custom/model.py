@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from zipfact.counts.errors import InputError, require_choice
 from zipfact.counts.table import Counts
+from zipfact.inference.custom.marginal import marginal_program
+from zipfact.inference.custom.problem import Problem
 from zipfact.inference.factors import Factor
 from zipfact.models.base import Model
 from zipfact.models.cells import Cells, Floats, Sites
-
-if TYPE_CHECKING:
-    from zipfact.inference.custom.problem import Problem
 
 Update = Callable[[dict[str, Any], dict[str, Any]], Factor]
 
@@ -48,7 +47,7 @@ class Bound(Model):
     name: ClassVar[str] = "custom"
 
     custom: Custom
-    problem: "Problem"
+    problem: Problem
     summed_out: bool
 
     @property
@@ -65,26 +64,40 @@ class Bound(Model):
         return {axis: pd.RangeIndex(size) for pairs in sizes for axis, size in pairs}
 
     @property
-    def continuous(self) -> list[str]:
+    def compared(self) -> list[str]:
+        """The continuous sites, which every method has."""
         return [site for site in self.problem.q if self.problem.latents[site].continuous]
 
     def placeholder(self) -> Counts:
-        return self.blank_table(1, max(sum(math.prod(self.shapes[site]) for site in self.continuous), 1))
+        return self.blank_table(1, max(sum(math.prod(self.shapes[site]) for site in self.compared), 1))
 
     def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
         return {"item_entry": np.arange(counts.shape[1])}
 
+    def entries(self, name: str | None = None) -> Callable[[Sites], Floats]:
+        """From a draw to the entries of one continuous or deterministic site, or by default of all continuous ones."""
+        if name is None or name in self.compared:
+            return lambda sites: np.concatenate([np.ravel(sites[site]) for site in ([name] if name else self.compared)])
+        program = self.problem.program
+        first, second = (
+            {site: one.probes(self.problem.factors[site], 1, rng)[0] for site, one in self.problem.latents.items()}
+            for rng in np.random.default_rng(0).spawn(2)
+        )
+        second |= {site: first[site] for site in self.compared}
+        # The generic methods have no draws of the discrete sites, so it must not depend on them.
+        recorded, again = program.run(first).recorded, program.run(second).recorded
+        usable = [site for site, value in recorded.items() if np.array_equal(value, again[site])]
+        require_choice("quantity", name, [*self.compared, *usable])
+        return lambda sites: np.ravel(program.run(first | {site: sites[site] for site in self.compared}).recorded[name])
+
     def rate_at(self, sites: Sites, cells: Cells) -> Floats:
         """The entries themselves, which is what chains are then asked to agree on."""
-        entries = np.concatenate([np.ravel(sites[site]) for site in self.continuous])
-        return cells.of_items(entries[sites["item_entry"].astype(int)])
+        return cells.of_items(self.entries()(sites)[sites["item_entry"].astype(int)])
 
     def expected_at(self, sites: Sites, cells: Cells) -> Floats:
         return self.rate_at(sites, cells)
 
     def program(self, framework: str, *, form: str = "marginalised") -> Callable[..., None]:
-        from zipfact.inference.custom.marginal import marginal_program
-
         require_choice("form", form, ("marginalised",))
         program = marginal_program(self.problem, framework)
         return lambda *_: program()

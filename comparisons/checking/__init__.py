@@ -1,0 +1,1 @@
+"""Proofs of hand-written updates, from the declared program alone."""

@@ -1,0 +1,75 @@
+"""`check`: a model's closed-form updates and its programs, each against the others."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from zipfact.comparisons.checking import samples
+from zipfact.comparisons.checking.declared import Declaration
+from zipfact.comparisons.checking.minibatch import stochastic_finding
+from zipfact.comparisons.checking.results import Check, Finding, worst
+from zipfact.comparisons.checking.sweeps import Sweeps
+from zipfact.counts.errors import require_whole
+from zipfact.inference.custom.atoms import Unreadable
+from zipfact.inference.kernels.compiled import CompiledKernels
+from zipfact.inference.zoo import ClosedForms, closed_forms
+from zipfact.models.base import Model, require_model
+from zipfact.models.namespace import has_pyro
+
+
+def check(model: Model, *, seed: int = 0) -> Check:
+    """Hold the code that fits a model against what its program implies, on a small table and in float64.
+
+    It checks each block's update, the objective, that sweeps never lower it, that minibatches are unbiased, and that
+    the two forms of the program and the two frameworks agree. A point estimate must be stationary.
+    """
+    require_model(model)
+    return examine(model, closed_forms(model), seed)
+
+
+def examine(model: Model, forms: ClosedForms, seed: int) -> Check:
+    """`check` with these updates, by method, in place of the model's own."""
+    require_whole("seed", seed, least=0)
+    rng = np.random.default_rng(seed)
+    trials: dict[tuple[str, str], list[Finding]] = {}
+    model = samples.small(model, rng)
+    with np.errstate(all="ignore"):
+        for key, finding in _findings(model, forms, rng):
+            trials.setdefault((key, finding.name), []).append(finding)
+    several = len({method for method, _ in trials} - {""}) > 1
+    findings = [
+        found._replace(detail=f"{method}: {found.detail}") if method and several else found
+        for (method, _), found in zip(trials, map(worst, trials.values()), strict=True)
+    ]
+    notes = [] if has_pyro() else ["Pyro is not installed, so the program was run in NumPyro only."]
+    return Check(subject=model.name, findings=findings, notes=notes)
+
+
+def _findings(model: Model, forms: ClosedForms, rng: np.random.Generator) -> Iterator[tuple[str, Finding]]:
+    """Each with the method that it is about, or "" for the program."""
+    methods = {updates: method for method, updates in reversed(forms.items()) if method != "gibbs"}
+    if not methods:
+        yield "", Finding("updates", "inconclusive", "no cavi, svi or em updates are registered for this model")
+    for masked, counts in zip((True, False), samples.tables(model, rng), strict=True):
+        fitted = model.for_counts(counts)
+        counts = fitted.completed(counts)
+        try:
+            declaration = Declaration(fitted, counts)
+        except Unreadable as reason:
+            yield "", Finding("program", "inconclusive", str(reason))
+            return
+        for closed_form, method in reversed(methods.items()):
+            sweeps = Sweeps(closed_form(fitted, CompiledKernels(np.float64)), declaration, rng)
+            try:
+                found = (
+                    sweeps.variational_findings() if closed_form.objective_name == "elbo" else sweeps.point_findings()
+                )
+            except Unreadable as reason:
+                found = [Finding("updates", "inconclusive", str(reason))]
+            yield from ((method, finding) for finding in (*found, sweeps.monotone_finding()))
+            if masked and forms.get("svi") is closed_form:
+                yield method, stochastic_finding(sweeps)
+        if masked:
+            yield "", declaration.summing_finding(rng)
+            if has_pyro():
+                yield "", declaration.frameworks_finding(rng)

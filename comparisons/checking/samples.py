@@ -1,0 +1,60 @@
+"""The small problem on which a model is checked: its settings, its table, and values for its sites."""
+
+import re
+from dataclasses import fields, replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from zipfact.counts.table import Counts, hide_cells
+from zipfact.models.base import Model
+from zipfact.models.zip_regression import ZIPRegression
+
+_SHAPE = 6, 7
+_MOST_VALUE = 5
+_MOST_WIDTHS = {"factors": 3, "communities": 3}
+_PRIOR = re.compile(r"(^|_)(shape|rate|mean|sd|concentration)$")
+_REGRESSION_ROWS = 300
+
+
+def small(model: Model, rng: np.random.Generator) -> Model:
+    """With few factors, and with no two priors equal, since a formula with the wrong one would pass if they were."""
+    settings = {}
+    for name, value in ((field.name, getattr(model, field.name)) for field in fields(model) if field.init):
+        if name in _MOST_WIDTHS and value is not None:
+            settings[name] = min(value, _MOST_WIDTHS[name])
+        elif _PRIOR.search(name) and isinstance(value, int | float) and not isinstance(value, bool):
+            settings[name] = value * rng.uniform(1.1, 1.9)
+    return replace(model, **settings)
+
+
+def tables(model: Model, rng: np.random.Generator) -> list[Counts]:
+    """One with some unknown cells and one without, since these take different paths through the kernels."""
+    whole = _rows(model, rng) if isinstance(model, ZIPRegression) else _pairs(model, rng)
+    stored, zeros = np.argwhere(whole.matrix.toarray() > 0), np.argwhere(whole.matrix.toarray() == 0)
+    return [hide_cells(whole, *np.transpose([stored[0], zeros[0], zeros[-1]])), whole]
+
+
+def _pairs(model: Model, rng: np.random.Generator) -> Counts:
+    scale = getattr(model, "answers", None) or np.arange(_MOST_VALUE) + (getattr(model, "value_offset", None) or 1)
+    values = rng.choice([value for value in scale if value > 0], _SHAPE) * (rng.random(_SHAPE) < 0.55)
+    values[-1, ::2] = values[-1, 1::4] = 0  # one user keeps away from most regions
+    blank = model.blank_table(*_SHAPE)
+    # For the parts of a model that switch on where the data allows.
+    extras = {"tags": np.resize(["a", "b", "a|c"], _SHAPE[1]), "neighbourhood": np.resize([*"nnnss"], _SHAPE[1])}
+    attributes = blank.item_attributes.assign(
+        **{name: extras[name] for name in extras.keys() - set(blank.item_attributes)}
+    )
+    return replace(
+        blank, matrix=sparse.csr_array(values.astype(float)), kind=model.simulated_kind, item_attributes=attributes
+    )
+
+
+def _rows(model: ZIPRegression, rng: np.random.Generator) -> Counts:
+    rows = pd.DataFrame(rng.normal(0, 0.3, (_REGRESSION_ROWS, len(model.columns))), columns=model.columns)
+    values = rng.poisson(2 * np.exp(rows.sum(axis=1))).clip(max=_MOST_VALUE) * (rng.random(len(rows)) < 0.7)
+    for column in model.categorical:
+        rows[column] = rng.integers(3, size=len(rows))
+    name = "count" + "_" * max(map(len, model.columns), default=0)  # longer than any column's
+    return Counts.from_rows(rows.assign(**{name: values}), value=name, covariates=model.columns)
