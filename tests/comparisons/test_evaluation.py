@@ -182,6 +182,34 @@ def test_standard_errors_are_those_of_a_paired_t_test(counts):
     assert paired.statistic > 3
 
 
+@pytest.fixture(scope="module")
+def stars():
+    """Two camps, each of which likes what the other dislikes."""
+    rng = np.random.default_rng(0)
+    likes = np.arange(60)[:, None] % 2 == np.arange(30) % 2
+    values = (1 + 3 * likes + rng.integers(0, 2, likes.shape)) * (rng.random(likes.shape) < 0.7)
+    return zf.Counts.from_sparse(values, kind="ratings")
+
+
+def test_a_model_of_ratings_is_cross_validated_and_its_types_are_chosen(stars, cli, write):
+    found = zf.evaluate([zf.models.NNM()], stars, factors=[1, 2], folds=2)
+    assert (found.split, found.settings) == ("ratings", {"nnm": {"factors": 2}})
+    assert found.table.loc["nnm", "mae"] < found.table.loc["item median", "mae"] / 2
+    data = write(stars.to_frame().to_csv(index=False))
+    printed = json.loads(cli("evaluate", data, "--models", "nnm", "--factors", "1,2", "--folds", 2, "--json")[1])
+    assert printed["models"]["nnm"]["rmse"] == pytest.approx(found.table.loc["nnm", "rmse"])
+    assert [row["factors"] for row in printed["models"]["nnm"]["validation"]] == [1, 2]
+
+
+def test_any_split_of_ratings_gives_their_errors_even_if_an_answer_is_only_held_out(stars):
+    pairs = stars.to_frame()
+    held = pairs[(pairs["value"] == 1) | (pairs.index % 7 == 0)]
+    found = zf.evaluate([zf.models.NNM(factors=2)], stars, held_out=held)
+    predicted = zf.predict(found.fits["nnm"], held)["prediction"].to_numpy()
+    assert found.table.loc["nnm", "mae"] == pytest.approx(np.abs(predicted - held["value"]).mean())
+    assert found.table.loc["nnm", "tau"] > 0.3
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -189,6 +217,7 @@ def test_standard_errors_are_those_of_a_paired_t_test(counts):
         ({"split": "time"}, "needs times="),
         ({"split": "location"}, "lat and lon"),
         ({"time_column": "day"}, "only for the time split"),
+        ({"split": "ratings"}, "needs ratings"),
         ({"folds": 3}, "only for --split ratings"),
         ({"share": 1.5}, "share must be"),
         ({"share": 0.001}, "0 to test"),
