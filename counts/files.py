@@ -64,7 +64,9 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path} is not a whole gzip file ({error}). Compress or copy it again.") from None
     except OSError as error:
         raise unreadable(path, error) from None
-    decoded = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    # Bytes are hardly ever valid UTF-8 by chance, however much likelier another reading's letters look.
+    decoded = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     text = "\0" if decoded is None else str(decoded)
     if "\0" in text:
         raise InputError(f"{path} is not text. Save it as CSV or TSV, with a name ending in .gz if it is gzipped.")

@@ -150,3 +150,7 @@ def test_labels_that_differ_only_in_case_are_reported(write):
 def test_an_items_table_with_other_ids_is_refused(write):
     with pytest.raises(zf.InputError, match="same ids"):
         zf.read(write(CLEAN), items=write("item,region\n7,Leeds\n", "items.csv"))
+
+
+def test_a_short_utf8_file_with_one_odd_character_is_not_taken_for_windows_text(write):
+    assert zf.read(write("user,item,count\nuser-0,−1.5,2\n")).items.tolist() == ["−1.5"]
