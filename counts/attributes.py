@@ -12,8 +12,8 @@ from zipfact.counts.errors import InputError, InputWarning, listing
 from zipfact.counts.ids import as_index, find, in_order
 
 _DEGREES = {"lat": 90, "lon": 360}
-# In a long table a neighbourhood may as well be the user's, so only an items table gives it.
-_LISTED = (*ATTRIBUTES, "neighbourhood")
+# In a long table a district or a neighbourhood may as well be the user's, so only an items table gives them.
+_LISTED = (*ATTRIBUTES, "district", "neighbourhood")
 
 
 def item_attributes(

@@ -29,7 +29,8 @@ NAMES: Mapping[str, tuple[str, ...]] = {
     "lon": ("lon", "lng", "long", "longitude"),
     "tags": ("tags", "genres", "categories"),
     "title": ("title", "name"),
-    "neighbourhood": ("neighbourhood", "neighborhood", "district"),
+    "neighbourhood": ("neighbourhood", "neighborhood"),
+    "district": ("district",),
     "home": ("home", "homeregion", "homecity", "region", "city"),
 }
 

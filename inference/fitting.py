@@ -146,7 +146,7 @@ def _searched_start(job: Job) -> Mapping[str, Factor] | None:
         return None
     updates = closed_form(job.model, CompiledKernels(np.float64, job.pool))
     start = updates.best_start(job.counts, np.random.default_rng(job.seed))
-    return ascent.settled(updates, updates.shards(job.counts), start, _SETTLING_SWEEPS)[1].sites()
+    return ascent.Climber(updates, updates.shards(job.counts)).settled(start, _SETTLING_SWEEPS)[1].sites()
 
 
 def _final_objective(outcome: Outcome) -> float:

@@ -1,10 +1,10 @@
 """Limits on size, checked before any memory is taken."""
 
-from zipfact.counts.errors import InputError, require_choice
+from zipfact.counts.errors import InputError, listing, require_choice
 from zipfact.counts.table import Counts
 from zipfact.inference.job import latent_size
 from zipfact.inference.methods import CAVI, NUTS, GenericSVI, Gibbs, Method
-from zipfact.inference.zoo import closed_forms, methods_of
+from zipfact.inference.zoo import ON_GPU, closed_forms, methods_of
 from zipfact.models.base import Model
 
 MOST_LATENT_VALUES = 2_000_000_000
@@ -35,3 +35,7 @@ def require_room(model: Model, counts: Counts, method: Method) -> None:
 
 def require_device(model: Model, method: Method, device: str) -> None:
     require_choice("device", device, ("cpu", "gpu"))
+    if device == "gpu" and not (isinstance(method, CAVI) and type(model) in ON_GPU):
+        raise InputError(
+            f"The device gpu is for cavi on {listing(one.name for one in ON_GPU)}, not {method.name} on {model.name}."
+        )

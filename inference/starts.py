@@ -14,7 +14,7 @@ from zipfact.models.base import Model
 from zipfact.models.cells import Floats
 from zipfact.models.regional import Regional
 
-_BY_LABEL = ("user", "item", "region", "neighbourhood", "tag")
+_BY_LABEL = ("user", "item", "region", "district", "neighbourhood", "tag")
 
 
 def carried_over(earlier: Fit, model: Model, counts: Counts) -> dict[str, Factor]:

@@ -33,6 +33,8 @@ ZOO: dict[type[Model], ClosedForms] = {
     NNM: {"em": NNMLeastSquares, **dict.fromkeys(("cavi", "svi", "gibbs"), NNMUpdates)},
     ZIPRegression: {"em": ZIPRegressionUpdates},
 }
+# Those whose cavi is written for the JAX kernels too.
+ON_GPU: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional, AMPZIPF)
 _REGISTERED: dict[type[Model], ClosedForms] = {}
 
 

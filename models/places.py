@@ -1,5 +1,6 @@
-"""Finding the regions and neighbourhoods that the items table does not give."""
+"""Finding the regions, districts and neighbourhoods that the items table does not give."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,19 +47,22 @@ def with_found_regions(counts: Counts) -> Counts:
     return _with_column(counts, "region", _names("region", _visited_together(counts.matrix)))
 
 
-def with_neighbourhoods(counts: Counts, size: int) -> Counts:
-    """Cut each region into groups of at most `size` nearby items. Where it has some, an item joins the nearest."""
+def with_areas(counts: Counts, attribute: str, within: Sequence[str], size: int) -> Counts:
+    """Cut each area of the attributes `within` into groups of at most `size` nearby items, named in `attribute`.
+
+    In an area that has such groups already, an item with none joins that of the nearest item.
+    """
     if not has(counts, "lat", "lon"):
         return counts
-    points, labels = _points(counts), _column(counts, "neighbourhood")
-    for items in counts.item_attributes.groupby(_column(counts, "region"), dropna=False).indices.values():
+    points, labels = _points(counts), _column(counts, attribute)
+    for items in counts.item_attributes[list(within)].fillna("").groupby(list(within)).indices.values():
         items = items[np.isfinite(points[items, 0])]
         local = labels[items]
         if len(items) and pd.isna(local).all():
-            local = _names("neighbourhood", _bisected(points[items], size))
+            local = _names(attribute, _bisected(points[items], size))
         _copy_from_nearest(points[items], local)
         labels[items] = local
-    return _with_column(counts, "neighbourhood", labels)
+    return _with_column(counts, attribute, labels)
 
 
 def _column(counts: Counts, name: str) -> NDArray[Any]:

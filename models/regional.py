@@ -18,14 +18,17 @@ from zipfact.models.data import Data
 from zipfact.models.layout import ROLES, Layout
 from zipfact.models.namespace import Namespace
 from zipfact.models.observations import Hurdle, Poisson
-from zipfact.models.places import has, with_found_regions, with_neighbourhoods
+from zipfact.models.places import has, with_areas, with_found_regions
 from zipfact.models.regional_program import declare_regional, gate_chances
 from zipfact.models.regions import item_regions, regional_pairs, separate_groups
 
 # The settings that leave only r_ui ~ Poisson(e_uc θ_u·β_i).
-PLAIN: Mapping[str, Any] = dict.fromkeys(("gate", "neighbourhoods", "popularity", "visitors", "tags", "stars"), False)
+PLAIN: Mapping[str, Any] = dict.fromkeys(
+    ("gate", "districts", "neighbourhoods", "popularity", "visitors", "tags", "stars"), False
+)
 # Neighbourhoods that are found grow beyond `neighbourhood_size` to keep users × neighbourhoods near this.
 MOST_NEIGHBOURHOOD_CELLS = 10_000_000
+_NEIGHBOURHOODS_A_DISTRICT = 8
 _SIMULATED_REGIONS = 4
 # Pyro runs the program at every step, and serving asks for the inputs at every call.
 _LAYOUTS: WeakKeyDictionary[Counts, dict[object, Layout]] = WeakKeyDictionary()
@@ -33,13 +36,13 @@ _LAYOUTS: WeakKeyDictionary[Counts, dict[object, Layout]] = WeakKeyDictionary()
 
 @dataclass(frozen=True, kw_only=True)
 class Regional(FactorModel):
-    """r_ui ~ Poisson(g_uc e_uc f_uz p_i v_i,role θ_u·β_i), for an item in neighbourhood z of region c.
+    """r_ui ~ Poisson(g_uc e_uc h_ud f_uz p_i v_i,role θ_u·β_i), for an item in region c, district d, neighbourhood z.
 
     A part that is None switches on where the data allows. Priors named by a shape alone have a mean of 1.
 
     Attributes:
         gate: g, whether the user is in the region at all.
-        neighbourhoods: f, how much the user frequents each. It needs the items' coordinates or neighbourhoods.
+        districts, neighbourhoods: h and f, how much the user frequents each. They need coordinates, or their columns.
         popularity: p.
         visitors: v, the item's pull on locals and on visitors.
         tags: tag_it ~ Poisson(β_i·τ_t), which ties tastes together across regions.
@@ -55,22 +58,24 @@ class Regional(FactorModel):
 
     factors: int = 32
     gate: bool = False
+    districts: bool | None = None
     neighbourhoods: bool | None = None
     popularity: bool = True
     visitors: bool = True
     tags: bool | None = None
     stars: bool | None = None
-    user_shape: float = 0.2
+    user_shape: float = 1.0
     user_rate: float | None = None
     item_shape: float = 0.5
     item_rate: float = 0.5
     exposure_shape: float = 0.05
     exposure_rate: float | None = None
+    district_shape: float = 3.0
     neighbourhood_shape: float = 2.0
     popularity_shape: float = 0.5
     pull_shape: float = 2.0
     tag_shape: float = 0.1
-    neighbourhood_size: int = 40
+    neighbourhood_size: int = 20
     value_offset: float | None = None
 
     def __post_init__(self) -> None:
@@ -97,7 +102,8 @@ class Regional(FactorModel):
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         parts: dict[str, dict[str, tuple[str, ...]]] = {
             "gate": {"user_gate": ("user", "region"), "gate_chance": ("region",)},  # g, p_c
-            "neighbourhoods": {"user_haunt": ("user", "neighbourhood")},  # f
+            "districts": {"user_district": ("user", "district")},  # h
+            "neighbourhoods": {"user_neighbourhood": ("user", "neighbourhood")},  # f
             "popularity": {"item_popularity": ("item",)},  # p
             "visitors": {"item_pull": ("item", "role")},  # v
             "tags": {"tag_taste": ("tag", "factor")},  # τ
@@ -113,7 +119,8 @@ class Regional(FactorModel):
             "user_taste": (self.user_shape, self.user_rate),
             "item_taste": (self.item_shape, self.item_rate),
             "user_exposure": (self.exposure_shape, self.exposure_rate),
-            "user_haunt": (self.neighbourhood_shape,) * 2,
+            "user_district": (self.district_shape,) * 2,
+            "user_neighbourhood": (self.neighbourhood_shape,) * 2,
             "item_popularity": (self.popularity_shape,) * 2,
             "item_pull": (self.pull_shape,) * 2,
             "tag_taste": (self.tag_shape,) * 2,
@@ -121,29 +128,33 @@ class Regional(FactorModel):
         }
         return {site: prior for site, prior in priors.items() if site in self.sites}
 
+    @property
+    def finer_levels(self) -> tuple[str, ...]:
+        return tuple(axis for axis in ("district", "neighbourhood") if getattr(self, f"{axis}s"))
+
     def layout(self, counts: Counts) -> Layout:
-        known, key = _LAYOUTS.setdefault(counts, {}), (self.neighbourhoods, self.tags)
+        known, key = _LAYOUTS.setdefault(counts, {}), (self.finer_levels, bool(self.tags))
         if key not in known:
-            is_placed = has(counts, "region") and (has(counts, "neighbourhood") or not self.neighbourhoods)
-            known[key] = Layout.of(counts if is_placed else self.completed(counts), *map(bool, key))
+            is_placed = all(has(counts, axis) for axis in ("region", *self.finer_levels))
+            known[key] = Layout.of(counts if is_placed else self.completed(counts), *key)
         return known[key]
 
     def axes(self, counts: Counts) -> dict[str, pd.Index]:
         layout = self.layout(counts)
-        labels = {"region": layout.regions, "neighbourhood": layout.places, "role": ROLES, "tag": layout.tag_names}
+        labels = {**{level.axis: level.names for level in layout.levels}, "role": ROLES, "tag": layout.tag_names}
         used = {axis for axes in self.sites.values() for axis in axes}
         return {**super().axes(counts), **{axis: names for axis, names in labels.items() if axis in used}}
 
     def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
         layout = self.layout(counts)
-        return {"item_region": layout.region, "item_neighbourhood": layout.place, "user_home": layout.home}
+        return {"user_home": layout.home, **{f"item_{level.axis}": level.of_item for level in layout.levels}}
 
     def blank_table(self, users: int, items: int) -> Counts:
         blank, turn = super().blank_table(users, items), np.arange(items)
         regions = np.array([f"region-{item % _SIMULATED_REGIONS}" for item in turn], dtype=object)
         attributes = {"region": regions}
-        if self.neighbourhoods:
-            attributes["neighbourhood"] = np.where(turn // _SIMULATED_REGIONS % 2, "north", "south")
+        for axis, run in zip(self.finer_levels, (2, 1)[-len(self.finer_levels) :], strict=False):
+            attributes[axis] = np.where(turn // (run * _SIMULATED_REGIONS) % 2, "north", "south")
         if self.tags:
             attributes["tags"] = np.array(["a", "b", "a|c"])[turn % 3]
         homes = pd.DataFrame({"home": regions[np.arange(users) % min(items, _SIMULATED_REGIONS)]}, index=blank.users)
@@ -151,21 +162,27 @@ class Regional(FactorModel):
 
     def completed(self, counts: Counts) -> Counts:
         counts = with_found_regions(replace(counts))  # a copy, in case the attributes were edited since a layout
-        if not self.neighbourhoods:
-            return counts
         # Splitting in two leaves groups of about two thirds of the most.
         affordable = -(-3 * counts.shape[0] * counts.shape[1] // (2 * MOST_NEIGHBOURHOOD_CELLS))
-        return with_neighbourhoods(counts, max(self.neighbourhood_size, affordable))
+        size, within = max(self.neighbourhood_size, affordable), ["region"]
+        for axis in self.finer_levels:
+            counts = with_areas(counts, axis, within, size * _NEIGHBOURHOODS_A_DISTRICT if axis == "district" else size)
+            within.append(axis)
+        return counts
 
     def for_counts(self, counts: Counts) -> Self:
+        located, tagged = has(counts, "lat", "lon"), self.tags is not False and item_tags(counts.item_attributes)[0].nnz
         allowed = {
-            "neighbourhoods": has(counts, "neighbourhood") or has(counts, "lat", "lon"),
-            "tags": self.tags is not False and bool(item_tags(counts.item_attributes)[0].nnz),
+            "districts": located or has(counts, "district"),
+            "neighbourhoods": located or has(counts, "neighbourhood"),
+            "tags": bool(tagged),
         }
         for part, is_allowed in allowed.items():
             if getattr(self, part) and not is_allowed:
-                columns = "tags" if part == "tags" else "lat and lon, or neighbourhood"
+                columns = "tags" if part == "tags" else f"lat and lon, or {part[:-1]}"
                 raise InputError(f"With {part} on, regional needs an items table (--items) that has {columns}.")
+        # Districts that were found would cut across neighbourhoods that were given.
+        allowed["districts"] &= has(counts, "district") or not has(counts, "neighbourhood")
         allowed["stars"] = counts.kind == "ratings"
         model = replace(self, **{part: on for part, on in allowed.items() if getattr(self, part) is None})
         least = float(counts.matrix.data.min(initial=self.offset))
@@ -190,23 +207,23 @@ class Regional(FactorModel):
     def doubts(self, counts: Counts) -> list[str]:
         layout, doubts = self.layout(counts), []
         if len(groups := separate_groups(counts)) > 1 and self.factors > 1:
-            apart = layout.regions[np.concatenate(groups[1:])]
+            apart = layout.regions.names[np.concatenate(groups[1:])]
             doubts.append(
-                f"No user links {listing(apart, most=5)} to {listing(layout.regions[groups[0]], most=5)}, even through "
+                f"No user links {listing(apart, most=5)} to {listing(layout.regions.names[groups[0]], most=5)}, even through "
                 f"other regions, so {'only tags carry taste' if self.tags else 'taste cannot carry'} between them."
             )
         given = counts.user_attributes.reindex(columns=["home"])["home"]
         if len(strangers := given[given.notna() & (layout.home < 0)]):
             doubts.append(
                 f"{len(strangers):,} users' homes ({listing(strangers.unique(), most=5)}) are not among the items' "
-                f"regions ({listing(layout.regions, most=5)}), so they count as visitors everywhere."
+                f"regions ({listing(layout.regions.names, most=5)}), so they count as visitors everywhere."
             )
         return doubts
 
     def likelihood_terms(self, counts: Counts) -> int:
         layout = self.layout(counts)
-        haunts = counts.shape[0] * len(layout.places) * bool(self.neighbourhoods)
-        return super().likelihood_terms(counts) + haunts + int(layout.tags.nnz)
+        areas = sum(len(level.names) for level in layout.levels[1:])
+        return super().likelihood_terms(counts) + counts.shape[0] * areas + int(layout.tags.nnz)
 
     def declare(self, ppl: Namespace, data: Data) -> None:
         declare_regional(self, self.layout(data.counts), ppl, data)
@@ -223,12 +240,12 @@ class Regional(FactorModel):
         return taste * cells.of_items(sites["item_popularity"]) if self.popularity else taste
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
-        """g_uc e_uc f_uz."""
+        """g_uc e_uc h_ud f_uz."""
         exposure = cells.pick(sites["user_exposure"], sites["item_region"])
         if "user_gate" in self.sites:
             exposure = exposure * cells.pick(sites["user_gate"], sites["item_region"])
-        if self.neighbourhoods:
-            exposure = exposure * cells.pick(sites["user_haunt"], sites["item_neighbourhood"])
+        for axis in self.finer_levels:
+            exposure = exposure * cells.pick(sites[f"user_{axis}"], sites[f"item_{axis}"])
         return exposure
 
     def observation(self, sites: Sites, cells: Cells) -> Poisson:

@@ -22,29 +22,35 @@ class Visits(NamedTuple):
 
     user_taste: Array  # (n_users, K)
     item_taste: Array  # (n_items, K)
-    exposure: Array  # e f, shape (n_users, n_places)
+    exposure: Array  # e h f, shape (n_users, n_places)
     pull: Array  # p v, shape (n_items, 2)
 
     @classmethod
     def of(cls, ppl: Namespace, layout: Layout, sites: Mapping[str, Array]) -> "Visits":
-        exposure = ppl.take(sites["user_exposure"].T, layout.region_of_place).T * sites.get("user_haunt", 1.0)
-        pull = ppl.array(np.ones((len(layout.place), len(ROLES)))) * sites.get("item_pull", 1.0)
+        exposure = sites["user_exposure"]
+        for level in layout.levels[1:]:
+            exposure = ppl.take(exposure.T, level.parent).T * sites[f"user_{level.block}"]
+        pull = ppl.array(np.ones((len(layout.places.of_item), len(ROLES)))) * sites.get("item_pull", 1.0)
         if "item_popularity" in sites:
             pull = pull * sites["item_popularity"][:, None]
         return cls(sites["user_taste"], sites["item_taste"], exposure, pull)
 
     def at(self, ppl: Namespace, layout: Layout, cells: CellList) -> Array:
-        there = ppl.take(self.exposure.reshape(-1), cells.rows * len(layout.places) + layout.place[cells.columns])
+        there = ppl.take(
+            self.exposure.reshape(-1), cells.rows * len(layout.places.names) + layout.places.of_item[cells.columns]
+        )
         pull = ppl.take(
-            self.pull.reshape(-1), 2 * cells.columns + (layout.home[cells.rows] != layout.region[cells.columns])
+            self.pull.reshape(-1),
+            2 * cells.columns + (layout.home[cells.rows] != layout.regions.of_item[cells.columns]),
         )
         return there * pull * rates_at(ppl, cells, self.user_taste, self.item_taste)
 
     def by_region(self, ppl: Namespace, layout: Layout, data: Data) -> Array:
         """Summed over each user's known cells in each region, shape (n_users, n_regions)."""
-        n_users, n_regions = data.shape[0], len(layout.regions)
+        n_users, n_regions = data.shape[0], len(layout.regions.names)
         local, visitor = (
-            self.user_taste @ ppl.sum_groups(pull[:, None] * self.item_taste, layout.place, len(layout.places)).T
+            self.user_taste
+            @ ppl.sum_groups(pull[:, None] * self.item_taste, layout.places.of_item, len(layout.places.names)).T
             for pull in self.pull.T
         )
         away = ppl.array(layout.home[:, None] != layout.region_of_place)
@@ -52,7 +58,7 @@ class Visits(NamedTuple):
         totals = ppl.sum_groups(by_place.T, layout.region_of_place, n_regions).T
         if not data.counts.unknown.nnz:
             return totals
-        blocks = data.unknown.rows * n_regions + layout.region[data.unknown.columns]
+        blocks = data.unknown.rows * n_regions + layout.regions.of_item[data.unknown.columns]
         hidden = ppl.sum_groups(self.at(ppl, layout, data.unknown), blocks, n_users * n_regions)
         return totals - hidden.reshape(n_users, n_regions)
 
@@ -103,20 +109,22 @@ def _observe(
 
 def _visited(model: "Regional", layout: Layout, data: Data) -> Array:
     """Where the counts prove the gate open, shape (n_users, n_regions)."""
-    visited = np.zeros((data.shape[0], len(layout.regions)), dtype=bool)
+    visited = np.zeros((data.shape[0], len(layout.regions.names)), dtype=bool)
     proof = (data.values > 0) | bool(model.stars)
-    visited[data.stored.rows[proof], layout.region[data.stored.columns[proof]]] = True
+    visited[data.stored.rows[proof], layout.regions.of_item[data.stored.columns[proof]]] = True
     return visited
 
 
 def _generate(
     model: "Regional", layout: Layout, ppl: Namespace, data: Data, visits: Visits, chance: Array, star_scale: Array
 ) -> None:
-    away = ppl.array(layout.home[:, None] != layout.region)
-    scale = ppl.take(visits.exposure.T, layout.place).T * ((1 - away) * visits.pull[:, 0] + away * visits.pull[:, 1])
+    away = ppl.array(layout.home[:, None] != layout.regions.of_item)
+    scale = ppl.take(visits.exposure.T, layout.places.of_item).T * (
+        (1 - away) * visits.pull[:, 0] + away * visits.pull[:, 1]
+    )
     if model.gate:
-        gate = ppl.sample("user_gate", ppl.dist.Bernoulli(probs=chance), (data.shape[0], len(layout.regions)))
-        scale = scale * ppl.take(gate.T, layout.region).T
+        gate = ppl.sample("user_gate", ppl.dist.Bernoulli(probs=chance), (data.shape[0], len(layout.regions.names)))
+        scale = scale * ppl.take(gate.T, layout.regions.of_item).T
     tastes = visits.user_taste, visits.item_taste
     if not model.stars:
         generate_counts(ppl, data, *tastes, scale)

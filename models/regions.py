@@ -19,14 +19,6 @@ def item_regions(counts: Counts) -> tuple[NDArray[np.intp], pd.Index]:
     return codes, pd.Index(names, dtype=object)
 
 
-def item_neighbourhoods(counts: Counts) -> tuple[NDArray[np.intp], pd.Index]:
-    """As `item_regions`, with names such as "Leeds / Headingley". A region's items that have none share one."""
-    region, regions = item_regions(counts)
-    local, names = pd.factorize(counts.item_attributes["neighbourhood"].fillna(""), sort=True)
-    distinct, codes = np.unique(region * len(names) + local, return_inverse=True)
-    return codes, pd.Index([f"{regions[at // len(names)]} / {names[at % len(names)]}" for at in distinct], dtype=object)
-
-
 def regional_pairs(counts: Counts) -> sparse.csr_array:
     """How many stored pairs each user has in each region, shape (n_users, n_regions)."""
     (region, names), pairs = item_regions(counts), counts.matrix.tocoo()

@@ -27,6 +27,7 @@ PRESENCE = {
 REGIONAL = {
     "exposure_shape": 1.6,
     "exposure_rate": 1.2,
+    "district_shape": 3.4,
     "neighbourhood_shape": 2.3,
     "popularity_shape": 3.1,
     "pull_shape": 2.7,
@@ -53,10 +54,20 @@ MODELS = {
     "amp-zipf": zf.models.AMPZIPF(
         **TASTES, communities=2, concentration=0.8, propensity_mean=-0.4, propensity_sd=0.7, strength_mean=2.0
     ),
-    "regional": zf.models.Regional(**TASTES, **REGIONAL, neighbourhoods=False, tags=False, stars=False),
+    "regional": zf.models.Regional(
+        **TASTES, **REGIONAL, districts=False, neighbourhoods=False, tags=False, stars=False
+    ),
     "nmf-kl": zf.models.NMF(**TASTES),
     "nmf-l2": zf.models.NMF(**TASTES, loss="l2"),
-    "nnm": zf.models.NNM(factors=2, answers=range(1, 15), like_from=3, user_concentration=0.7, item_concentration=1.3),
+    "nnm": zf.models.NNM(
+        factors=2,
+        answers=range(1, 15),
+        like_from=3,
+        user_concentration=0.7,
+        item_concentration=1.3,
+        user_shrinkage=0.03,
+        item_shrinkage=0.2,
+    ),
 }
 # The same program or code path as another of MODELS, for tests that take seconds each.
 VARIANTS = ["gr-zipf-poisson", "zipf-user", "zipf-constant", "nmf-kl"]
@@ -105,6 +116,25 @@ REGRESSION = zf.models.ZIPRegression(rate_on=["age", "town"], zero_on=["age"], o
 def masked_counts():
     """Three unknown cells, of which at least one held a count and one a zero."""
     return small_counts().hide([(0, 0), (0, 2), (3, 5)])
+
+
+FULL_REGIONAL = zf.models.Regional(**TASTES, **REGIONAL, gate=True)
+REGION, HOOD = np.array([0, 0, 0, 1, 1, 1, 2, 2]), np.array([0, 0, 1, 2, 2, 3, 4, 4])
+DISTRICT = np.array([0, 0, 0, 1, 1, 2, 3, 3])
+HOME = np.array([0, 1, 2, 0, 1, 2])
+TAGS = np.array([[1, 0], [1, 1], [0, 0], [0, 1], [1, 0], [0, 1], [1, 1], [1, 0]])
+
+
+def described_counts(kind):
+    """With every column, two unknown cells, an item without tags and some regions that a user never visits."""
+    values = table()
+    values[0, 0], values[0, 3:], values[4, :3] = 2, 0, 0
+    tags = ["|".join(np.array(["a", "b"])[row > 0]) for row in TAGS]
+    items = pd.DataFrame(
+        {"item": range(8), "region": REGION, "district": DISTRICT, "neighbourhood": HOOD, "tags": tags}
+    )
+    users = pd.DataFrame({"user": range(6), "home": HOME})
+    return zf.Counts.from_sparse(values, items=items, users=users, kind=kind).hide([(0, 4), (3, 1)])
 
 
 def expected_counts(fit):

@@ -25,9 +25,44 @@ def kernels_for(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Co
 
 
 def run(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Outcome:
-    updates = closed_form(job.model, kernels_for(closed_form, method, job))
-    shards, start = updates.shards(job.counts), first_state(updates, job, np.random.default_rng(job.seed))
-    return climb(updates, shards, ascending(updates, shards, start), job)
+    kernels = kernels_for(closed_form, method, job)
+    if job.device == "cpu":
+        return _run(closed_form(job.model, kernels), job)
+    from zipfact.inference.drivers.device import on_gpu
+    from zipfact.inference.kernels.jax_kernels import JaxKernels
+
+    with on_gpu():
+        return _run(closed_form(job.model, JaxKernels(kernels.dtype)), job)
+
+
+def _run(updates: Updates[Any], job: Job) -> Outcome:
+    climber = Climber(updates, updates.shards(job.counts))
+    return climb(climber, climber.sweeps(first_state(updates, job, np.random.default_rng(job.seed))), job)
+
+
+class Climber:
+    """Sweeps and objectives over one table. On a GPU it compiles each once, however many starts it is given."""
+
+    def __init__(self, updates: Updates[Any], shards: Sequence[Shard]) -> None:
+        self.updates, self.shards = updates, shards
+        self._traced: Any = None
+
+    def sweeps(self, start: State) -> Iterator[State]:
+        if not self.updates.kernels.traces:
+            return ascending(self.updates, self.shards, start.map(assigning(self.updates.kernels)))
+        from zipfact.inference.drivers.device import Traced
+
+        self._traced = self._traced or Traced(self.updates, self.shards, start)
+        states: Iterator[State] = self._traced.sweeps(start)
+        return states
+
+    def objective(self, state: State) -> float:
+        return float(self._traced.objective(state) if self._traced else self.updates.objective(self.shards, state))
+
+    def settled(self, start: State, sweeps: int) -> tuple[float, State]:
+        """The objective and the state after so many sweeps, for a start that is itself a fit."""
+        state = next(islice(self.sweeps(start), sweeps - 1, None))
+        return self.objective(state), state
 
 
 def ascending(updates: Updates[Any], shards: Sequence[Shard], state: State) -> Iterator[State]:
@@ -38,14 +73,9 @@ def ascending(updates: Updates[Any], shards: Sequence[Shard], state: State) -> I
         yield state
 
 
-def settled(updates: Updates[Any], shards: Sequence[Shard], start: State, sweeps: int) -> tuple[float, State]:
-    """The objective and the state after so many sweeps, for a start that is itself a fit."""
-    state = next(islice(ascending(updates, shards, start.map(assigning(updates.kernels))), sweeps - 1, None))
-    return float(updates.objective(shards, state)), state
-
-
-def climb(updates: Updates[Any], shards: Sequence[Shard], states: Iterator[State], job: Job) -> Outcome:
+def climb(climber: Climber, states: Iterator[State], job: Job) -> Outcome:
     """Follow the states of successive sweeps until the objective levels off."""
+    updates = climber.updates
     sweeps = job.sweeps or updates.sweeps
     tolerance = updates.tolerance if job.tol is None else job.tol
     objective: list[float] = []
@@ -55,12 +85,12 @@ def climb(updates: Updates[Any], shards: Sequence[Shard], states: Iterator[State
             state = next(states)
             advance(1)
             if sweep % job.objective_every == 0 or sweep == sweeps:
-                objective.append(float(updates.objective(shards, state)))
+                objective.append(climber.objective(state))
                 require_finite(objective[-1], OUT_OF_RANGE)
                 if tolerance and levelled_off(objective, tolerance * job.objective_every):
                     break
     converged = levelled_off(objective, (tolerance or updates.tolerance) * job.objective_every)
-    converged = converged and updates.at_optimum(shards, state)
+    converged = converged and updates.at_optimum(climber.shards, state)
     return Outcome(factorised(state, job.model), np.array(objective), updates.objective_name, converged)
 
 

@@ -24,6 +24,6 @@ def first_state(updates: Updates[Any], job: Job, rng: np.random.Generator) -> St
     def choose(site: str, fresh: Factor) -> Factor:
         earlier = (job.start or {}).get(site, fresh)
         usable = earlier is fresh or isinstance(earlier, Gamma | Beta | Dirichlet | Normal | Bernoulli)
-        return (earlier if usable else fresh.centred_on(earlier.mean)).prepared(updates.kernels)
+        return earlier if usable else fresh.centred_on(earlier.mean)
 
     return (updates.start if job.start else updates.best_start)(job.counts, rng).map(choose)

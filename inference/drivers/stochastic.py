@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.ascent import climb, kernels_for
+from zipfact.inference.drivers.ascent import Climber, climb, kernels_for
 from zipfact.inference.drivers.steps import first_state
 from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
 from zipfact.inference.factors import Factor
@@ -136,5 +136,5 @@ def run(closed_form: type[Updates[Any]], method: SVI, job: Job) -> Outcome:
     if estimated:
         shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
 
-    outcome = climb(updates, [shard], iter(walk.sweep, None), job)
+    outcome = climb(Climber(updates, [shard]), iter(walk.sweep, None), job)
     return outcome._replace(objective_name="elbo_estimate") if estimated else outcome

@@ -1,4 +1,4 @@
-"""The pass over all pairs of AMP-ZIPF: a dense reference, and a compiled loop that streams through tiles of a row.
+"""The pass over all pairs of AMP-ZIPF: as array code for NumPy and JAX, and as a compiled loop over tiles of a row.
 
 A pair is in class k if user and item both pick community k, and otherwise in class 0. Each class has its own
 Jaakkola-Jordan bound on E[softplus], and (exposed, both picks) have one joint factor, so the locals have a closed form.
@@ -8,7 +8,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.jit import compiled, inlined
@@ -42,7 +41,7 @@ class Sums(NamedTuple):
 def community_sums(kernels: Kernels, pairs: Pairs, own: Nodes, other: Nodes, strength: Array, variance: Array) -> Sums:
     """`strength` and `variance` are those of ψ by class, shape (K' + 1,), both 0 for class 0."""
     if not isinstance(kernels, CompiledKernels):
-        return _reference(pairs, own, other, strength, variance)
+        return _as_arrays(kernels, pairs, own, other, strength, variance)
     n_rows, classes, zeros = pairs.n_rows, len(strength), pairs.zeros
     sums = Sums(*(np.zeros((n_rows, *axis)) for axis in (own.taste.shape[1:], [classes - 1], [classes], [classes], [])))
     # The loop is given the zeros to visit; or, to visit them all, the unknown cells to leave out.
@@ -59,35 +58,50 @@ def community_sums(kernels: Kernels, pairs: Pairs, own: Nodes, other: Nodes, str
     return sums
 
 
-def _reference(pairs: Pairs, own: Nodes, other: Nodes, strength: Array, variance: Array) -> Sums:
-    weight = np.full((pairs.n_rows, pairs.n_columns), float(pairs.zeros is None))
-    if pairs.zeros is not None:
-        np.add.at(weight, (pairs.zeros.rows, pairs.zeros.columns), pairs.zeros.values)
-    elif pairs.unknown is not None:
-        weight[pairs.unknown.rows, pairs.unknown.columns] = 0
-    stored = np.zeros((*weight.shape, 1), dtype=bool)
-    stored[pairs.rows, pairs.columns], weight[pairs.rows, pairs.columns] = True, 1
+def _as_arrays(kernels: Kernels, pairs: Pairs, own: Nodes, other: Nodes, strength: Array, variance: Array) -> Sums:
+    """Take every cell, or every sampled one, as a zero; then put the stored and the unknown cells right."""
+    xp, psi = kernels.xp, (strength, variance)
 
-    rate = (own.taste @ other.taste.T)[..., None]  # ρ
-    mean = np.add.outer(own.propensity, other.propensity)[..., None] + strength  # m
-    root = np.sqrt(mean**2 + np.add.outer(own.variance, other.variance)[..., None] + variance)  # t
-    curvature = np.tanh(root / 2) / (2 * root)  # ω
-    bound = (mean - root) / 2 + np.logaddexp(0, root)  # B
-    evidence = np.exp(-bound) * np.where(stored, np.exp(mean), 1 + np.exp(mean - rate))  # e
-    alone = own.membership[:, None] * (other.membership.sum(1, keepdims=True) - other.membership)  # o
-    joint = evidence * np.concatenate([alone.sum(-1, keepdims=True), own.membership[:, None] * other.membership], -1)
+    def row_of_zeros(row: Nodes) -> Sums:
+        cells = _cells(kernels, row, other, psi, stored=False)
+        return Sums(cells.reach @ other.taste, *(part.sum(axis=0) for part in cells[1:]))
+
+    def listed(some: Pairs, weight: Array, stored: bool = False) -> Sums:
+        mine, theirs = (
+            Nodes(*(xp.asarray(part)[at] for part in side)) for side, at in ((own, some.rows), (other, some.columns))
+        )
+        cells = _cells(kernels, mine, theirs, psi, stored)
+        parts = cells.reach[:, None] * theirs.taste, *cells[1:-1], cells.log_normaliser[:, None]
+        *sums, logs = (kernels.sum_rows(some, xp.reshape(weight, (-1, 1)) * part) for part in parts)
+        return Sums(*sums, logs[:, 0])  # type: ignore[call-arg]
+
+    if (zeros := pairs.zeros) is not None:
+        terms = [listed(zeros, zeros.values)]
+    else:
+        everywhere = kernels.each_row(row_of_zeros, own, len(other.taste) * len(strength))
+        terms = [everywhere, *(listed(some, -1.0) for some in (pairs, pairs.unknown) if some is not None)]
+    return Sums(*map(sum, zip(*terms, listed(pairs, 1.0, stored=True), strict=True)))
+
+
+def _cells(kernels: Kernels, own: Nodes, other: Nodes, psi: tuple[Array, Array], stored: bool) -> Sums:
+    """The terms of `Sums` for cells whose nodes broadcast together. `reach` holds s alone."""
+    xp, (strength, variance) = kernels.xp, psi
+    rate = xp.einsum("...k,...k->...", own.taste, other.taste)[..., None]  # ρ
+    mean = (own.propensity + other.propensity)[..., None] + strength  # m
+    root = xp.sqrt(mean**2 + (own.variance + other.variance)[..., None] + variance)  # t
+    curvature = xp.tanh(root / 2) / (2 * root)  # ω
+    bound = (mean - root) / 2 + xp.logaddexp(0, root)  # B
+    evidence = xp.exp(-bound) * (xp.exp(mean) if stored else 1 + xp.exp(mean - rate))  # e
+    alone = own.membership * (other.membership.sum(-1, keepdims=True) - other.membership)  # o
+    joint = evidence * xp.concatenate([alone.sum(-1, keepdims=True), own.membership * other.membership], -1)
     normaliser = joint.sum(-1, keepdims=True)  # Z
-    chance, exposed = joint / normaliser, np.where(stored, 1, expit(mean - rate))  # q, s
-
-    def summed(per_cell: Array) -> Array:
-        return np.einsum("rc,rch->rh", weight, per_cell)
-
+    chance, exposed = joint / normaliser, 1.0 if stored else kernels.special.expit(mean - rate)  # q, s
     return Sums(
-        (weight * (chance * exposed).sum(-1)) @ other.taste,
-        summed(chance[..., 1:] + alone * evidence[..., :1] / normaliser),
-        summed(chance * curvature),
-        summed(chance * (exposed - 0.5 - curvature * other.propensity[:, None])),
-        summed(np.log(normaliser) - stored * rate)[:, 0],
+        (chance * exposed).sum(-1),
+        chance[..., 1:] + alone * evidence[..., :1] / normaliser,
+        chance * curvature,
+        chance * (exposed - 0.5 - curvature * other.propensity[..., None]),
+        (xp.log(normaliser) - stored * rate)[..., 0],
     )
 
 

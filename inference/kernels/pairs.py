@@ -1,6 +1,6 @@
 """Stored pairs in the layout that kernels read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -56,9 +56,6 @@ class Pairs:
     def tally(self) -> Tally:
         unknown = 0 if self.unknown is None else len(self.unknown.columns)
         return Tally.of(self.values, self.n_rows * self.n_columns - unknown)
-
-    def with_values(self, values: NDArray[Any]) -> "Pairs":
-        return replace(self, values=values)
 
     def take(self, rows: NDArray[Any]) -> "Pairs":
         """These rows only, in time proportional to their pairs."""

@@ -28,6 +28,7 @@ class Kernels:
 
     xp: Any = np
     special: Any = special
+    traces = False  # whether a sweep is to be compiled whole, and not run call by call
 
     def __init__(self, dtype: DTypeLike = np.float64) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
@@ -54,11 +55,11 @@ class Kernels:
             weights = -1 / self.xp.expm1(-rates)
         else:
             weights = (pairs.values if count == Count.VALUE else 1) / rates
-        return own * self._sum_rows(pairs, weights[:, None] * other[pairs.columns])
+        return own * self.sum_rows(pairs, weights[:, None] * other[pairs.columns])
 
     def sum_over(self, pairs: Pairs, other: Array, weights: Array = None) -> Array:
         """Σ other_column over each row's pairs, shape (n_rows, K), with a weight for each pair if any are given."""
-        return self._sum_rows(pairs, other[pairs.columns] * (1 if weights is None else weights[:, None]))
+        return self.sum_rows(pairs, other[pairs.columns] * (1 if weights is None else weights[:, None]))
 
     def rates(self, pairs: Pairs, own: Array, other: Array) -> Array:
         """z for each pair, shape (n_pairs,)."""
@@ -70,7 +71,7 @@ class Kernels:
         return self.cast(-rates / self.xp.expm1(-rates))
 
     def sum_by_group(self, pairs: Pairs, weights: Array, group: Array, n_groups: int) -> Array:
-        """Σ weight over each row's pairs in each group, shape (n_rows, n_groups). Each pair has a weight and a group."""
+        """Σ weight over each row's pairs in each group, shape (n_rows, n_groups). A pair has a weight and a group."""
         sums = np.zeros(pairs.n_rows * n_groups, self.dtype)
         np.add.at(sums, pairs.rows * n_groups + group, self.cast(weights))
         return sums.reshape(-1, n_groups)
@@ -139,7 +140,13 @@ class Kernels:
     def wide(self, array: Array) -> Array:
         return self.xp.asarray(array, dtype=float)
 
-    def _sum_rows(self, pairs: Pairs, per_pair: Array) -> Array:
+    def each_row(self, work: Callable[[Any], Any], rows: Any, width: int) -> Any:
+        """Stack `work(row)` over the rows of a named tuple of arrays. It makes arrays of up to `width` entries."""
+        results = [work(type(rows)(*row)) for row in zip(*rows, strict=True)]
+        return type(results[0])(*map(np.stack, zip(*results, strict=True)))
+
+    def sum_rows(self, pairs: Pairs, per_pair: Array) -> Array:
+        """Σ over each row's pairs, from shape (n_pairs, K) to (n_rows, K)."""
         sums = np.zeros((pairs.n_rows, per_pair.shape[1]), self.dtype)
         np.add.at(sums, pairs.rows, per_pair)
         return sums

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.ascent import settled
+from zipfact.inference.drivers.ascent import Climber
 from zipfact.inference.factors import Dirichlet, Gamma, Normal
 from zipfact.inference.kernels.communities import Nodes, Sums, community_sums
 from zipfact.inference.kernels.pairs import Pairs
@@ -43,11 +43,13 @@ class CommunityUpdates(PlugIn[Communities]):
         return State(one_side(counts.shape[0]), one_side(counts.shape[1]), {"community_strength": strength})
 
     def _sums(self, pairs: Pairs, own: Blocks, other: Blocks, shared: Blocks) -> Sums:
+        xp, strength = self.kernels.xp, shared["community_strength"]
+
         def nodes(blocks: Blocks) -> Nodes:
-            mean, sd = blocks["propensity"].parameters.values()
+            mean, sd = xp.broadcast_arrays(blocks["propensity"].location, blocks["propensity"].scale)
             return Nodes(blocks["taste"].mean, blocks["community"].geometric_mean, mean, sd**2)
 
-        mean, sd = (np.append(0.0, part) for part in shared["community_strength"].parameters.values())
+        mean, sd = (xp.append(0.0, part) for part in xp.broadcast_arrays(strength.location, strength.scale))
         return community_sums(self.kernels, pairs, nodes(own), nodes(other), mean, sd**2)
 
     def gather(self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, shared: Blocks) -> Statistics:
@@ -69,14 +71,14 @@ class CommunityUpdates(PlugIn[Communities]):
     def update_globals(self, pooled: Statistics, shared: Blocks, step: Step) -> Blocks:
         return {"community_strength": step("community_strength", _posterior(self.exposure.strength, **pooled))}
 
-    def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> float:
-        return float(self._sums(pairs, users, items, shared).log_normaliser.sum())
+    def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
+        return self._sums(pairs, users, items, shared).log_normaliser.sum()
 
-    def divergence(self, side: Side | None, blocks: Blocks) -> float:
+    def divergence(self, side: Side | None, blocks: Blocks) -> Array:
         if side is None:
-            return float(blocks["community_strength"].divergence_from_normal(*self.exposure.strength))
+            return blocks["community_strength"].divergence_from_normal(*self.exposure.strength)
         membership = blocks["community"].divergence_from_dirichlet(self.exposure.concentration)
-        return float(membership + blocks["propensity"].divergence_from_normal(*self.exposure.propensity))
+        return membership + blocks["propensity"].divergence_from_normal(*self.exposure.propensity)
 
 
 def _posterior(prior: tuple[float, float], pull: Array, curvature: Array) -> Normal:
@@ -99,8 +101,9 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
         start = self._start_from_regions(counts, rng)
         if has_regions(counts) or counts.known_cells > _MOST_CELLS_FOR_RIVALS:
             return start
-        shards, starts = self.shards(counts), [start, *(self.start(counts, rng) for _ in range(_RIVALS))]
-        return max((settled(self, shards, one, _TRIAL_SWEEPS) for one in starts), key=lambda result: result[0])[1]
+        climber = Climber(self, self.shards(counts))
+        starts = [start, *(self.start(counts, rng) for _ in range(_RIVALS))]
+        return max((climber.settled(one, _TRIAL_SWEEPS) for one in starts), key=lambda result: result[0])[1]
 
     def _start_from_regions(self, counts: Counts, rng: np.random.Generator) -> State:
         """Communities from the regions, tastes from an aligned regional fit. A random start keeps geography in θ."""
@@ -133,8 +136,7 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     def _find_regions(self, counts: Counts, rng: np.random.Generator) -> Positions:
         """BPF spends its factors on geography, so with one factor for each community it finds the regions."""
         finder = BPFUpdates(BPF(factors=self.model.plug_in.size), self.kernels)
-        shards = finder.shards(counts)
-        fits = (settled(finder, shards, finder.start(counts, rng), _TRIAL_SWEEPS) for _ in range(_FINDER_STARTS))
+        climber = Climber(finder, finder.shards(counts))
+        fits = (climber.settled(finder.start(counts, rng), _TRIAL_SWEEPS) for _ in range(_FINDER_STARTS))
         best = max(fits, key=lambda result: result[0])[1]
-        regions: Positions = (best.items["taste"].mean * best.users["taste"].mean.sum(axis=0)).argmax(axis=1)
-        return regions
+        return np.asarray((best.items["taste"].mean * best.users["taste"].mean.sum(axis=0)).argmax(axis=1))

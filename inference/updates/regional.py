@@ -1,12 +1,7 @@
-"""Regional. Each factor of the rate has the same update: Gamma(shape + its visits, rate + the rest of the rate, summed).
-
-Sums over all cells go through places: B_rz = Σ_{i in z} p_i v_ir β_i is what place z offers in role r, and
-W_uz = g_uc e_uc f_uz is how much user u is there. The users × places products are made a block of users at a time.
-"""
+"""Regional. Each factor of the rate becomes Gamma(shape + its visits, rate + the rest of the rate, summed)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,8 +11,9 @@ from zipfact.inference.factors import Bernoulli, Beta, Factor, Gamma, Point
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
 from zipfact.inference.updates.bpf import noisy_gamma
+from zipfact.inference.updates.regional_rates import Rates
 from zipfact.inference.updates.regional_start import searched_start
-from zipfact.models.layout import ROLES, Layout
+from zipfact.models.layout import ROLES
 from zipfact.models.namespace import Array
 from zipfact.models.regional import Regional
 
@@ -25,7 +21,7 @@ from zipfact.models.regional import Regional
 class RegionalUpdates(TwoSided[Regional]):
     needs_search: ClassVar[bool] = True
 
-    layout: Layout  # of the table that `start` was given
+    rates: Rates  # over the layout of the table that `start` was given
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         if self.model.stars:
@@ -34,106 +30,37 @@ class RegionalUpdates(TwoSided[Regional]):
         return super().shards(counts, n_shards)
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
-        """Every factor at its prior's mean, the tastes with noise. The blocks "home" and "row" are fixed inputs."""
-        model, n_items = self.model, counts.shape[1]
-        layout = self.layout = model.layout(counts)
-        sizes, sites = (
-            model.site_shapes(counts),
-            {"user_home": Point(layout.home), "item_row": Point(np.arange(n_items))},
-        )
+        """Every factor at its prior's mean, the tastes with noise."""
+        model, layout, sizes = self.model, self.model.layout(counts), self.model.site_shapes(counts)
+        self.rates = Rates(layout, self.kernels)
+        sites: Blocks = {"user_home": Point(layout.home), "item_row": Point(np.arange(counts.shape[1]))}
         for site, (shape, rate) in model.gamma_priors.items():
             is_taste = site in ("user_taste", "item_taste")
             unit = noisy_gamma(rng, *sizes[site]) if is_taste else Gamma(np.ones(sizes[site], self.kernels.dtype), 1.0)
             sites[site] = Gamma(unit.shape, unit.rate * (rate / shape))
         if model.gate:
-            sites |= {
-                "user_gate": Bernoulli(np.ones(sizes["user_gate"])),
-                "gate_chance": Beta(np.ones(len(layout.regions)), 1.0),
-            }
+            sites["user_gate"] = Bernoulli(np.ones(sizes["user_gate"], self.kernels.dtype))
+            sites["gate_chance"] = Beta(np.ones(sizes["gate_chance"]), 1.0)
         if model.tags:
             sites["tag_taste"].rate = model.factors * np.prod(layout.tags.shape, dtype=float) / layout.tags.nnz
         return State.of(sites)
 
     def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
-        found = searched_start(lambda model: RegionalUpdates(model, self.kernels.plain()), self.model, counts, rng)
+        coarse = RegionalUpdates(replace(self.model, districts=False, neighbourhoods=False), self.kernels.plain())
+        found = searched_start(coarse, counts, rng)
         return State.of(self.start(counts, rng).sites() | found.sites())
 
     def _target(self, site: str, events: Array, reach: Array) -> Gamma:
         shape, rate = self.model.gamma_priors[site]
         return Gamma(shape + events, rate + reach)
 
-    # The parts of the rate
-
-    def _pull(self, items: Blocks, moment: str = "mean") -> Array:
-        """p v, shape (n_items, 2)."""
-        pull = (
-            getattr(items["pull"], moment)
-            if "pull" in items
-            else self.kernels.cast(np.ones((len(items["row"].value), len(ROLES))))
-        )
-        return pull * getattr(items["popularity"], moment)[:, None] if "popularity" in items else pull
-
-    def _regional(self, users: Blocks) -> Array:
-        """g e, shape (n_users, n_regions)."""
-        return users["exposure"].mean * users["gate"].mean if "gate" in users else users["exposure"].mean
-
-    def _presence(self, users: Blocks) -> list[Array]:
-        """What `_by_role` takes."""
-        return [users["home"].value, self._regional(users), *([users["haunt"].mean] if "haunt" in users else [])]
-
-    def _by_role(self, home: Array, regional: Array, haunt: Array = None) -> tuple[Array, Array]:
-        """W where the users are locals and where they are visitors, each of shape (n_users, n_places)."""
-        region = self.layout.region_of_place
-        there = regional if haunt is None else regional.take(region, axis=1) * haunt
-        local = there * (home[:, None] == region)
-        return local, there - local
-
-    def _locate(self, side: Side, pairs: Pairs, users: Blocks, items: Blocks) -> tuple[Array, Array, Array, Array]:
-        """The user, the item, the place and the role of each pair."""
-        user, item = (pairs.rows, pairs.columns) if side == "user" else (pairs.columns, pairs.rows)
-        place, region, home = map(
-            self.kernels.xp.asarray, (self._place(items), self.layout.region_of_place, users["home"].value)
-        )
-        return user, item, place[item], (home[user] != region[place[item]]).astype(np.int8)
-
-    def _place(self, items: Blocks) -> Array:
-        return self.layout.place[items["row"].value]
-
-    def _there(self, users: Blocks, regional: Array, user: Array, place: Array, moment: str = "mean") -> Array:
-        """W at some pairs."""
-        there = regional[user, self.kernels.xp.asarray(self.layout.region_of_place)[place]]
-        return there * getattr(users["haunt"], moment)[user, place] if "haunt" in users else there
-
-    def _multipliers(self, side: Side, pairs: Pairs, users: Blocks, items: Blocks) -> Array:
-        """G[e f p v] at each stored pair, where the gate is open."""
-        user, item, place, role = self._locate(side, pairs, users, items)
-        there = self._there(users, users["exposure"].geometric_mean, user, place, "geometric_mean")
-        return there * self._pull(items, "geometric_mean")[item, role]
-
-    def _tags(self, items: Blocks) -> Pairs:
-        return Pairs.of(self.layout.tags[items["row"].value], self.kernels.dtype)
-
-    # The protocol
-
     def totals(self, side: Side, own: Blocks) -> Statistics:
-        """Under "places", shape (2, n_places, K): B of the items, or Σ_u W_uz θ_u of the users."""
-        kernels, taste = self.kernels, own["taste"].mean
         if side == "item":
-            place, n_places = self._place(own), len(self.layout.places)
-            return {
-                "places": kernels.xp.stack(
-                    [kernels.sum_groups(taste, place, n_places, pull) for pull in self._pull(own).T]
-                )
-            }
-
-        def demand(taste: Array, *presence: Array) -> Array:
-            return kernels.xp.stack([there.T @ taste for there in self._by_role(*presence)])
-
-        totals = {"places": kernels.sum_row_blocks(demand, taste, *self._presence(own), width=len(self.layout.places))}
+            return {"places": self.rates.offer(own)}
+        totals = {"places": self.rates.demand(own)}
         if "gate" in own:
-            totals["gates"] = kernels.xp.stack(
-                [kernels.column_totals(s) for s in (own["gate"].mean, 1 - own["gate"].mean)]
-            )
+            opened = own["gate"].mean
+            totals["gates"] = self.kernels.xp.stack([self.kernels.column_totals(part) for part in (opened, 1 - opened)])
         return totals
 
     def gather(
@@ -141,87 +68,79 @@ class RegionalUpdates(TwoSided[Regional]):
     ) -> Statistics:
         kernels, (users, items) = self.kernels, (own, other) if side == "user" else (other, own)
         tastes = own["taste"].geometric_mean, other["taste"].geometric_mean
+        located, visits = self.rates.locate(side, pairs, users, items), pairs.values
         statistics = {"allocated": kernels.allocate(pairs, *tastes)}
-        visits = pairs.values
         if self.model.stars:
-            visits = kernels.positive_counts(
-                self._multipliers(side, pairs, users, items) * kernels.rates(pairs, *tastes)
-            )
+            multipliers = self.rates.multipliers(located, users, items)
+            visits = kernels.positive_counts(multipliers * kernels.rates(pairs, *tastes))
             statistics["stars"] = kernels.row_totals(statistics["allocated"])
-            statistics["allocated"] = statistics["allocated"] + kernels.allocate(pairs.with_values(visits), *tastes)
+            statistics["allocated"] += kernels.allocate(replace(pairs, values=visits), *tastes)
             statistics["rated"] = kernels.sum_over(pairs, other["taste"].mean)
-        _, _, place, role = self._locate(side, pairs, users, items)
         if side == "item":
-            statistics["visits"] = kernels.sum_by_group(pairs, visits, role, len(ROLES))
+            statistics["visits"] = kernels.sum_by_group(pairs, visits, located.role, len(ROLES))
             return statistics | self._demand(pairs.unknown, users, items, totals)
-        region = kernels.xp.asarray(self.layout.region_of_place)[place]
-        statistics["visits"] = kernels.sum_by_group(pairs, visits, region, len(self.layout.regions))
-        if "haunt" in own:
-            statistics["calls"] = kernels.sum_by_group(pairs, visits, place, len(self.layout.places))
-        # θ's rate needs the new e and f, so the unknown cells go along. Users' statistics are never added up.
+        for level, area in zip(self.rates.layout.levels, located.areas, strict=True):
+            statistics[level.axis] = kernels.sum_by_group(pairs, visits, area, len(level.names))
+        # θ's rate needs the new exposures, so the unknown cells go along. Users' statistics are never added up.
         return statistics | {"offer": kernels.cast(totals["places"]), "hidden": (pairs.unknown, items)}
 
     def _demand(self, unknown: Pairs | None, users: Blocks, items: Blocks, totals: Statistics) -> Statistics:
         """Σ W θ over each item's known cells, by role: shape (2, n_items, K)."""
-        kernels, place = self.kernels, self._place(items)
-        statistics = {"demand": kernels.cast(totals["places"]).take(place, axis=1)}
+        kernels, rates, layout = self.kernels, self.rates, self.rates.layout
+        demand = kernels.cast(totals["places"]).take(rates.areas(items, layout.places), axis=1)
         if unknown is not None:
-            user, _, at, role = self._locate("item", unknown, users, items)
-            there = self._there(users, self._regional(users), user, at)
-            hidden = [kernels.sum_over(unknown, users["taste"].mean, there * (role == one)) for one in (0, 1)]
-            statistics["demand"] = kernels.xp.maximum(statistics["demand"] - kernels.xp.stack(hidden), 0)
-        if "gates" in totals:
-            # Only the items' statistics reach the shared blocks, so each carries a share of its region's gates.
-            shares = totals["gates"] / np.bincount(self.layout.region)
-            statistics["gates"] = shares.T[self.layout.region_of_place[place]]
-        return statistics
+            cells = rates.locate("item", unknown, users, items)
+            there = rates.presence_at(cells, rates.exposures(users))
+            hidden = [kernels.sum_over(unknown, users["taste"].mean, there * (cells.role == role)) for role in (0, 1)]
+            demand = kernels.xp.maximum(demand - kernels.xp.stack(hidden), 0)
+        if "gates" not in totals:
+            return {"demand": demand}
+        # Only the items' statistics reach the shared blocks, so each carries a share of its region's gates.
+        shares = totals["gates"] / np.bincount(layout.regions.of_item)
+        return {"demand": demand, "gates": shares.T[rates.areas(items, layout.regions)]}
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         own, allocated = dict(own), statistics["allocated"]
-        reach = (self._update_exposure if side == "user" else self._update_pull)(statistics, own, shared, step)
+        reach = (self._update_exposures if side == "user" else self._update_pull)(statistics, own, shared, step)
         if self.model.stars:
             reach = reach + shared["star_scale"].mean * statistics["rated"]
         if side == "item" and self.model.tags:
-            tags, tag_taste = self._tags(own), shared["tag_taste"]
+            (tags, _, described), tag_taste = self._tags(own), shared["tag_taste"]
             allocated = allocated + self.kernels.allocate(tags, own["taste"].geometric_mean, tag_taste.geometric_mean)
-            reach = reach + (tags.degrees > 0)[:, None] * tag_taste.mean.sum(axis=0)
+            reach = reach + described * tag_taste.mean.sum(axis=0)
         return own | {"taste": step("taste", self._target(f"{side}_taste", allocated, reach))}
 
-    def _update_exposure(self, statistics: Statistics, users: Blocks, shared: Blocks, step: Step) -> Array:
-        """Update g, e and f in `users`, and return θ's reach."""
-        kernels, region, n_places = self.kernels, self.layout.region_of_place, len(self.layout.places)
-        in_blocks = partial(kernels.map_row_blocks, width=n_places)
+    def _update_exposures(self, statistics: Statistics, users: Blocks, shared: Blocks, step: Step) -> Array:
+        """Update the gate and each level in `users`, from the regions down, and return θ's reach."""
+        kernels, rates, (regions, *finer) = self.kernels, self.rates, self.rates.layout.levels
         offer, (unknown, items) = statistics["offer"], statistics["hidden"]
-
-        def appeal_of(taste: Array, home: Array) -> Array:
-            return kernels.xp.where(home[:, None] == region, taste @ offer[0].T, taste @ offer[1].T)
-
-        regional = appeal = in_blocks(appeal_of, users["taste"].mean, users["home"].value)  # R
+        appeals = [rates.appeal(users, offer)]
         if unknown is not None:
-            user, item, place, role = self._locate("user", unknown, users, items)
-            pull = self._pull(items)[item, role]
-            rates = pull * kernels.rates(unknown, users["taste"].mean, items["taste"].mean)
-            regional = appeal = kernels.xp.maximum(appeal - kernels.sum_by_group(unknown, rates, place, n_places), 0)
-        if "haunt" in users:
-            regional = in_blocks(lambda one, haunt: kernels.sum_runs(one * haunt, region), appeal, users["haunt"].mean)
+            cells = rates.locate("user", unknown, users, items)
+            pull = rates.pull(items)[cells.item, cells.role]
+            hidden = pull * kernels.rates(unknown, users["taste"].mean, items["taste"].mean)
+            hidden = kernels.sum_by_group(unknown, hidden, cells.areas[-1], offer.shape[1])
+            appeals = [kernels.xp.maximum(appeals[0] - hidden, 0)]
+        for level in reversed(finer):
+            appeals.append(rates.summed_up(level, appeals[-1], users[level.block].mean))
 
+        appeal = appeals.pop()
         if "gate" in users:
-            users["gate"] = step("gate", self._gate(statistics["visits"], regional, shared["gate_chance"]))
+            users["gate"] = step("gate", self._gate(statistics[regions.axis], appeal, shared["gate_chance"]))
             # q(e) is e given an open gate. A sampler instead draws e given the gate that it has just drawn.
-            regional = regional * users["gate"].value if isinstance(users["gate"], Point) else regional
-        users["exposure"] = step("exposure", self._target("user_exposure", statistics["visits"], regional))
-        if "haunt" in users:
-            there = in_blocks(lambda one, exposure: one * exposure.take(region, axis=1), appeal, self._regional(users))
-            users["haunt"] = step("haunt", self._target("user_haunt", statistics["calls"], there))
+            appeal = appeal * users["gate"].value if isinstance(users["gate"], Point) else appeal
+        users["exposure"] = step("exposure", self._target("user_exposure", statistics[regions.axis], appeal))
+        above = rates.exposures(users)[0]
+        for level in finer:
+            appeal = rates.handed_down(level, above, appeals.pop())
+            users[level.block] = step(level.block, self._target(f"user_{level.block}", statistics[level.axis], appeal))
+            if appeals:
+                above = rates.handed_down(level, above, users[level.block].mean)
 
-        def reach_of(*presence: Array) -> Array:
-            local, visitor = self._by_role(*presence)
-            return local @ offer[0] + visitor @ offer[1]
-
-        reach = in_blocks(reach_of, *self._presence(users))
+        reach = rates.reach(users, offer)
         if unknown is None:
             return reach
-        weights = pull * self._there(users, self._regional(users), user, place)
+        weights = pull * rates.presence_at(cells, rates.exposures(users))
         return kernels.xp.maximum(reach - kernels.sum_over(unknown, items["taste"].mean, weights), 0)
 
     def _gate(self, visits: Array, appeal: Array, chance: Beta) -> Bernoulli:
@@ -235,29 +154,33 @@ class RegionalUpdates(TwoSided[Regional]):
         kernels, demand, visits = self.kernels, statistics["demand"], statistics["visits"]
         appeal = kernels.xp.einsum("rik,ik->ir", demand, items["taste"].mean)
         if "popularity" in items:
-            reach = kernels.row_totals(appeal * items["pull"].mean if "pull" in items else appeal)
-            items["popularity"] = step("popularity", self._target("item_popularity", kernels.row_totals(visits), reach))
+            totals = map(kernels.row_totals, (visits, appeal * items["pull"].mean if "pull" in items else appeal))
+            items["popularity"] = step("popularity", self._target("item_popularity", *totals))
             appeal = appeal * items["popularity"].mean[:, None]
         if "pull" in items:
             items["pull"] = step("pull", self._target("item_pull", visits, appeal))
-        pull = self._pull(items)
-        return pull[:, :1] * demand[0] + pull[:, 1:] * demand[1]
+        return kernels.xp.einsum("rik,ir->ik", demand, self.rates.pull(items))
+
+    def _tags(self, items: Blocks) -> tuple[Pairs, Pairs, Array]:
+        """These items' tags by item and by tag, and whether each item has any, shape (n_items, 1)."""
+        tags, dtype = self.rates.layout.tags[items["row"].value], self.kernels.dtype
+        return Pairs.of(tags, dtype), Pairs.of(tags.T.tocsr(), dtype), np.diff(tags.indptr)[:, None] > 0
 
     def pool(self, statistics: Statistics, own: Blocks, shared: Blocks) -> Statistics:
         if "row" not in own:
             return {}
-        kernels, taste, pooled = self.kernels, own["taste"], {}
+        kernels, taste, regions, pooled = self.kernels, own["taste"], self.rates.layout.regions, {}
         if self.model.tags:
-            tags = self.layout.tags[own["row"].value]
-            by_tag = Pairs.of(tags.T.tocsr(), kernels.dtype)
+            _, by_tag, described = self._tags(own)
             pooled["tagged"] = kernels.allocate(by_tag, shared["tag_taste"].geometric_mean, taste.geometric_mean)
-            pooled["described"] = kernels.column_totals((np.diff(tags.indptr) > 0)[:, None] * taste.mean)
+            pooled["described"] = kernels.column_totals(described * taste.mean)
         if self.model.stars:
-            pooled["stars"] = kernels.column_totals(statistics["stars"][:, None])[0]
+            pooled["stars"] = kernels.wide(statistics["stars"]).sum()
             pooled["liking"] = kernels.column_totals(statistics["rated"] * taste.mean).sum()
         if self.model.gate:
-            region = self.layout.region_of_place[self._place(own)]
-            pooled["gates"] = kernels.sum_groups(statistics["gates"], region, len(self.layout.regions))
+            pooled["gates"] = kernels.sum_groups(
+                statistics["gates"], self.rates.areas(own, regions), len(regions.names)
+            )
         return pooled
 
     def update_globals(self, pooled: Statistics, shared: Blocks, step: Step) -> Blocks:
@@ -271,25 +194,24 @@ class RegionalUpdates(TwoSided[Regional]):
         return {site: step(site, target) for site, target in targets.items()}
 
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
-        kernels, xp = self.kernels, self.kernels.xp
+        kernels, xp, rates = self.kernels, self.kernels.xp, self.rates
         tastes, means = ((getattr(users["taste"], m), getattr(items["taste"], m)) for m in ("geometric_mean", "mean"))
-        multipliers, values = kernels.wide(self._multipliers("user", pairs, users, items)), kernels.wide(pairs.values)
-        total = kernels.count_terms(pairs, *tastes)
+        multipliers = kernels.wide(rates.multipliers(rates.locate("user", pairs, users, items), users, items))
+        total, values = kernels.count_terms(pairs, *tastes), kernels.wide(pairs.values)
         if self.model.stars:
-            rates, scale = multipliers * kernels.rates(pairs, *tastes), shared["star_scale"]
-            total += (rates + xp.log(-xp.expm1(-rates))).sum() + values.sum() * xp.log(
-                kernels.wide(scale.geometric_mean)
-            )
+            visits, scale = multipliers * kernels.rates(pairs, *tastes), shared["star_scale"]
+            total += (visits + xp.log(-xp.expm1(-visits))).sum()
+            total += values.sum() * xp.log(kernels.wide(scale.geometric_mean))
             total -= scale.mean * kernels.sum_terms(pairs, *means, lambda _, liking: liking)
         else:
             total += kernels.special.xlogy(values, multipliers).sum()
 
         totals = self.totals("user", users)
-        total -= (totals["places"] * self.totals("item", items)["places"]).sum()
-        if (unknown := pairs.unknown) is not None:
-            user, item, place, role = self._locate("user", unknown, users, items)
-            weights = self._there(users, self._regional(users), user, place) * self._pull(items)[item, role]
-            total += kernels.wide(weights * kernels.rates(unknown, *means)).sum()
+        total -= (totals["places"] * rates.offer(items)).sum()
+        if pairs.unknown is not None:
+            cells = rates.locate("user", pairs.unknown, users, items)
+            weights = rates.presence_at(cells, rates.exposures(users)) * rates.pull(items)[cells.item, cells.role]
+            total += kernels.wide(weights * kernels.rates(pairs.unknown, *means)).sum()
         if "gate" in users:
             chance, opened = shared["gate_chance"], kernels.wide(users["gate"].mean)
             total += totals["gates"][0] @ chance.log_mean + totals["gates"][1] @ chance.log_complement
@@ -317,11 +239,10 @@ class RegionalUpdates(TwoSided[Regional]):
         objective = super().objective(shards, state)
         if not self.model.tags:
             return objective
-        kernels, tags, taste, tag_taste = (
-            self.kernels,
+        (tags, _, described), taste, tag_taste = (
             self._tags(state.items),
             state.items["taste"],
             state.shared["tag_taste"],
         )
-        stored = kernels.count_terms(tags, taste.geometric_mean, tag_taste.geometric_mean)
-        return objective + stored - kernels.total_rate(tags, (tags.degrees > 0)[:, None] * taste.mean, tag_taste.mean)
+        stored = self.kernels.count_terms(tags, taste.geometric_mean, tag_taste.geometric_mean)
+        return objective + stored - self.kernels.total_rate(tags, described * taste.mean, tag_taste.mean)

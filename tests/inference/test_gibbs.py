@@ -18,7 +18,7 @@ ROUNDS, BATCHES = 6000, 30
 BLANK = small_counts(3, 2).hide([(0, 0)])
 # Homes that followed the visits would change with every table drawn.
 BLANK.user_attributes["home"] = ["Leeds", "York", "Leeds"]
-BLANK.item_attributes["neighbourhood"] = "centre"
+BLANK.item_attributes[["district", "neighbourhood"]] = "centre"
 
 
 def from_prior(model, rng):
@@ -91,7 +91,12 @@ def test_the_sampler_keeps_the_joint_distribution(model):
 
 
 def test_so_does_the_regional_sampler_with_a_gate_neighbourhoods_and_stars():
-    assert largest_z(replace(MODELS["regional"], gate=True, neighbourhoods=True, stars=True, value_offset=1)) < 4
+    assert (
+        largest_z(
+            replace(MODELS["regional"], gate=True, districts=True, neighbourhoods=True, stars=True, value_offset=1)
+        )
+        < 4
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,29 +15,33 @@ from zipfact.inference.updates.regional import RegionalUpdates
 from zipfact.models import regional
 
 import oracles
-from support import REGIONAL, ROOT, TASTES, assert_never_falls, expected_counts, table
+from support import (
+    DISTRICT,
+    FULL_REGIONAL,
+    HOME,
+    HOOD,
+    REGION,
+    ROOT,
+    TAGS,
+    assert_never_falls,
+    described_counts,
+    expected_counts,
+    table,
+)
 
-FULL = zf.models.Regional(**TASTES, **REGIONAL, gate=True)
-REGION, HOOD = np.array([0, 0, 0, 1, 1, 1, 2, 2]), np.array([0, 0, 1, 2, 2, 3, 4, 4])
-HOME = np.array([0, 1, 2, 0, 1, 2])
-TAGS = np.array([[1, 0], [1, 1], [0, 0], [0, 1], [1, 0], [0, 1], [1, 1], [1, 0]])
 each_kind = pytest.mark.parametrize("kind", ["counts", "ratings"])
-
-
-def described(kind):
-    """With every column, two unknown cells, an item without tags and some regions that a user never visits."""
-    values = table()
-    values[0, 0], values[0, 3:], values[4, :3] = 2, 0, 0
-    tags = ["|".join(np.array(["a", "b"])[row > 0]) for row in TAGS]
-    items = pd.DataFrame({"item": range(8), "region": REGION, "neighbourhood": HOOD, "tags": tags})
-    users = pd.DataFrame({"user": range(6), "home": HOME})
-    return zf.Counts.from_sparse(values, items=items, users=users, kind=kind).hide([(0, 4), (3, 1)])
 
 
 def log_joint(m, s, counts):
     """Written densely, with the gates summed out."""
     values, known, taste = counts.matrix.toarray(), ~counts.unknown.toarray(), s["user_taste"] @ s["item_taste"].T
-    rate = s["user_exposure"][:, REGION] * s["user_haunt"][:, HOOD] * s["item_popularity"] * taste
+    rate = (
+        s["user_exposure"][:, REGION]
+        * s["user_district"][:, DISTRICT]
+        * s["user_neighbourhood"][:, HOOD]
+        * s["item_popularity"]
+        * taste
+    )
     rate = rate * np.where(HOME[:, None] == REGION, *s["item_pull"].T)
     if m.stars:
         stars = stats.poisson.logpmf(values - 1, s["star_scale"] * taste)
@@ -48,7 +52,12 @@ def log_joint(m, s, counts):
     total = np.log(s["gate_chance"] * np.exp(opened) + (1 - s["gate_chance"]) * ~visited).sum()
     total += stats.poisson.logpmf(TAGS, s["item_taste"] @ s["tag_taste"].T)[TAGS.any(axis=1)].sum()
     total += oracles.log_prior(m, s) + oracles.gamma(s["tag_taste"], m.tag_shape, m.tag_shape)
-    return total + oracles.gamma(s["user_haunt"], 2.3, 2.3) + (-s["star_scale"] if m.stars else 0)
+    return (
+        total
+        + oracles.gamma(s["user_district"], 3.4, 3.4)
+        + oracles.gamma(s["user_neighbourhood"], 2.3, 2.3)
+        + (-s["star_scale"] if m.stars else 0)
+    )
 
 
 @each_kind
@@ -58,8 +67,8 @@ def test_the_program_is_the_model_in_both_frameworks(kind):
     from numpyro.infer.util import log_density
     from pyro import poutine
 
-    counts, rng = described(kind), np.random.default_rng(0)
-    model = FULL.for_counts(counts)
+    counts, rng = described_counts(kind), np.random.default_rng(0)
+    model = FULL_REGIONAL.for_counts(counts)
     sites = {site: rng.uniform(0.2, 0.9, shape) for site, shape in model.continuous().site_shapes(counts).items()}
     with jax.enable_x64(True):
         first = jax.jit(lambda sites: log_density(model.program("numpyro"), (counts,), {}, sites)[0])(sites)
@@ -71,7 +80,7 @@ def test_the_program_is_the_model_in_both_frameworks(kind):
 @each_kind
 @pytest.mark.parametrize("method", [zf.methods.CAVI(dtype="float64"), zf.methods.SVI(dtype="float64")], ids=str)
 def test_the_elbo_never_falls_and_the_fit_comes_back_whole(kind, method, tmp_path):
-    fit = zf.fit(FULL, described(kind), method=method, sweeps=30, tol=0)
+    fit = zf.fit(FULL_REGIONAL, described_counts(kind), method=method, sweeps=30, tol=0)
     assert (fit.model.tags, fit.model.neighbourhoods, fit.model.stars) == (True, True, kind == "ratings")
     assert_never_falls(fit.objective, 1e-12)
     gates = fit.to_frames()["user_gate"].to_numpy()
@@ -83,8 +92,8 @@ def test_the_elbo_never_falls_and_the_fit_comes_back_whole(kind, method, tmp_pat
 
 @each_kind
 def test_shards_of_users_give_the_same_sweep(kind):
-    counts = described(kind)
-    updates = RegionalUpdates(FULL.for_counts(counts), CompiledKernels(float))
+    counts = described_counts(kind)
+    updates = RegionalUpdates(FULL_REGIONAL.for_counts(counts), CompiledKernels(float))
     step = assigning(updates.kernels)
     start = updates.start(counts, np.random.default_rng(0)).map(step)
     whole, parts = (updates.sweep(updates.shards(counts, n), start, step).sites() for n in (1, 3))
@@ -94,7 +103,7 @@ def test_shards_of_users_give_the_same_sweep(kind):
 
 @pytest.mark.parametrize("guide", ["mean-field", "point"])
 def test_a_generic_method_gets_its_gates_back(guide):
-    fit = zf.fit(FULL, described("counts"), method=zf.methods.PyroSVI(guide=guide), sweeps=20)
+    fit = zf.fit(FULL_REGIONAL, described_counts("counts"), method=zf.methods.PyroSVI(guide=guide), sweeps=20)
     gates = fit.to_frames()["user_gate"].to_numpy()
     assert gates[0, 0] == 1
     assert gates[0, 1] < 1
@@ -104,7 +113,7 @@ def test_a_generic_method_gets_its_gates_back(guide):
 @each_kind
 def test_gibbs_agrees_with_nuts_with_every_part_on(kind):
     methods = zf.methods.Gibbs(draws=4000, warmup=500), zf.methods.NumPyroNUTS(draws=1000, warmup=500)
-    fits = [zf.fit(FULL, described(kind), method=method) for method in methods]
+    fits = [zf.fit(FULL_REGIONAL, described_counts(kind), method=method) for method in methods]
     found = agreement(*(moments(fit, "expected", np.random.default_rng(0)) for fit in fits))
     assert found.correlation > 0.995
     assert abs(found.sd_ratio - 1) < 0.1
@@ -135,18 +144,18 @@ def test_counts_without_geography_make_one_region():
 def test_neighbourhoods_lie_within_regions_and_grow_where_they_would_cost_too_much(monkeypatch):
     counts, city = cities(["region", "lat", "lon"])
     model = zf.models.Regional(neighbourhood_size=6).for_counts(counts)
-    place = model.layout(model.completed(counts)).place
+    place = model.layout(model.completed(counts)).places.of_item
     assert np.bincount(place).max() <= 6
     assert len(set(zip(place, city, strict=True))) == len(set(place))
     monkeypatch.setattr(regional, "MOST_NEIGHBOURHOOD_CELLS", 1000)
-    assert len(model.layout(model.completed(counts)).places) == 4
+    assert len(model.layout(model.completed(counts)).places.names) == 4
 
 
 def test_items_on_one_spot_stay_together_and_those_without_coordinates_share_a_neighbourhood():
     items = pd.DataFrame({"item": range(8), "region": "Leeds", "lat": [53.8] * 6 + [None] * 2, "lon": -1.5})
     counts = zf.Counts.from_sparse(table(), items=items)
     model = zf.models.Regional(neighbourhood_size=2).for_counts(counts)
-    assert model.layout(counts).place.tolist() == [1] * 6 + [0] * 2
+    assert model.layout(counts).places.of_item.tolist() == [1] * 6 + [0] * 2
 
 
 def test_a_home_that_is_given_wins_and_a_listed_user_joins(write):
@@ -165,10 +174,10 @@ def test_regions_that_share_no_users_are_named():
     counts = zf.Counts.from_sparse(np.array([[1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]), items=items)
     with pytest.warns(zf.FitWarning, match="No user links 'Hull' to 'Leeds', 'York', even"):
         zf.fit(zf.models.Regional(factors=2), counts)
-    assert not FULL.doubts(described("counts"))
+    assert not FULL_REGIONAL.doubts(described_counts("counts"))
 
 
-@pytest.mark.parametrize("part", ["tags", "neighbourhoods"])
+@pytest.mark.parametrize("part", ["tags", "districts", "neighbourhoods"])
 def test_a_part_that_is_asked_for_needs_its_column(part):
     with pytest.raises(zf.InputError, match=f"With {part} on.*--items"):
         zf.fit(zf.models.Regional(**{part: True}), zf.Counts.from_sparse(table()))

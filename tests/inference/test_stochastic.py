@@ -5,7 +5,7 @@ import pytest
 
 import zipfact as zf
 from zipfact.inference.drivers import stochastic
-from zipfact.inference.drivers.ascent import factorised, settled
+from zipfact.inference.drivers.ascent import Climber, factorised
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.zoo import closed_forms
@@ -21,7 +21,7 @@ def begin(model, **options):
         closed_forms(model)["svi"](model.for_counts(COUNTS), CompiledKernels(float)),
         np.random.default_rng(0),
     )
-    state = settled(updates, updates.shards(COUNTS), updates.start(COUNTS, rng), 5)[1]
+    state = Climber(updates, updates.shards(COUNTS)).settled(updates.start(COUNTS, rng), 5)[1]
     return stochastic.Stochastic(updates, zf.methods.SVI(**options), COUNTS, state, rng)
 
 

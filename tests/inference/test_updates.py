@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,7 +12,6 @@ from zipfact.inference.drivers.ascent import levelled_off
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.factors import Point
 from zipfact.inference.kernels.compiled import CompiledKernels
-from zipfact.inference.kernels.jax_kernels import JaxKernels
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.zoo import closed_forms
 
@@ -45,25 +43,6 @@ def test_compiled_sweeps_on_two_shards_equal_reference_sweeps_on_one(model):
     plain, whole, wanted = swept(model, masked_counts(), Kernels())
     assert_same(state, wanted)
     assert updates.objective(shards, state) == pytest.approx(plain.objective(whole, wanted), rel=1e-11)
-
-
-@pytest.mark.parametrize("name", ["bpf", "hpf", "gr-zipf"])
-def test_a_whole_sweep_runs_under_jit(name):
-    counts = masked_counts()
-    plain, whole, wanted = swept(MODELS[name], counts, Kernels())
-    with jax.enable_x64(True):
-        updates, state = begin(MODELS[name], counts, JaxKernels())
-        shards, step = updates.shards(counts), assigning(updates.kernels)
-
-        @jax.jit
-        def sweep(state):
-            state = updates.sweep(shards, state.map(step), step)
-            return state, updates.objective(shards, state)
-
-        for _ in range(5):
-            state, objective = sweep(state)
-        assert_same(state, wanted)
-        assert float(objective) == pytest.approx(plain.objective(whole, wanted), rel=1e-11)
 
 
 @each_model("gibbs")
