@@ -7,9 +7,9 @@ NUTS = zf.methods.NumPyroNUTS(chains=1, draws=1000, warmup=300)
 RUNS = [
     (zf.models.ZIP(), "cavi", {"users": 20, "items": 10}),
     (zf.models.ZIP(), GIBBS, {"users": 20, "items": 10}),
-    (zf.models.ZIP(), NUTS, {"users": 20, "items": 10, "simulations": 100}),  # it compiles anew for each table
-    (zf.models.BPF(factors=2), "cavi", {}),
-    (zf.models.BPF(factors=2), GIBBS, {}),
+    (zf.models.ZIP(), NUTS, {"users": 20, "items": 10, "simulations": 80}),  # it compiles anew for each table
+    (zf.models.BPF(factors=2), "cavi", {"simulations": 100}),
+    (zf.models.BPF(factors=2), GIBBS, {"simulations": 100}),
 ]
 
 if __name__ == "__main__":

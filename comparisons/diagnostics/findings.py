@@ -12,7 +12,7 @@ from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, Replicat
 from zipfact.comparisons.diagnostics.scoring import LOO
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES
 from zipfact.comparisons.diagnostics.tastes import Taste
-from zipfact.comparisons.verdicts import NO_VERDICT, means_differ, spreads_agree
+from zipfact.comparisons.verdicts import NO_VERDICT, judge, means_differ, spreads_agree
 from zipfact.inference.fit import Fit
 from zipfact.inference.mixing import LARGEST_R_HAT, Mixing
 
@@ -82,13 +82,15 @@ def verdicts(comparison: Comparison) -> list[Finding]:
         return "problem" if means_differ(row) else "good" if spreads_agree(row) else "caution"
 
     judged = [Finding(grade(comparison.table.loc[method]), text) for method, text in comparison.verdicts.items()]
-    return judged + [Finding("problem", note) for note in comparison.notes if note.startswith(NO_VERDICT)]
+    doubts = judge(comparison.table, comparison.reference)[1]
+    return judged + [Finding("problem" if doubt.startswith(NO_VERDICT) else "caution", doubt) for doubt in doubts]
 
 
 def on_the_methods(comparison: Comparison) -> list[str]:
     """A headline, and any further sentences."""
+    unjudged = [note for note in comparison.notes if note.startswith(NO_VERDICT)]
     if len(comparison.verdicts) < 2:
-        return [finding.text for finding in verdicts(comparison)]
+        return [*comparison.verdicts.values(), *unjudged]
     rows = {method: comparison.table.loc[method] for method in comparison.verdicts}
     differing = [method for method, row in rows.items() if means_differ(row)]
     agreeing = [method for method in rows if method not in differing]
@@ -99,7 +101,6 @@ def on_the_methods(comparison: Comparison) -> list[str]:
         means = f"The means of {joined(differing)} differ from those of {comparison.reference}."
     excess = pd.Series({method: row["sd_ratio"] - 1 for method, row in rows.items() if not spreads_agree(row)}).dropna()
     widths = [f"{abs(by):.0%} too {'wide' if by > 0 else 'narrow'} for {name}" for name, by in excess.items()]
-    unjudged = [note for note in comparison.notes if note.startswith(NO_VERDICT)]
     return [means, *([f"Intervals are {joined(widths)}."] if widths else []), *unjudged]
 
 

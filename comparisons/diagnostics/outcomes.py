@@ -1,5 +1,6 @@
 """What a model takes a cell to be, and draws of cells that mean the same for every model."""
 
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -9,6 +10,9 @@ from numpy.typing import NDArray
 from zipfact.comparisons.diagnostics.subjects import require_table_fit
 from zipfact.counts.errors import InputError
 from zipfact.inference.fit import Fit
+from zipfact.inference.picking import picking
+from zipfact.inference.quantities import View
+from zipfact.models.base import Model
 from zipfact.models.cells import Cells, Floats
 from zipfact.models.observations import Answers, Hurdle, Poisson, UnitNormal, ZeroInflated
 
@@ -42,6 +46,12 @@ def drawable_outcome_of(fit: Fit) -> Outcome:
             "Fit it with the loss kl to check its predictions."
         )
     return outcome
+
+
+def drawn_observations(model: Model, view: View, draws: int, rng: np.random.Generator) -> Iterator[Observation]:
+    """The distribution of the view's cells at each draw of the sites."""
+    observation: Callable[..., Any] = model.observation
+    return picking(model, view).each_draw(observation, draws, rng)
 
 
 def presence(observation: Observation, outcome: Outcome) -> Floats | float:

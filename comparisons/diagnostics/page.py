@@ -63,9 +63,7 @@ def render(subject: Fit | Comparison, counts: Counts | None, seed: int) -> str:
         facts=_facts(fit, subject),
         headline=headline,
         parts=[method, model, learnt],
-        settings={
-            name.name: getattr(fit.model, name.name) for name in fields(fit.model) if name.repr and is_of_table(fit)
-        },
+        settings={one.name: getattr(fit.model, one.name) for one in fields(fit.model) if one.repr and is_of_table(fit)},
         version=zipfact.__version__,
         seed=seed,
     )

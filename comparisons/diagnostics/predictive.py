@@ -8,12 +8,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zipfact.comparisons.diagnostics.outcomes import Outcome, draw_cells, drawable_outcome_of, first_cell
+from zipfact.comparisons.diagnostics.outcomes import (
+    Outcome,
+    draw_cells,
+    drawable_outcome_of,
+    drawn_observations,
+    first_cell,
+)
 from zipfact.comparisons.diagnostics.samples import known_sample
 from zipfact.comparisons.diagnostics.subjects import generator
 from zipfact.counts.errors import require_between, require_whole
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.fit import Fit
+from zipfact.inference.quantities import View
 from zipfact.models.cells import Cells, Floats, Grid
 
 ZEROS, MEAN, SPREAD = "share of zeros", "mean stored value", "sd of stored values"
@@ -150,9 +157,11 @@ def _observed(counts: Counts, grid: Cells, outcome: Outcome) -> _Part:
 def _replicates(
     fit: Fit, outcome: Outcome, places: list[Cells], seen: list[_Part], draws: int, rng: np.random.Generator
 ) -> Iterator[list[_Part]]:
-    inputs = fit.model.inputs(fit.counts)
-    for sites in fit.posterior.draws(draws, rng):
-        drawn = (draw_cells(fit.model.observation({**sites, **inputs}, cells), outcome, rng) for cells in places)
+    model, inputs = fit.model, fit.model.inputs(fit.counts)
+    view_of = View.of_pairs if outcome is Outcome.ANSWER else View.of_grid
+    views = (view_of(model, fit.posterior, inputs, cells.users, cells.items) for cells in places)
+    for observations in zip(*(drawn_observations(model, view, draws, rng) for view in views), strict=True):
+        drawn = (draw_cells(observation, outcome, rng) for observation in observations)
         yield [
             _Part(part.known, stored & part.known, values) for part, (stored, values) in zip(seen, drawn, strict=True)
         ]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zipfact.comparisons.diagnostics.outcomes import Observation, Outcome
+from zipfact.comparisons.diagnostics.outcomes import Observation, Outcome, drawn_observations
 from zipfact.comparisons.diagnostics.subjects import generator
 from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.holdout import hold_out_cells, nth_free
@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     def total(self, figures: Floats) -> tuple[float, float]:
         """The sum of a figure over the whole table, and its standard error.
 
-        The error is that of taking cells as independent, plus that of the sampling. It is ArviZ's if all were taken.
+        The error is that of taking cells as independent, plus that of the sampling.
         """
         total = float(self.weights @ figures)
         if not np.isfinite(total):
@@ -116,5 +116,5 @@ def in_chunks(
     for first in range(0, len(sample.rows), size):
         chunk = sample.take(slice(first, first + size))
         view = View.of_pairs(model, fit.posterior, inputs, chunk.rows, chunk.columns)
-        observations = view.each_draw(model.observation, draws, rng)  # type: ignore[arg-type]
+        observations = drawn_observations(model, view, draws, rng)
         yield chunk, np.array([figure(observation, chunk) for observation in observations], dtype=float)

@@ -20,7 +20,6 @@ from zipfact.comparisons.diagnostics.predictive import ZEROS, predictive_check
 from zipfact.comparisons.diagnostics.scoring import compare_fits, loo
 from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator, is_of_table
 from zipfact.comparisons.diagnostics.tastes import Taste, item_names, strongest_tastes
-from zipfact.comparisons.verdicts import NO_VERDICT
 from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
@@ -126,8 +125,9 @@ def agreement(comparison: Comparison) -> Section:
         for of in ("mean", "sd")
         if method != reference and (of == "mean" or not np.isnan(table.loc[method, "sd_ratio"]))
     ]
-    notes = " ".join(note for note in comparison.notes if not note.startswith(NO_VERDICT))
-    return Section(f"Agreement with {reference}", text, findings.verdicts(comparison), figures, [Table(notes, cells)])
+    found = findings.verdicts(comparison)
+    notes = " ".join(note for note in comparison.notes if note not in (finding.text for finding in found))
+    return Section(f"Agreement with {reference}", text, found, figures, [Table(notes, cells)])
 
 
 def held_out(fits: Mapping[str, Fit], counts: Counts, seed: int) -> Section:

@@ -41,7 +41,7 @@ def require_table_fit(fit: Fit) -> None:
 
 
 def continuous_sites(fit: Fit) -> list[str]:
-    return fit.model.continuous if isinstance(fit.model, Bound) else list(fit.model.sites)
+    return fit.model.compared if isinstance(fit.model, Bound) else list(fit.model.sites)
 
 
 def chains_of(fit: Fit) -> Draws | None:

@@ -11,7 +11,9 @@ from zipfact.comparisons.diagnostics import findings, importance, predictive
 from zipfact.comparisons.diagnostics.outcomes import Outcome, draw_stored
 from zipfact.comparisons.exact_zip import ExactZIP
 from zipfact.inference import factors
+from zipfact.inference.picking import picking
 from zipfact.inference.posterior import Draws, Factorised
+from zipfact.inference.quantities import View
 from zipfact.models.observations import Poisson
 
 from support import MODELS, as_counts, each_model, expected_counts, small_counts, table
@@ -112,6 +114,21 @@ def test_a_large_table_is_checked_on_whole_rows_and_columns_under_their_ids(monk
     assert items.tolist() == [np.count_nonzero(values[:, item]) for item in items.index]
 
 
+@pytest.mark.parametrize("view_of", [View.of_pairs, View.of_grid], ids=["pairs", "grid"])
+def test_drawing_only_the_entries_that_cells_read_changes_no_distribution(view_of):
+    items = pd.DataFrame({"item": range(80), "region": [f"town-{item // 2}" for item in range(80)]})
+    fit = zf.fit(MODELS["regional"], zf.Counts.from_sparse(table(6, 80), items=items), sweeps=3)
+    cells = np.array([0, 0, 3, 5]), np.array([8, 9, 9, 70])
+    view = view_of(fit.model, fit.posterior, fit.model.inputs(fit.counts), *cells)
+    assert picking(fit.model, view) is not view
+    plain, picked = (
+        one.draws(fit.model.exposure_at, 1500, np.random.default_rng(0)).reshape(1500, -1)
+        for one in (view, picking(fit.model, view))
+    )
+    assert stats.ks_2samp(plain, picked).pvalue.min() > 1e-4
+    assert np.corrcoef(picked.T) == pytest.approx(np.corrcoef(plain.T), abs=0.2)
+
+
 @pytest.mark.parametrize("rate", [1e-9, 0.7, 800])
 def test_a_stored_value_is_drawn_from_the_poisson_without_its_zero(rate):
     values, weights = draw_stored(Poisson(np.full(20_000, rate)), Outcome.COUNT, np.random.default_rng(0))
@@ -138,7 +155,8 @@ def test_loo_is_arviz_s_own_where_every_cell_is_scored():
     with pytest.warns(UserWarning, match="Pareto"):
         wanted = loo(tree, pointwise=True, reff=1.0)
     found = d.loo(fit)
-    assert (found.elpd, found.se, found.p_loo) == pytest.approx((wanted.elpd, wanted.se, wanted.p))
+    assert (found.elpd, found.p_loo) == pytest.approx((wanted.elpd, wanted.p))
+    assert found.se == pytest.approx(np.sqrt(48) * wanted.elpd_i.to_numpy().std())  # ArviZ's ddof differs by version
     assert found.cells["pareto_k"].to_numpy() == pytest.approx(wanted.pareto_k.to_numpy().ravel())
     assert found.good_k == pytest.approx(wanted.good_k)
 

@@ -186,6 +186,28 @@ def test_counts_that_hold_nothing_out_are_an_error_and_leave_no_file(tmp_path, a
 
 
 @pytest.mark.slow
+def test_a_plain_program_has_a_report_of_its_fit_and_of_its_comparison(report):
+    import numpyro
+    from numpyro import distributions
+
+    def program(visits):
+        scale = numpyro.sample("scale", distributions.Gamma(2.0, 1.0))
+        with numpyro.plate("rows", len(visits)):
+            numpyro.sample(
+                "y", distributions.Poisson(numpyro.sample(MARKUP, distributions.Gamma(2.0, scale))), obs=visits
+            )
+
+    custom = zf.Custom(program, {"scale": zf.Gamma(1.0, 1.0), MARKUP: zf.Gamma(np.ones(3), np.ones(3))})
+    data = {"visits": np.array([0, 3, 9])}
+    text = report(zf.fit(custom, data)).text
+    assert all(words in text for words in ("Pareto k is", f"{MARKUP}[2]", "the fit of a Custom program"))
+    nuts = zf.methods.NumPyroNUTS(chains=2, warmup=200)
+    found = report(zf.compare(custom, data, methods=["cavi", nuts]))
+    assert "The means of cavi agree with those of numpyro-nuts" in found.text
+    assert "Plot: Posterior standard deviations: cavi" in found.plots
+
+
+@pytest.mark.slow
 @each_model(without=["gr-zipf-poisson", "zipf-user", "zipf-constant"])
 def test_every_model_has_a_report_by_each_closed_form_method(report, model):
     for method in (name for name in methods_of(model) if "pyro" not in name):
