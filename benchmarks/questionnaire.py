@@ -79,4 +79,4 @@ table = pd.DataFrame(rows, columns=["user", "by", "questions", "answered", "ndcg
 gains = table[["ndcg", "tau"]] - table[table["by"] == "most liked"][["ndcg", "tau"]].loc[table.index].to_numpy()
 table[["ndcg_gain", "tau_gain"]] = gains.to_numpy()
 groups = table.groupby(["by", "questions"], sort=False)
-print(groups.mean().join(groups[["ndcg_gain", "tau_gain"]].sem(), rsuffix="_se").round(4).to_string())
+print(groups.mean().join(groups[["ndcg_gain", "tau_gain"]].sem().add_suffix("_se")).round(4).to_string())

@@ -16,7 +16,7 @@ import zipfact as zf
 from zipfact.comparisons.evaluation import ratings
 
 TYPES = (4, 8, 12, 16)
-RANKS, PENALTIES = (8, 16, 32), (10, 15, 22)
+RANKS, PENALTIES = (4, 8, 12, 16), (6, 9, 13, 18)
 SWEEPS = 12
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from zipfact.counts.errors import InputError, require_whole
-from zipfact.counts.splits import Split, at_random, split_at
+from zipfact.counts.splits import Split, split_at
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.fit import Fit
 from zipfact.inference.fitting import checked_request, fit, require_counts
@@ -22,7 +22,7 @@ from zipfact.models.observations import answer_at
 from zipfact.serving.predicting import posterior_means
 
 RIVALS = 1_000  # the unrated items that a held-out top rating is ranked among
-_HOLD_OUT = 0.2
+_USUAL_FOLDS = 5
 _CHUNK_CELLS = 2_000_000
 
 
@@ -43,16 +43,6 @@ class FactorChoice(NamedTuple):
     table: pd.DataFrame
 
 
-def evaluate_ratings(
-    models: Mapping[str, Model], counts: Counts, *, folds: int = 5, n: int = 10, seed: int = 0, **fit_options: Any
-) -> pd.DataFrame:
-    """A row for each model and baseline, as `cross_validate` gives it."""
-    if clashes := models.keys() & BASELINES.keys():
-        raise InputError(f"{min(clashes)!r} is the label of a baseline. Give the model another.")
-    learners = {label: model_learner(model, counts, seed=seed, **fit_options) for label, model in models.items()}
-    return cross_validate({**learners, **BASELINES}, counts, folds=folds, n=n, seed=seed).rename_axis("model")
-
-
 def choose_factors(
     model: Model, counts: Counts, factors: Sequence[int], *, folds: int = 5, seed: int = 0, **fit_options: Any
 ) -> FactorChoice:
@@ -69,13 +59,13 @@ def cross_validate(
 ) -> pd.DataFrame:
     """Columns mae, rmse and recall, each with its standard error over users, and the seconds that one fit takes.
 
-    One fold stands for one random hold-out of a fifth.
+    One fold stands for the first of five: a random hold-out of a fifth.
     """
     require_whole("folds", folds, most=100)
     require_whole("n", n)
     require_whole("seed", seed, least=0)
     scale = np.unique(counts.matrix.data)
-    if len(scale) < 2 or counts.nonzeros < max(folds, 1 / _HOLD_OUT):
+    if len(scale) < 2 or counts.nonzeros < max(folds, _USUAL_FOLDS):
         raise InputError(
             f"There are too few ratings to evaluate: {counts.nonzeros:,}, with {len(scale)} different values. "
             "Read the data with --kind ratings, and use no more folds than there are ratings."
@@ -99,10 +89,7 @@ def cross_validate(
 
 
 def splits(counts: Counts, folds: int, seed: int) -> Iterator[Split]:
-    rng = np.random.default_rng(seed)
-    if folds == 1:
-        return iter([split_at(counts, at_random(counts, _HOLD_OUT, rng))])
-    fold_of_pair = rng.permutation(counts.nonzeros) % folds
+    fold_of_pair = np.random.default_rng(seed).permutation(counts.nonzeros) % (folds if folds > 1 else _USUAL_FOLDS)
     return (split_at(counts, fold_of_pair == fold) for fold in range(folds))
 
 
@@ -115,7 +102,7 @@ def model_learner(model: Model, counts: Counts, **fit_options: Any) -> Learner:
         fitted = fit(model, train, **fit_options)
         inputs, items = model.inputs(fitted.counts), np.arange(train.shape[1])
         return Predictor(
-            partial(_predictions, fitted, scale),
+            partial(predictions, fitted, scale),
             lambda rows: View.of_grid(model, fitted.posterior, inputs, rows, items).mean(model.expected_at),
         )
 
@@ -127,7 +114,8 @@ def on_scale(scale: Floats, means: Floats) -> tuple[Floats, Floats]:
     return scale[np.searchsorted((scale[:-1] + scale[1:]) / 2, means)], np.clip(means, scale[0], scale[-1])
 
 
-def _predictions(fitted: Fit, scale: Floats, rows: Positions, columns: Positions) -> tuple[Floats, Floats]:
+def predictions(fitted: Fit, scale: Floats, rows: Positions, columns: Positions) -> tuple[Floats, Floats]:
+    """For MAE, NNM's median or another model's mean rounded to the scale; and for RMSE, the mean."""
     model = fitted.model
     if isinstance(model, NNM):
         chances = posterior_means(fitted, model.chances_at, rows, columns)

@@ -126,7 +126,10 @@ class NNMLeastSquares(_OverOutcomes):
             pull, grams = kernels.sum_over(outcomes, by_outcome(weighted))[..., None], weighted @ theirs.swapaxes(1, 2)
         else:
             pull, grams = self.as_tables(kernels.sum_over(outcomes, theirs)), theirs[:, :, None] * theirs[:, None, :]
-        gram = kernels.sum_over(pairs, grams.reshape(len(grams), -1)).reshape(-1, *grams.shape[1:])
+        # Q is symmetric, so only one triangle is summed.
+        rows, columns = np.triu_indices(self.model.factors)
+        gram = np.empty((pairs.n_rows, *grams.shape[1:]))
+        gram[:, rows, columns] = gram[:, columns, rows] = kernels.sum_over(pairs, grams[:, rows, columns])
         return {"gram": gram, "pull": pull}  # Q, H
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:

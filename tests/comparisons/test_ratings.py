@@ -19,7 +19,7 @@ def test_every_rating_is_held_out_once_and_never_fitted():
 
 def test_the_errors_are_those_of_predict_and_of_the_item_median():
     model = zf.models.NNM(factors=4)
-    table = ratings.evaluate_ratings({"mine": model}, COUNTS, folds=1)
+    table = zf.evaluate({"mine": model}, COUNTS, folds=1).table
     train, test = next(ratings.splits(COUNTS, 1, seed=0))
     fit, held = zf.fit(model, train), test.to_frame()
     median, mean = (zf.predict(fit, held, of=of)["prediction"] - held["value"] for of in ("value", "expected"))
@@ -33,7 +33,7 @@ def test_the_errors_are_those_of_predict_and_of_the_item_median():
 
 def test_any_model_of_values_is_scored_on_the_same_scale():
     models = {"nnm": zf.models.NNM(factors=4), "gr-zipf": zf.models.GRZIPF(factors=4, communities=2)}
-    table = ratings.evaluate_ratings(models, COUNTS, folds=2, n=2)
+    table = zf.evaluate(models, COUNTS, folds=2, n=2).table
     assert table.loc[list(models), "mae"].max() < table.loc["item median", "mae"]
     assert table.loc["nnm", "recall"] > table.loc["popularity", "recall"]
     answers, means = ratings.on_scale(np.array([0.5, 1, 3]), np.array([0.1, 1.9, 2.1, 9]))
@@ -66,4 +66,4 @@ def test_recall_ranks_among_a_thousand_unrated_items_and_ties_earn_only_chance()
 )
 def test_what_cannot_be_cross_validated_is_refused(values, options, message):
     with pytest.raises(zf.InputError, match=message):
-        ratings.evaluate_ratings({}, zf.Counts.from_sparse(np.array(values)), **options)
+        ratings.cross_validate(ratings.BASELINES, zf.Counts.from_sparse(np.array(values)), **options)

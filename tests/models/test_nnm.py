@@ -179,6 +179,4 @@ def test_odd_settings_give_a_rising_fit(method, settings):
 @pytest.mark.slow
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="MovieLens 1M is not in ../shared/data")
 def test_the_defaults_predict_movielens():
-    from zipfact.comparisons.evaluation.ratings import evaluate_ratings
-
-    assert evaluate_ratings({"nnm": NNM()}, zf.read(MOVIELENS), folds=1).loc["nnm", "mae"] < 0.65
+    assert zf.evaluate([NNM()], zf.read(MOVIELENS), folds=1).table.loc["nnm", "mae"] < 0.65
