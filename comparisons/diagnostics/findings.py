@@ -21,7 +21,7 @@ _DOUBTFUL, _BEYOND_CHANCE = 0.05, 0.01  # p-values
 _RELATIVE_GAP = 0.1
 _MISPLACED_VALUES = 0.05
 _COVERAGE_GAP = 0.03
-_UNRELIABLE_CELLS = 0.01
+_UNRELIABLE_SCORE, _UNRELIABLE_COVERAGE = 0.01, 0.1  # shares of cells with a high Pareto k
 
 Grade = Literal["good", "caution", "problem"]
 
@@ -169,10 +169,13 @@ def _degrees(spreads: dict[str, pd.Series]) -> list[Finding]:
 
 def intervals(table: pd.DataFrame, cells: str) -> list[Finding]:
     """From the table of `coverage`. `cells` says which were tried, such as "held-out"."""
-    found, se = table.loc[0.9, ["stored", "stored_se"]]
+    found, se, unreliable = table.loc[0.9, ["stored", "stored_se", "unreliable"]]
     if np.isnan(found):
         return []
     figures = f"{found:.1%} ± {100 * se:.1f} of the {cells} stored values"
+    if unreliable > _UNRELIABLE_COVERAGE:
+        doubt = f"but {unreliable:.0%} of those cannot be left out reliably. Hold cells out to be sure."
+        return [Finding("caution", f"Its 90% predictive intervals seem to hold {figures}, {doubt}")]
     if abs(found - 0.9) <= max(3 * se, _COVERAGE_GAP):
         return [Finding("good", f"Its 90% predictive intervals hold {figures}.")]
     if found > 0.9:
@@ -181,7 +184,7 @@ def intervals(table: pd.DataFrame, cells: str) -> list[Finding]:
 
 
 def leave_one_out(result: LOO) -> Finding:
-    if result.unreliable <= _UNRELIABLE_CELLS:
+    if result.unreliable <= _UNRELIABLE_SCORE:
         return Finding("good", f"Its leave-one-out score is {number(result.elpd)} ± {number(result.se)}.")
     return Finding(
         "caution",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.diagnostics.importance import FEWEST_DRAWS, smoothed
+from zipfact.comparisons.diagnostics.importance import FEWEST_DRAWS, largest_good_k, smoothed
 from zipfact.comparisons.diagnostics.outcomes import Observation, Outcome, draw_stored, drawable_outcome_of
 from zipfact.comparisons.diagnostics.samples import Sample, held_out_sample, in_chunks, known_sample
 from zipfact.comparisons.diagnostics.scoring import log_likelihood
@@ -38,6 +38,7 @@ def coverage(
     Returns:
         A row for each level. The column stored is for the values of stored pairs, given that they are stored; cells is
         for the whole table, where zeros can hide much. Each has a standard error, stored_se and cells_se.
+        unreliable is the share of the stored pairs whose Pareto k is too high for them to be left out by weights.
     """
     outcome, rng = drawable_outcome_of(fit), generator(seed)
     require_whole("draws", draws, least=FEWEST_DRAWS)
@@ -54,7 +55,7 @@ def coverage(
 
     leave_out = counts is None and not fit.posterior.is_point
     parts = [_places(chunk, drawn, leave_out) for chunk, drawn in in_chunks(fit, sample, figure, draws, rng)]
-    absent, below, through = np.concatenate(parts, axis=1)
+    absent, below, through, unreliable = np.concatenate(parts, axis=1)
 
     # An absent pair comes before every value.
     stored = sample.stored if outcome is not Outcome.COUNT else sample.values > 0
@@ -68,22 +69,23 @@ def coverage(
         for level in levels
     }
     columns = ["stored", "stored_se", "cells", "cells_se"]
-    return pd.DataFrame.from_dict(table, orient="index", columns=columns).rename_axis("level")
+    frame = pd.DataFrame.from_dict(table, orient="index", columns=columns).rename_axis("level")
+    return frame.assign(unreliable=_mean(sample.take(stored), unreliable[stored])[0])
 
 
 def _places(chunk: Sample, drawn: Floats, leave_out: bool) -> Floats:
-    """P(absent), P(less than the value | stored) and P(at most the value | stored). Shape (3, n_cells)."""
+    """P(absent), P(below the value | stored), P(at most the value | stored), and 1 for a high k. Shape (4, n_cells)."""
     values, presence, log_likelihoods = drawn.swapaxes(0, 1)
     if leave_out:
-        weights = presence * np.exp([smoothed(-column)[0] for column in log_likelihoods.T]).T
+        log_weights, k = zip(*(smoothed(-column) for column in log_likelihoods.T), strict=True)
+        weights, unreliable = presence * np.exp(log_weights).T, np.array(k) > largest_good_k(len(values))
     else:
-        weights = presence / len(presence)
+        weights, unreliable = presence / len(presence), np.zeros(len(chunk.rows), bool)
     present = weights.sum(axis=0)
     # A value that the model rules out lies beyond every interval.
     weights = weights / np.where(present > 0, present, 1)
-    return np.array(
-        [1 - present, 1 - (weights * (values >= chunk.values)).sum(0), 1 - (weights * (values > chunk.values)).sum(0)]
-    )
+    from_value, above = ((weights * beyond).sum(axis=0) for beyond in (values >= chunk.values, values > chunk.values))
+    return np.array([1 - present, 1 - from_value, 1 - above, unreliable])
 
 
 def _inside(low: Floats, high: Floats, level: float) -> Floats:

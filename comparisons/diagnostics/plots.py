@@ -198,7 +198,9 @@ def calibration(result: Calibration) -> Figure:
     A curve that is high on the left and low on the right means intervals that are too narrow.
     """
     ranks = _result(result, Calibration).ranks
-    figure, axes = c.panel("Calibration", "rank of the truth among the draws", "excess share at or below")
+    figure, axes = c.panel(
+        "Calibration", "rank of the truth among the draws", "excess share at or below", c.HEIGHT + 0.5
+    )
     places = np.array([0, *GRID, 1])
     low, high = (np.pad(edge - GRID, 1) for edge in band(*ranks.shape))
     axes.fill_between(places, low, high, color=c.DATA, alpha=0.45, linewidth=0)
@@ -207,7 +209,8 @@ def calibration(result: Calibration) -> Figure:
         axes.plot(places, below - places, color=colour, linewidth=1.5, label=c.label(name))
     for axis in (axes.xaxis, axes.yaxis):
         c.plain_numbers(axis, percent=True)
-    return c.finished(figure, "best")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=c.FONT - 1, labelcolor=c.INK)
+    return c.finished(figure)
 
 
 def matching(result: Matching | Fit) -> Figure:

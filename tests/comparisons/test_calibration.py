@@ -44,7 +44,7 @@ def test_cavi_s_intervals_on_zip_are_too_narrow():
     assert not result.passed
     assert "intervals for gate are too narrow" in result.verdict
     assert list(result.table.index) == ["gate", "rate", "expected", "log-likelihood"]
-    assert zf.plots.calibration(result).axes[0].get_legend() is not None
+    assert [text.get_text() for text in zf.plots.calibration(result).legends[0].texts] == list(result.table.index)
 
 
 def test_gibbs_is_calibrated_and_a_hand_written_sampler_with_a_slip_is_not():

@@ -144,6 +144,13 @@ def test_intervals_that_are_too_narrow_for_held_out_cells_are_found():
     assert findings.intervals(found, "held-out")[0].grade == "problem"
 
 
+def test_coverage_that_rests_on_unreliable_weights_is_no_verdict():
+    counts = small_counts(12, 10, rate=40)
+    found = d.coverage(zf.fit(replace(BPF, factors=10), counts), draws=100)
+    assert "cannot be left out reliably" in findings.intervals(found, "left-out")[0].text
+    assert d.coverage(zf.fit(ZIP, counts), draws=1000).loc[0.9, "unreliable"] == 0
+
+
 def test_loo_is_arviz_s_own_where_every_cell_is_scored():
     from arviz_base import from_dict
     from arviz_stats import loo
