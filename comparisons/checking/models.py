@@ -1,6 +1,7 @@
 """`check`: a model's closed-form updates and its programs, each against the others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from zipfact.comparisons.checking.results import Check, Finding, worst
 from zipfact.comparisons.checking.sweeps import Sweeps
 from zipfact.counts.errors import require_whole
 from zipfact.inference.custom.atoms import Unreadable
-from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.zoo import ClosedForms, closed_forms
 from zipfact.models.base import Model, require_model
 from zipfact.models.namespace import has_pyro
+
+_MORE_TABLES = 8
 
 
 def check(model: Model, *, seed: int = 0) -> Check:
@@ -50,26 +52,42 @@ def _findings(model: Model, forms: ClosedForms, rng: np.random.Generator) -> Ite
     methods = {updates: method for method, updates in reversed(forms.items()) if method != "gibbs"}
     if not methods:
         yield "", Finding("updates", "inconclusive", "no cavi, svi or em updates are registered for this model")
-    for masked, counts in zip((True, False), samples.tables(model, rng), strict=True):
-        fitted = model.for_counts(counts)
-        counts = fitted.completed(counts)
+    # Unknown cells take another path through the kernels.
+    for masked in (True, False):
+        declare = partial(_declared, model, masked, rng)
         try:
-            declaration = Declaration(fitted, counts)
+            declaration = declare()
         except Unreadable as reason:
             yield "", Finding("program", "inconclusive", str(reason))
             return
         for closed_form, method in reversed(methods.items()):
-            sweeps = Sweeps(closed_form(fitted, CompiledKernels(np.float64)), declaration, rng)
-            try:
-                found = (
-                    sweeps.variational_findings() if closed_form.objective_name == "elbo" else sweeps.point_findings()
-                )
-            except Unreadable as reason:
-                found = [Finding("updates", "inconclusive", str(reason))]
-            yield from ((method, finding) for finding in (*found, sweeps.monotone_finding()))
+            sweeps = Sweeps(closed_form, declaration, rng)
+            yield from (
+                (method, finding) for finding in (*_update_findings(sweeps, declare), sweeps.monotone_finding())
+            )
             if masked and forms.get("svi") is closed_form:
                 yield method, stochastic_finding(sweeps)
         if masked:
             yield "", declaration.summing_finding(rng)
             if has_pyro():
                 yield "", declaration.frameworks_finding(rng)
+
+
+def _declared(model: Model, masked: bool, rng: np.random.Generator) -> Declaration:
+    counts = samples.table(model, masked, rng)
+    model = model.for_counts(counts)
+    return Declaration(model, model.completed(counts))
+
+
+def _update_findings(sweeps: Sweeps, declare: Callable[[], Declaration]) -> list[Finding]:
+    if sweeps.updates.objective_name == "elbo":
+        try:
+            return sweeps.variational_findings()
+        except Unreadable as reason:
+            return [Finding("updates", "inconclusive", str(reason))]
+    findings = sweeps.point_findings()
+    # On some tables a likelihood has no peak, as when a factor of NMF runs off into an unknown cell.
+    for _ in range(_MORE_TABLES):
+        if worst(findings).outcome == "inconclusive":
+            findings = Sweeps(type(sweeps.updates), declare(), sweeps.rng).point_findings()
+    return findings

@@ -29,11 +29,11 @@ def small(model: Model, rng: np.random.Generator) -> Model:
     return replace(model, **settings)
 
 
-def tables(model: Model, rng: np.random.Generator) -> list[Counts]:
-    """One with some unknown cells and one without, since these take different paths through the kernels."""
+def table(model: Model, masked: bool, rng: np.random.Generator) -> Counts:
+    """If `masked`, with three unknown cells."""
     whole = _rows(model, rng) if isinstance(model, ZIPRegression) else _pairs(model, rng)
     stored, zeros = np.argwhere(whole.matrix.toarray() > 0), np.argwhere(whole.matrix.toarray() == 0)
-    return [hide_cells(whole, *np.transpose([stored[0], zeros[0], zeros[-1]])), whole]
+    return hide_cells(whole, *np.transpose([stored[0], zeros[0], zeros[-1]])) if masked else whole
 
 
 def _pairs(model: Model, rng: np.random.Generator) -> Counts:

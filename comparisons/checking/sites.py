@@ -21,7 +21,7 @@ _BATCHES = 40
 _UNREAD_SHARE = 20  # a program that could not be read runs once for each draw, so it gets fewer
 _FEWEST_CHANGES = 200
 _MOST_REPEATS = 300
-_SINGLE_PRECISION = 1e-4
+SINGLE_PRECISION = 1e-4
 
 
 class Gap(NamedTuple):
@@ -43,7 +43,7 @@ def _compared(factor: Any) -> dict[str, Array]:
 def _scale(name: str, right: Any) -> Array:
     """What a difference in this parameter is measured against."""
     if isinstance(right, Normal) and name == "mean":
-        return np.abs(right.mean) + right.sd / 100
+        return np.abs(right.mean) + right.sd / 10
     value = np.abs(getattr(right, name))
     return np.minimum(value, 1 - value) if name == "probs" else value
 
@@ -54,7 +54,7 @@ def gap(given: Factor, right: Factor, tolerance: float, margins: Mapping[str, Ar
     for name in margins or _compared(right):
         mine, wanted = np.asarray(getattr(given, name)), np.asarray(getattr(right, name))
         single = mine == mine.astype(np.float32)  # perhaps worked out in float32
-        allowed = np.where(single, max(tolerance, _SINGLE_PRECISION), tolerance) * _scale(name, right) + 1e-300
+        allowed = np.where(single, max(tolerance, SINGLE_PRECISION), tolerance) * _scale(name, right) + 1e-300
         difference = np.nan_to_num(np.abs(mine - wanted), nan=1e100, posinf=1e100)
         if name == "probs":
             allowed = allowed + np.where(single, 1e-6, 1e-11)

@@ -17,6 +17,7 @@ from zipfact.inference.custom.programs import Run, placeholder
 from zipfact.inference.drivers.ascent import ascending
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.factors import Factor
+from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.protocol import State, Updates
 from zipfact.models.namespace import Array
@@ -24,21 +25,19 @@ from zipfact.models.namespace import Array
 _TOLERANCE = 1e-8
 _TRIALS = 2
 _MONOTONE_SWEEPS = 40
-_STARTS, _ROUNDS, _ROUND_SWEEPS = 10, 12, 500
+_ROUNDS, _ROUND_SWEEPS = 16, 500
+_REST = 1e-7  # the relative change over a round that counts as none
 _LEVEL = 1e-5  # a slope of the likelihood that counts as none
 
 
 class Sweeps:
-    def __init__(self, updates: Updates[Any], declaration: Declaration, rng: np.random.Generator) -> None:
-        self.updates, self.declaration, self.rng = updates, declaration, rng
+    def __init__(self, closed_form: type[Updates[Any]], declaration: Declaration, rng: np.random.Generator) -> None:
+        self.updates = updates = closed_form(declaration.model, CompiledKernels(np.float64))
+        self.declaration, self.rng = declaration, rng
         self.shards: Sequence[Shard] = updates.shards(declaration.counts)
         self.assign = assigning(updates.kernels)
-        self.first = self._started()
-
-    def _started(self) -> State:
-        """After one sweep, since a start may hold points where later states hold factors."""
-        start = self.updates.start(self.declaration.counts, self.rng)
-        return self.updates.sweep(self.shards, start.map(self.assign), self.assign)
+        # After one sweep, since a start may hold points where later states hold factors.
+        self.first = updates.sweep(self.shards, updates.start(declaration.counts, rng).map(self.assign), self.assign)
 
     def objective(self, state: State) -> float:
         return float(self.updates.objective(self.shards, state))
@@ -118,27 +117,20 @@ class Sweeps:
         def means(state: State) -> dict[str, Array]:
             return {site: np.asarray(state.sites()[site].mean, dtype=float) for site in sites}
 
-        def climb(state: State) -> tuple[dict[str, float], bool]:
-            """Each site's slope where the sweeps end, and whether they have settled the matter."""
-            states, point = ascending(self.updates, self.shards, state), means(state)
-            for _ in range(_ROUNDS):
-                before, point = point, means(next(islice(states, _ROUND_SWEEPS, None)))
-                value, gradients = gradient(point, held)
-                if not value > IMPOSSIBLE:  # a site is to blame if moving it alone makes the data possible
-                    blamed = {site: gradient({**point, site: values[site]}, held)[0] > IMPOSSIBLE for site in sites}
-                    return {site: np.inf for site in sites if blamed[site] or not any(blamed.values())}, True
-                slopes = {site: _free_slope(point[site], gradients[site], sites[site].support) for site in sites}
-                moving = any((np.abs(point[site] - before[site]) > 1e-7 * np.abs(point[site])).any() for site in sites)
-                if not moving or max(slopes.values()) <= _LEVEL:
-                    return slopes, True
-            return slopes, False
-
-        gradient = program.gradient(maximised)
-        given, right = self.objective(self.first), float(gradient(means(self.first), held)[0])
-        # From some starts the climb is endless, as when a factor of NMF runs off into an unknown cell.
-        for _ in range(_STARTS):
-            slopes, at_rest = climb(self._started())
-            if at_rest:
+        gradient, point = program.gradient(maximised), means(self.first)
+        given, right = self.objective(self.first), float(gradient(point, held)[0])
+        states = ascending(self.updates, self.shards, self.first)
+        for _ in range(_ROUNDS):
+            before, point = point, means(next(islice(states, _ROUND_SWEEPS, None)))
+            value, gradients = gradient(point, held)
+            slopes = {site: _free_slope(point[site], gradients[site], sites[site].support) for site in sites}
+            if not value > IMPOSSIBLE:  # a site is to blame if moving it alone makes the data possible
+                blamed = [site for site in sites if gradient({**point, site: values[site]}, held)[0] > IMPOSSIBLE]
+                slopes = dict.fromkeys(blamed or sites, np.inf)
+            at_rest = not any(
+                (np.abs(point[site] - before[site]) > _REST * np.abs(point[site])).any() for site in sites
+            )
+            if at_rest or max(slopes.values()) <= _LEVEL:
                 break
         findings = [_slope_finding(site, name, slope, at_rest) for site, slope in slopes.items()]
         if abs(given - right) <= _TOLERANCE * max(abs(right), 1):

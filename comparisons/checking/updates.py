@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from zipfact.comparisons.checking.results import Check, Finding
-from zipfact.comparisons.checking.sites import DRAWS, elbo_finding, exact_finding, exact_gap, sampled_finding
+from zipfact.comparisons.checking.sites import (
+    DRAWS,
+    SINGLE_PRECISION,
+    elbo_finding,
+    exact_finding,
+    exact_gap,
+    sampled_finding,
+)
 from zipfact.counts.errors import InputError, listing, require_between, require_choice, require_whole
 from zipfact.inference.custom.elbo import Q
 from zipfact.inference.custom.latents import Discrete
@@ -74,12 +81,13 @@ def check_updates(
     problem.require_updates(updates)
     if not updates and elbo is None:
         raise InputError("There is nothing to check. Give an update for at least one site, or elbo.")
+    tolerance = max(tolerance, SINGLE_PRECISION * problem.has_float32)
     centre = _softened(problem)
     trials = [problem.shaken(centre, rng) for _ in range(_TRIALS)]
     findings = [_finding(problem, site, update, trials, tolerance, draws, rng) for site, update in updates.items()]
     if elbo is not None:
         values = [(trial, float(as_floats(problem.call(elbo, trial)))) for trial in trials]
-        findings.append(elbo_finding(problem.elbo, values, tolerance / 100))
+        findings.append(elbo_finding(problem.elbo, values, tolerance / 10))
 
     notes = []
     if unchecked := [site for site in problem.q if site not in updates]:

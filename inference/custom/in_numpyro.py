@@ -41,7 +41,7 @@ class NumPyroProgram(Program):
     @cached_property
     def _arguments(self) -> dict[str, Any]:
         with _scope(), jax.ensure_compile_time_eval():
-            return dict(converted(self.data, jnp.asarray))
+            return dict(converted(self.data, jnp.asarray, self.keeps_numpy))
 
     def __call__(self) -> None:
         with jax.ensure_compile_time_eval():  # so that shapes may be worked out from the data
@@ -138,7 +138,7 @@ class NumPyroProgram(Program):
 
         with _scope():
             keys = jax.random.split(jax.random.key(seed), n_draws)
-            draw = _jit(once) if self._traceable else once
+            draw = jax.jit(once) if self._traceable else once
             draws = [jax.device_get(draw(key)) for key in keys]
         return {name: np.stack([one[name] for one in draws]) for name in draws[0]}
 

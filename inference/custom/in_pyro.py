@@ -64,7 +64,7 @@ class PyroProgram(Program):
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
-        return dict(converted(self.data, torch.from_numpy))
+        return dict(converted(self.data, torch.from_numpy, self.keeps_numpy))
 
     def __call__(self) -> None:
         with _in_float64():
@@ -96,13 +96,10 @@ class PyroProgram(Program):
 
         self.sites, self.observations = {}, {}
         self._dtypes: dict[str, Any] = {}
-        with _scope():
-            try:
-                self._trace(note)
-            except RuntimeError:  # perhaps a product with a float32 tensor that is not among the data
-                self._mode = partial(_Reader, {})
-                with self._mode():
-                    self._trace(note)
+        with _scope(), _Reader({}) as reader:
+            self._trace(note)
+        if reader.widened:
+            self._mode = partial(_Reader, {})
 
     def _tensor(self, name: str, value: Array) -> Array:
         return torch.tensor(np.array(value, dtype=float)).to(self._dtypes[name])
@@ -145,16 +142,19 @@ def _log_density(site: dict[str, Any]) -> Array:
     return pyro.distributions.util.scale_and_mask(distribution.log_prob(site["value"]), scale, mask)
 
 
-def _widened(value: Any) -> Any:
-    return value.double() if torch.is_tensor(value) and value.dtype == torch.float32 else value
-
-
 class _Reader(TorchDispatchMode):  # type: ignore[misc]
     """Runs each operation, and repeats it on terms if an argument depends on a site. It also widens float32."""
 
     def __init__(self, followed: dict[int, tuple[Array, Terms]]) -> None:
         super().__init__()
         self.followed = followed  # by id. Holding the tensor keeps its id from being used again.
+        self.widened = False
+
+    def _widen(self, value: Any) -> Any:
+        if not torch.is_tensor(value) or value.dtype != torch.float32:
+            return value
+        self.widened = True
+        return value.double()
 
     def value_of(self, value: Any) -> Any:
         if not torch.is_tensor(value):
@@ -166,7 +166,7 @@ class _Reader(TorchDispatchMode):  # type: ignore[misc]
         is_symbolic = any(id(leaf) in self.followed for leaf in tree_leaves((arguments, options)))
         in_place = name.endswith("_") and not name.endswith("__")
         if not in_place:
-            arguments = tree_map(_widened, arguments)
+            arguments = tree_map(self._widen, arguments)
         if not is_symbolic or name in _SHAPE_ONLY:
             return operation(*arguments, **options)
         call = _Call(
@@ -243,7 +243,7 @@ _MOVES = {"expand", "permute", "transpose", "t", "slice", "select", "unbind", "s
 _MOVES |= {"diagonal", "repeat", "roll", "index", "index_select", "gather"}
 _REDUCTIONS = {"amax": np.max, "amin": np.min, "prod": np.prod, "logsumexp": special.logsumexp}
 _REDUCTIONS |= {"all": np.all, "any": np.any}
-_PRODUCTS = {"dot": ([[0], [0]], [[], []]), "bmm": ([[2], [1]], [[0], [0]])}
+_PRODUCTS: dict[str, Any] = {"dot": ([[0], [0]], [[], []]), "bmm": ([[2], [1]], [[0], [0]])}
 _PRODUCTS |= dict.fromkeys(("mm", "mv"), ([[1], [0]], [[], []]))
 _OWN_RULES: dict[str, Callable[..., Any]] = {
     "where": operations.where,

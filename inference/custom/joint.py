@@ -36,14 +36,15 @@ def read_joint(program: Program, latents: Mapping[str, Latent], q: Mapping[str, 
             parts = {name: _resolved(any_terms.as_terms(part)) for name, part in read.items()}
             _guard(program, parts, atoms.table(points), points)
             return Joint(atoms, parts, None)
-        except Unreadable as reason:
+        except Exception as error:  # whatever stops the reading, the program can still be run
+            reason = str(error) if isinstance(error, Unreadable) else f"reading it failed with {error!r}"
 
             def log_joint(*values: Array) -> float:
                 return program.run(dict(zip(latents, values, strict=True))).log_joint
 
             atoms = Atoms(latents, q, rng)
             opaque = whole(log_joint, [Terms.of_site(atoms, site) for site in latents], ())
-            return Joint(atoms, {"program": opaque}, str(reason))
+            return Joint(atoms, {"program": opaque}, reason)
 
 
 def _guard_points(latent: Latent, factor: Factor, rng: np.random.Generator) -> Array:

@@ -1,7 +1,7 @@
 """`Problem`: a user's program, data and q, checked against each other."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from sys import modules
 from typing import Any
@@ -48,7 +48,7 @@ class Problem:
             if total is not None and not np.all(getattr(factor, "total", None) == total):
                 source = f"data[{splits[site]!r}]" if site in splits else "its Multinomial's total in the program"
                 raise InputError(f"{site!r} sums to {source}, so its factor must be Multinomial(that total, probs).")
-        self._arguments = [converted(data, np.asarray), dict(data)]
+        self._data = converted(data, np.asarray)
 
     @cached_property
     def joint(self) -> Joint:
@@ -81,18 +81,34 @@ class Problem:
             )
 
     def call(self, function: Any, q: Q) -> Any:
-        """`function(q, data)` on copies in NumPy; or, if it cannot work with those, on the data as it was given."""
+        """`function(q, data)` on copies in NumPy; or, if it cannot work with those, in PyTorch or in JAX."""
+        libraries = [modules[name].asarray for name in ("torch", "jax.numpy") if name in modules]
         with _in_float64():
             try:
-                return function({site: one.map(_fresh) for site, one in q.items()}, dict(self._arguments[0]))
-            except (TypeError, AttributeError) as error:
-                try:
-                    return function({site: one.map(_fresh) for site, one in q.items()}, dict(self._arguments[1]))
-                except (TypeError, AttributeError):
-                    raise error from None
+                return function({site: one.map(_fresh) for site, one in q.items()}, dict(self._data))
+            except (TypeError, AttributeError):
+                for convert in libraries:
+                    factors = {site: _Converted(one, convert) for site, one in q.items()}
+                    with suppress(TypeError, AttributeError):
+                        return function(factors, converted(self._data, convert))
+                raise
+
+    @property
+    def has_float32(self) -> bool:
+        return any("float32" in str(getattr(value, "dtype", "")) for value in self.program.data.values())
 
     def shaken(self, q: Q, rng: np.random.Generator) -> dict[str, Factor]:
         return self.elbo.allowed({site: self.latents[site].shaken(factor, rng) for site, factor in q.items()})
+
+
+class _Converted:
+    """A factor whose parameters and moments come as another library's arrays."""
+
+    def __init__(self, factor: Factor, convert: Callable[[Array], Array]) -> None:
+        self._factor, self._convert = factor, convert
+
+    def __getattr__(self, name: str) -> Array:
+        return self._convert(np.array(getattr(self._factor, name)))
 
 
 def why_inexact(elbo: Elbo, site: str | None = None) -> str:

@@ -45,8 +45,8 @@ class Program(ABC):
     sites: dict[str, Declared]
     observations: dict[str, Array]  # the value of each observed site that has a distribution, unlike a factor
 
-    def __init__(self, function: Callable[..., Any], data: Mapping[str, Any]) -> None:
-        self.function, self.data = function, data
+    def __init__(self, function: Callable[..., Any], data: Mapping[str, Any], keeps_numpy: bool = False) -> None:
+        self.function, self.data, self.keeps_numpy = function, data, keeps_numpy
 
     @property
     def latent(self) -> dict[str, Declared]:
@@ -85,26 +85,32 @@ def open_program(function: Callable[..., Any], data: Mapping[str, Any]) -> Progr
         raise InputError(f"The data must be a dict of the program's arguments, not {type(data).__name__}.")
     # Pyro goes first: a NumPyro program stops at once without its key, where a Pyro one would run to its end.
     frameworks = sorted(["pyro"] * has_pyro() + ["numpyro"], key=lambda name: name not in sys.modules)
-    errors = []
+    errors: dict[str, Exception | None] = {}
     for framework in frameworks:
-        program: Program = import_module(f"zipfact.inference.custom.in_{framework}").PROGRAM(function, data)
-        try:
-            program.reach_a_site()
-        except SiteReached:
-            program.survey()
-            return program
-        except Exception as error:  # the other framework's program fails in any number of ways
-            errors.append(error)
-    if len(errors) < len(frameworks):
-        raise InputError("The program makes no sample statement of NumPyro or of Pyro.")
-    own = errors[frameworks.index(_named_by(function, frameworks))]
-    raise InputError(f"program(**data) failed before its first sample statement: {own!r}") from own
-
-
-def _named_by(function: Callable[..., Any], frameworks: list[str]) -> str:
-    """Whose error to show: a guess from the names that the function's code uses."""
+        kind = import_module(f"zipfact.inference.custom.in_{framework}").PROGRAM
+        # NumPy data becomes the framework's own, unless the program then fails: it may do that conversion itself.
+        candidates: list[Program] = [kind(function, data, keeps_numpy) for keeps_numpy in (False, True)]
+        errors[framework] = _error_of(candidates[0].reach_a_site)
+        if any(isinstance(error, SiteReached) for error in (errors[framework], _error_of(candidates[1].reach_a_site))):
+            if (error := _error_of(candidates[0].survey)) is None:
+                return candidates[0]
+            if _error_of(candidates[1].survey) is None:
+                return candidates[1]
+            raise InputError(f"program(**data) failed: {error!r}") from error
+    # With no sample statement to go by, the names in the function's code suggest whose error matters.
     names = getattr(getattr(function, "__code__", None), "co_names", ())
-    return "pyro" if "pyro" in frameworks and {"pyro", "torch"} & set(names) else "numpyro"
+    error = errors["pyro" if {"pyro", "torch"} & set(names) and has_pyro() else "numpyro"]
+    if error is None:
+        raise InputError("The program makes no sample statement of NumPyro or of Pyro.")
+    raise InputError(f"program(**data) failed: {error!r}") from error
+
+
+def _error_of(attempt: Callable[[], None]) -> Exception | None:
+    try:
+        attempt()
+    except Exception as error:  # a program fails in any number of ways under the other framework
+        return error
+    return None
 
 
 def declared(shape: Any, support: Any, observed: bool) -> Declared:
@@ -132,15 +138,15 @@ def placeholder(site: Declared) -> Array:
     return np.full(site.shape, 0.0 if site.support in ("finite", "counts") else 0.5)
 
 
-def converted(data: Any, convert: Callable[[Array], Array]) -> Any:
+def converted(data: Any, convert: Callable[[Array], Array], keeps_numpy: bool = False) -> Any:
     """Arrays of numbers, from any library and at any depth, pass through `convert` as NumPy with float64 floats."""
     if isinstance(data, Mapping):
-        return {name: converted(value, convert) for name, value in data.items()}
+        return {name: converted(value, convert, keeps_numpy) for name, value in data.items()}
     if type(data) in (list, tuple):
-        return type(data)(converted(value, convert) for value in data)
+        return type(data)(converted(value, convert, keeps_numpy) for value in data)
     if isinstance(data, np.generic):
         return data.item()
-    if not hasattr(data, "__array__") or hasattr(data, "columns"):
+    if not hasattr(data, "__array__") or hasattr(data, "columns") or (keeps_numpy and isinstance(data, np.ndarray)):
         return data
     array = np.array(data.detach().cpu().numpy() if hasattr(data, "detach") else data)
     return convert(array.astype(float) if array.dtype.kind == "f" else array) if array.dtype.kind in "biuf" else data

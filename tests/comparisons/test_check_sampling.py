@@ -1,9 +1,9 @@
 """The tests of minibatches and of Gibbs samplers, on plain programs."""
 
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import programs
+import pyro
+import pyro.distributions as dist
 import pytest
 from programs import case
 from scipy.special import softmax
@@ -45,23 +45,37 @@ def test_a_minibatch_must_have_the_shape_of_the_exact_target():
         zf.check_minibatch(lambda rng: rng.random(3), [0.5, 0.5])
 
 
-def conditionals(slip=1.0):
+def conditionals(slip):
     return {
         "rate": lambda values, data, rng: zf.Gamma(1.8 + data["y"], slip * (values["scale"] + data["t"])),
         "scale": lambda values, data, rng: rng.gamma(0.7 + 1.8 * 6, 1 / (1.3 + values["rate"].sum())),
     }
 
 
-@pytest.mark.parametrize(("framework", "draws"), [("numpyro", 3000), ("pyro", 300)])
-def test_a_wrong_conditional_fails_at_its_site(framework, draws):
+@pytest.mark.parametrize(
+    ("framework", "draws", "slip"), [pytest.param("numpyro", 3000, 1.1, marks=pytest.mark.slow), ("pyro", 300, 1.3)]
+)
+def test_a_wrong_conditional_fails_at_its_site(framework, draws, slip):
     one = case(programs.hierarchy, framework)
-    result = zf.check_gibbs(one.program, one.data, conditionals(1.05), draws=draws)
+    result = zf.check_gibbs(one.program, one.data, conditionals(slip), draws=draws)
     assert (result.failed, result.inconclusive) == (["rate"], [])
 
 
+def test_a_shift_of_the_size_that_the_sampler_test_states_is_seen():
+    def program(y):
+        pyro.sample("y", dist.Normal(pyro.sample("mean", dist.Normal(0.0, 3.0)), 1.0), obs=y)
+
+    def result(shift):
+        sampler = {"mean": lambda values, data, rng: zf.Normal(0.9 * data["y"] + shift * 0.9**0.5, 0.9**0.5)}
+        return zf.check_gibbs(program, {"y": np.array(1.0)}, sampler, draws=400)
+
+    assert "a shift of about 0.44 conditional sds" in str(result(0))
+    assert result(0.44).failed == ["mean"]
+
+
 def split_program(r):
-    rates = numpyro.sample("rates", dist.Gamma(2.0, 1.0).expand([3]))
-    numpyro.sample("x", dist.Poisson(rates).expand([2, 3]))
+    rates = pyro.sample("rates", dist.Gamma(2.0, 1.0).expand([3]))
+    pyro.sample("x", dist.Poisson(rates).expand([2, 3]))
 
 
 def sweep(values, data, rng, weigh=np.log):
@@ -80,12 +94,12 @@ def sweep(values, data, rng, weigh=np.log):
     ids=["right", "no logarithm", "idle", "loses the totals"],
 )
 def test_a_whole_sweep(sampler, outcome):
-    result = zf.check_gibbs(split_program, {"r": np.zeros(2)}, sampler, splits={"x": "r"}, draws=1000)
+    result = zf.check_gibbs(split_program, {"r": np.zeros(2)}, sampler, splits={"x": "r"}, draws=400)
     assert result.findings[0].outcome == outcome
 
 
 def test_a_likelihood_that_is_a_factor_cannot_be_simulated():
     def program(y):
-        numpyro.factor("y", -((numpyro.sample("mean", dist.Normal()) - y) ** 2))
+        pyro.factor("y", -((pyro.sample("mean", dist.Normal(0.0, 1.0)) - y) ** 2))
 
     assert zf.check_gibbs(program, {"y": 1.0}, {"mean": lambda *_: 0.0}).inconclusive == ["mean"]

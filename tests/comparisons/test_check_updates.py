@@ -2,6 +2,7 @@
 
 import runpy
 from dataclasses import replace
+from functools import cache
 
 import jax.numpy as jnp
 import numpy as np
@@ -94,12 +95,26 @@ def test_a_split_that_q_leaves_out_is_held_at_its_optimum_and_an_elbo_is_checked
 def test_updates_may_work_in_any_array_library_and_in_float32():
     one = case(programs.hierarchy, "pyro")
     updates = {
-        "rate": lambda q, data: zf.Gamma(torch.add(data["y"], 1.8), data["t"] + float(q["scale"].mean)),
+        "rate": lambda q, data: zf.Gamma(torch.add(data["y"], 1.8), data["t"] + q["scale"].mean),
         "scale": lambda q, data: zf.Gamma(11.5, 1.3 + jnp.asarray(q["rate"].mean, jnp.float32).sum()),
     }
     q = {"rate": zf.Gamma(torch.ones(6), jnp.ones(6)), "scale": zf.Gamma(1, 1)}
     assert check(one._replace(q=q, updates=updates)).passed
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_pyro_program_may_take_numpy_data_and_hold_float32_tensors():
+    import pyro
+
+    design = torch.tensor([[1.0, 0.3], [0.7, 2.0], [1.0, 1.0]])
+
+    def program(y):
+        w = pyro.sample("w", pyro.distributions.Normal(0.0, 1.0).expand([2]).to_event(1))
+        pyro.sample("y", pyro.distributions.Normal(design @ w, 1.0).to_event(1), obs=torch.from_numpy(y).float())
+
+    x, y = design.double().numpy(), np.array([1.0, -2, 0.5])
+    derived = zf.derive(program, {"y": y}, {"w": zf.Normal(0, 1)}, "w")
+    np.testing.assert_allclose(derived.mean, np.linalg.solve(np.eye(2) + x.T @ x, y @ x), rtol=1e-12)
 
 
 def test_a_certain_indicator_in_q_hides_no_error():
@@ -148,7 +163,7 @@ def respelled_regression(ppl, dist, xp, array):
     return programs.regression(ppl, dist, xp, array)._replace(program=program)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", [pytest.param("numpyro", marks=pytest.mark.slow), "pyro"])
 @pytest.mark.parametrize(
     ("respelled", "plain"),
     [(guarded_zipf, programs.zipf), (respelled_mixture, programs.mixture), (respelled_regression, programs.regression)],
@@ -172,13 +187,14 @@ def lognormal(y):
     numpyro.sample("y", dist.Poisson(rate * scale), obs=y)
 
 
-def best_gamma(q, data):
+@cache
+def best_gamma(scale):
     """The optimum under that prior, by quadrature and search."""
 
     def loss(logs):
         one = stats.gamma(np.exp(logs[0]), scale=np.exp(-logs[1]))
         x = np.linspace(*one.ppf([1e-12, 1 - 1e-12]), 2000)
-        joint = stats.lognorm.logpdf(x, 0.5) + data["y"].sum() * np.log(x) - 6 * q["scale"].mean * x
+        joint = stats.lognorm.logpdf(x, 0.5) + COUNTS.sum() * np.log(x) - 6 * scale * x
         return -integrate.simpson(one.pdf(x) * joint, x=x) - one.entropy()
 
     return zf.Gamma(*np.exp(optimize.minimize(loss, [3.5, 2.5], tol=1e-7).x))
@@ -191,12 +207,15 @@ def test_outside_the_exact_method_monte_carlo_decides_and_states_its_power():
     def result(update, **options):
         return zf.check_updates(lognormal, {"y": COUNTS}, q, {"rate": update, **scale}, **options)
 
-    right = result(best_gamma, draws=100_000)
+    def best(q, data):
+        return best_gamma(q["scale"].mean)
+
+    right = result(best, draws=100_000)
     assert right.passed
     assert "the log density of 'rate' is not linear" in str(right)
     assert "Monte Carlo with 100,000 draws can see errors of 0." in str(right)
-    assert result(scaled(best_gamma, "rate", 1.01)).failed == ["rate"]
-    few = result(best_gamma, draws=400)
+    assert result(scaled(best, "rate", 1.01)).failed == ["rate"]
+    few = result(best, draws=400)
     assert (few.passed, few.failed, few.inconclusive) == (False, [], ["rate"])
     with pytest.raises(zf.InputError, match="No update of 'rate' can be derived"):
         zf.derive(lognormal, {"y": COUNTS}, q, "rate")
@@ -217,7 +236,7 @@ def test_a_program_that_branches_on_a_site_is_left_to_monte_carlo():
 
     def program(y):
         mean = pyro.sample("mean", pyro.distributions.Normal(0.0, 1.0))
-        pyro.sample("y", pyro.distributions.Normal(mean if mean > -50 else -mean, 1.0), obs=y)
+        pyro.sample("y", pyro.distributions.Normal(mean if mean > 0 else -abs(mean), 1.0), obs=y)
 
     def result(mean):
         updates = {"mean": lambda q, data: zf.Normal(mean, 0.5**0.5)}

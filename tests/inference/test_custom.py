@@ -58,9 +58,9 @@ def test_the_generic_methods_get_the_program_with_its_discrete_sites_summed_out(
 @pytest.mark.parametrize(
     ("written_in", "maker", "method"),
     [
-        ("numpyro", programs.hierarchy, "numpyro-svi"),
         ("pyro", programs.hierarchy, "pyro-svi"),
-        ("pyro", programs.mixture, "pyro-svi"),
+        pytest.param("pyro", programs.mixture, "pyro-svi", marks=pytest.mark.slow),
+        pytest.param("numpyro", programs.hierarchy, "numpyro-nuts", marks=pytest.mark.slow),
         pytest.param("pyro", programs.hierarchy, "numpyro-nuts", marks=pytest.mark.slow),
         pytest.param("numpyro", programs.mixture, "numpyro-svi", marks=pytest.mark.slow),
         pytest.param("pyro", programs.hierarchy, "pyro-nuts", marks=pytest.mark.slow),
