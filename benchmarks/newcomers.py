@@ -29,9 +29,8 @@ def ndcg(fit, wanted, **options):
 
 def report(what, ours, rival, theirs):
     difference = ours - theirs
-    print(
-        f"| {what} | {ours.mean():.3f} | {rival} | {theirs.mean():.3f} | {difference.mean():+.3f} ± {difference.sem():.3f} |"
-    )
+    gain = f"{difference.mean():+.3f} ± {difference.sem():.3f}"
+    print(f"| {what} | {ours.mean():.3f} | {rival} | {theirs.mean():.3f} | {gain} |")
 
 
 def measure(model, counts, rng):

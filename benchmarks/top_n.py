@@ -7,6 +7,7 @@ checked. zipfact's time includes labelling the lists with ids. The libraries tak
 import argparse
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import zipfact as zf
+from zipfact.inference.zoo import model_named
 
 from tables import heavy_tailed
 
@@ -56,39 +58,37 @@ def least_seconds(contenders, repeats):
     return {name: min(times) for name, times in seconds.items()}
 
 
-def measure(counts, factors, threads, sweeps, repeats):
-    bpf, regional = (
-        zf.fit(kind(factors=factors), counts, sweeps=sweeps) for kind in (zf.models.BPF, zf.models.Regional)
-    )
-    for count in threads:
-        peer = implicit_lists(bpf, count)
-        np.testing.assert_allclose(zf.recommend(bpf, n=N)["score"], peer(1)[1].ravel(), rtol=1e-4)
-        contenders = {
-            "bpf": lambda count=count: zf.recommend(bpf, n=N, threads=count),
-            "regional": lambda count=count: zf.recommend(regional, n=N, threads=count),
-            # implicit advises one BLAS thread for fitting; for its lists it gets the better of the two settings.
-            **{blas: lambda blas=blas, peer=peer: peer(blas) for blas in {1, count}},
-        }
-        seconds = least_seconds(contenders, repeats)
-        theirs = min(seconds[1], seconds[count])
-        ours = " | ".join(f"{seconds[name]:.3f} s ({seconds[name] / theirs:.2f})" for name in ("bpf", "regional"))
-        print(f"| {factors} | {count} | {theirs:.3f} s | {ours} |", flush=True)
+def measure(fits, threads, repeats):
+    bpf = fits["bpf"]
+    peer = implicit_lists(bpf, threads)
+    np.testing.assert_allclose(zf.recommend(bpf, n=N)["score"], peer(1)[1].ravel(), rtol=1e-4)
+    contenders = {name: partial(zf.recommend, fit, n=N, threads=threads) for name, fit in fits.items()}
+    # implicit advises one BLAS thread for fitting; for its lists it gets the better of the two settings.
+    seconds = least_seconds(contenders | {blas: partial(peer, blas) for blas in {1, threads}}, repeats)
+    theirs = min(seconds[1], seconds[threads])
+    ours = " | ".join(f"{seconds[name]:.2f} s ({seconds[name] / theirs:.2f})" for name in fits)
+    print(f"| {bpf.model.factors} | {threads} | {theirs:.2f} s | {ours} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="a table of visits; by default a synthetic one")
     parser.add_argument("items", nargs="?", help="its items table")
-    parser.add_argument("--factors", type=int, nargs="+", default=[30])
+    parser.add_argument("--models", nargs="*", default=["regional"], help="to time beside bpf")
+    parser.add_argument("--kind", default="binary", help="of DATA; with ratings, regional has stars")
+    parser.add_argument("--factors", type=int, nargs="+", default=[32])
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--sweeps", type=int, default=30, help="of each fit")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
-    counts = zf.read(arguments.data, items=arguments.items, kind="binary") if arguments.data else synthetic()
+    counts = zf.read(arguments.data, items=arguments.items, kind=arguments.kind) if arguments.data else synthetic()
     print(f"{counts}; the least of {arguments.repeats} runs, and in brackets its ratio to implicit's\n")
-    print("| Factors | Threads | implicit | BPF | Regional |\n| --- | --- | --- | --- | --- |")
+    names = ["bpf", *arguments.models]
+    print(f"| Factors | Threads | implicit | {' | '.join(names)} |\n" + "| --- " * (3 + len(names)) + "|")
     for factors in arguments.factors:
-        measure(counts, factors, arguments.threads, arguments.sweeps, arguments.repeats)
+        fits = {name: zf.fit(model_named(name)(factors=factors), counts, sweeps=arguments.sweeps) for name in names}
+        for threads in arguments.threads:
+            measure(fits, threads, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ from scipy import sparse
 
 def item_tags(attributes: pd.DataFrame) -> tuple[sparse.csr_array, pd.Index]:
     """1 where an item has a tag, shape (n_items, n_tags), and the tags' names in order."""
-    cells = attributes["tags"].fillna("") if "tags" in attributes else ()
-    pairs = {(item, name) for item, cell in enumerate(cells) for name in tags_in(cell)}
-    codes, names = pd.factorize(np.array([name for _, name in pairs], dtype=object), sort=True)
-    items = np.array([item for item, _ in pairs], dtype=int)
-    table = sparse.csr_array((np.ones(len(pairs)), (items, codes)), shape=(len(attributes), len(names)))
-    return table, pd.Index(names, dtype=object)
+    cells = attributes["tags"].fillna("").tolist() if "tags" in attributes else [""] * len(attributes)
+    items = np.repeat(np.arange(len(cells)), [cell.count("|") + 1 for cell in cells])
+    # Spellings are far fewer than tags given, so only they are trimmed.
+    spelled, spellings = pd.factorize(np.array("|".join(cells).split("|")[: len(items)], dtype=object))
+    codes, names = pd.factorize(np.array([name.strip() or None for name in spellings], dtype=object), sort=True)
+    named = codes[spelled] >= 0
+    pairs = np.ones(named.sum(), bool), (items[named], codes[spelled][named])
+    return sparse.csr_array(pairs, shape=(len(cells), len(names))).astype(float), pd.Index(names, dtype=object)
 
 
 def tags_in(cell: str) -> list[str]:

@@ -59,7 +59,7 @@ def fold_in(
     rows = np.unique(find(merged.users, new.users))
     part = subtable(merged, rows, np.arange(merged.shape[1]))
     with thread_pool(threads) as pool:
-        found = given_the_rest(fit, "user", part, fit.posterior, np.random.default_rng(seed), pool)
+        found = given_the_rest(fit, "user", part, np.arange(len(rows)), seed, pool)
     order = np.arange(merged.shape[0])
     order[rows] = old.shape[0] + np.arange(len(rows))
     return replace(fit, counts=merged, posterior=fit.posterior.extended(found).take(dict.fromkeys(sites, order)))

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from zipfact.counts.errors import InputError
 from zipfact.counts.ids import as_index
-from zipfact.counts.table import Counts, subtable
+from zipfact.counts.table import Counts, Positions, subtable
 from zipfact.inference.drivers.steps import assigning, drawing
 from zipfact.inference.factors import Factor, Point
 from zipfact.inference.fit import Fit
@@ -37,26 +37,28 @@ def sites_of(model: Model, side: Side) -> list[str]:
 
 
 def given_the_rest(
-    fit: Fit, side: Side, counts: Counts, posterior: Posterior, rng: np.random.Generator, pool: Executor | None
+    fit: Fit, side: Side, counts: Counts, rows: Positions, seed: int, pool: Executor | None
 ) -> Posterior:
-    """The sites of `side` for every row of `counts`, in the form and the families of `posterior`.
+    """The sites of `side` for these rows of `counts`, in the form and the families of the fit's posterior.
 
-    `posterior` has the other side in the rows of `counts`. Of its own side only the average is read, as the start.
+    The other side of `counts` must be the fit's. Of the fit's own side only the average is read, as the start.
     """
-    model, sites = fit.model, sites_of(fit.model, side)
+    model, posterior, sites, rng = fit.model, fit.posterior, sites_of(fit.model, side), np.random.default_rng(seed)
     if isinstance(posterior, Draws) and "gibbs" in closed_forms(model) and not (counts.matrix.data % 1).any():
         updates, step = _closed_form(model, "gibbs")(model, DrawingKernels(rng, pool)), drawing(rng)
     else:
-        updates = _ascent(model, fit.method, pool)
+        updates = _ascent(model, "em" if fit.method == "em" else "cavi", pool)
         step = assigning(updates.kernels)
-    walk = _OneSide(updates, side, counts, step)
+    walk = _OneSide(updates, side, counts, rows, step)
     if isinstance(posterior, Factorised):
         found = walk.swept({**posterior.factors, **walk.average(posterior.factors)}, updates.sweeps)
         return Factorised({site: _as_family(posterior.factors[site], found[site]) for site in sites})
 
     assert isinstance(posterior, Draws)
     chains, length, shapes = posterior.chains, posterior.length, model.site_shapes(counts)
-    drawn = {site: np.empty((chains, length, *shapes[site]), posterior.sites[site].dtype) for site in sites}
+    drawn = {
+        site: np.empty((chains, length, len(rows), *shapes[site][1:]), posterior.sites[site].dtype) for site in sites
+    }
     sweeps = int(np.clip(_SWEEPS_FOR_ALL_DRAWS // (chains * length), *_SWEEPS_PER_DRAW))
     for (chain, place), points in zip(np.ndindex(chains, length), _states(posterior), strict=True):
         found = walk.swept({**points, **(found if place else walk.average(points))}, sweeps if place else _WARMUP)
@@ -84,7 +86,7 @@ def sources_of_taste(fit: Fit, row: int) -> Iterator[Floats]:
         targets[site] = target
         return target.prepared(updates.kernels)
 
-    walk = _OneSide(updates, "user", table, record)
+    walk = _OneSide(updates, "user", table, np.arange(len(copies)), record)
     posterior, inputs = restricted(fit.model, fit.posterior, fit.model.inputs(counts), user=copies)
     fixed = {name: Point(values) for name, values in inputs.items()}  # a copy's one pair must not move its home
     for factors in _states(posterior):
@@ -95,14 +97,15 @@ def sources_of_taste(fit: Fit, row: int) -> Iterator[Floats]:
 
 
 class _OneSide:
-    """Sweeps of one side. Blocks go in and out under the names of their sites."""
+    """Sweeps of some rows of one side. Blocks go in and out under the names of their sites."""
 
-    def __init__(self, updates: TwoSided[Any], side: Side, counts: Counts, step: Step) -> None:
+    def __init__(self, updates: TwoSided[Any], side: Side, counts: Counts, rows: Positions, step: Step) -> None:
         self.updates, self.side, self.step = updates, side, on_side(side, step)
         shard = updates.shards(counts)[0]
-        self.pairs = shard.by_user if side == "user" else shard.by_item
+        self.pairs = (shard.by_user if side == "user" else shard.by_item).take(rows)
         # The start lends its families and its fixed inputs; its noise is never read.
-        self.start = updates.start(counts, np.random.default_rng(0))
+        start = updates.start(counts, np.random.default_rng(0))
+        self.start = start.map(lambda site, block: block.take(rows) if site.startswith(f"{side}_") else block)
         self.takes_points = "gibbs" in closed_forms(updates.model)
 
     def average(self, fitted: Mapping[str, Factor]) -> Blocks:

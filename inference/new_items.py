@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
@@ -22,10 +23,10 @@ from zipfact.inference.folding import counted, require_fit, require_same_axes
 from zipfact.inference.frozen import given_the_rest, sites_of
 from zipfact.inference.moments import matched, moments
 from zipfact.inference.posterior import Draws, Factorised, Posterior
-from zipfact.inference.quantities import restricted
 from zipfact.inference.threads import thread_pool
 from zipfact.models.base import FactorModel
 from zipfact.models.namespace import Array
+from zipfact.models.places import has
 
 
 def add_items(fit: Fit, items: FilePath | pd.DataFrame, *, threads: int | None = None, seed: int = 0) -> Fit:
@@ -51,12 +52,7 @@ def add_items(fit: Fit, items: FilePath | pd.DataFrame, *, threads: int | None =
     require_same_axes(fit, counts, "items")
     with thread_pool(threads) as pool:
         if "tag_taste" in model.sites:
-            # No one has had the chance to visit a new item, so its cells are unknown and not zeros.
-            columns, one = np.arange(counts.shape[1]), np.zeros(1, int)
-            unseen = hide_cells(subtable(counts, one, columns), np.zeros_like(columns), columns)
-            rest = restricted(model, fit.posterior, {}, user=one)[0]
-            found = given_the_rest(fit, "item", unseen, rest, np.random.default_rng(seed), pool)
-            found = found.take(dict.fromkeys(sites_of(model, "item"), columns[n_old:]))
+            found = _inferred(fit, counts, seed, pool)
         else:
             found = _averaged(fit, _kin_average(counts.item_attributes, n_old))
     return replace(fit, counts=counts, posterior=fit.posterior.extended(found))
@@ -91,8 +87,9 @@ def _with_items(fit: Fit, new: pd.DataFrame) -> Counts:
     items, types = as_index([*old.items, *new.index]), old.item_attributes.dtypes.to_dict()
     types |= {"title": object} if "title" in new else {}
     attributes = pd.concat([old.item_attributes, new], ignore_index=True).reindex(columns=list(types)).set_axis(items)
-    # A column of whole numbers that a model found for itself has blanks until the model fills them.
-    attributes = attributes.astype({name: object for name, kind in types.items() if kind == np.dtype(object)})
+    attributes = attributes.astype(types)
+    if len(axes.get("region", ())) == 1 and not has(old, "lat", "lon"):
+        attributes["region"] = attributes["region"].fillna(axes["region"][0])  # there is nowhere else to be
 
     def widened(matrix: sparse.csr_array) -> sparse.csr_array:
         return sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), shape=(old.shape[0], len(items)))
@@ -100,6 +97,15 @@ def _with_items(fit: Fit, new: pd.DataFrame) -> Counts:
     return replace(
         old, matrix=widened(old.matrix), unknown=widened(old.unknown), items=items, item_attributes=attributes
     )
+
+
+def _inferred(fit: Fit, counts: Counts, seed: int, pool: Executor | None) -> Posterior:
+    """No one has had the chance to visit a new item. One user, whose cells are unknown and not zeros, says as much."""
+    columns, one = np.arange(counts.shape[1]), np.zeros(1, int)
+    new = columns[fit.counts.shape[1] :]
+    table = hide_cells(subtable(counts, one, columns), np.zeros_like(new), new)
+    posterior = fit.posterior.take(dict.fromkeys(sites_of(fit.model, "user"), one))
+    return given_the_rest(replace(fit, posterior=posterior), "item", table, new, seed, pool)
 
 
 def _kin_average(attributes: pd.DataFrame, n_old: int) -> Callable[[Array], Array]:

@@ -9,8 +9,9 @@ from zipfact.counts.table import Positions
 from zipfact.inference.factors import Point
 from zipfact.inference.fit import Fit
 from zipfact.inference.folding import require_fit
-from zipfact.inference.posterior import Factorised
+from zipfact.inference.posterior import Factorised, Posterior
 from zipfact.inference.quantities import restricted
+from zipfact.models.base import Model
 from zipfact.models.cells import Sites
 from zipfact.serving.filters import Block, Ids, Near, Region, blocked, by_destination, eligible_items, positions
 from zipfact.serving.labels import labelled
@@ -72,16 +73,23 @@ def recommend(
         posterior, inputs = restricted(model, posterior, inputs, user=asked)
     barred = barred[asked] if include_seen else barred[asked] + _pattern(counts.matrix, asked)
     if explore:
-        if posterior.is_point:
-            raise InputError("A point estimate has no uncertainty to explore. Fit a posterior, such as by cavi.")
-        drawn = posterior.one_draw(np.random.default_rng(seed))
-        posterior = Factorised({site: Point(values) for site, values in drawn.items()})
+        posterior = _drawn(model, posterior, np.random.default_rng(seed))
 
     groups = by_destination(counts, len(rows), eligible, region, near, radius)
     found = best(scorer(model, posterior, inputs, quantity), among_asked, groups, barred, n, threads)
     result = labelled(counts, rows[found.places], found.columns, score=found.scores)
     result.insert(1, "rank", found.ranks)
     return result
+
+
+def _drawn(model: Model, posterior: Posterior, rng: np.random.Generator) -> Posterior:
+    if posterior.is_point:
+        raise InputError("A point estimate has no uncertainty to explore. Fit a posterior, such as by cavi.")
+    sites = dict(posterior.one_draw(rng))
+    # A shut gate would tie a whole region at zero, so gates stay at their mean.
+    for gate in sites.keys() & getattr(model, "conditional_on", {}).values():
+        sites[gate] = np.mean([values[gate] for values in posterior.for_means()], axis=0)
+    return Factorised({site: Point(values) for site, values in sites.items()})
 
 
 def _pattern(matrix: sparse.csr_array, rows: Positions) -> sparse.csr_array:

@@ -1,18 +1,21 @@
-"""A quantity on tiles of users × items: as one matrix product where it has that form, else by the model's own code."""
+"""A quantity on tiles of users × items: by matrix products where it has that form, else by the model's own code."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zipfact.counts.table import Positions
-from zipfact.inference.kernels.selection import weigh, weigh_by_match
+from zipfact.inference.kernels.selection import weigh, weigh_by_match, weigh_by_presence
 from zipfact.inference.posterior import Factorised, Posterior
 from zipfact.inference.quantities import Quantity, View
 from zipfact.models.base import Model
-from zipfact.models.cells import Floats, Grid, Sites
+from zipfact.models.cells import Cells, Floats, Grid, Sites
+from zipfact.models.observations import Hurdle
 
 # Narrowed in three steps, so that work on the items, and on a block of users, is done once for all of its tiles.
 TileScores = Callable[[slice], Floats]  # from a run of the chosen columns to the scores, shape (n_rows, n_run)
@@ -23,9 +26,9 @@ Scorer = Callable[[Positions], BlockScores]  # from the columns to choose among
 def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity) -> Scorer:
     """The posterior mean of the quantity."""
     if isinstance(posterior, Factorised):
-        product = traced(quantity, {**next(posterior.for_means()), **inputs})
-        if product is not None:
-            return product.among
+        fast = fast_scorer(model, {**next(posterior.for_means()), **inputs}, quantity)
+        if fast is not None:
+            return fast
 
     def tile(rows: Positions, columns: Positions) -> Floats:
         return View.of_grid(model, posterior, inputs, rows, columns).mean(quantity)
@@ -33,14 +36,43 @@ def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity
     return lambda columns: lambda rows: lambda run: tile(rows, columns[run])
 
 
-def traced(quantity: Quantity, sites: Sites) -> "Product | None":
-    """The quantity's terms, if it is a product that the fast path can work out."""
+def fast_scorer(model: Model, sites: Sites, quantity: Quantity) -> Scorer | None:
+    """For a quantity that is a product, or the mean of a hurdle whose two rates are products."""
+    if _is_whole(product := _traced(quantity, sites)):
+        return product.among
+    if getattr(quantity, "__func__", None) is Model.expected_at:
+        hurdle = _traced(model.observation, sites)
+        if type(hurdle) is Hurdle and _is_whole(hurdle.rate) and _is_whole(hurdle.presence_rate):
+            return partial(_hurdle_among, hurdle.rate, hurdle.presence_rate, hurdle.offset)
+    return None
+
+
+def _traced(function: Callable[[Sites, Cells], object], sites: Sites) -> object:
     nowhere = np.empty(0, int)
     try:
-        product: object = quantity(sites, _Tracer(nowhere, nowhere))
+        return function(sites, _Tracer(nowhere, nowhere))
     except (TypeError, AttributeError, IndexError, ValueError):
         return None  # a real fault shows again when the quantity is evaluated
-    return product if isinstance(product, Product) and len(product.dots) == 1 else None
+
+
+def _is_whole(product: object) -> TypeGuard["Product"]:
+    return isinstance(product, Product) and len(product.dots) == 1
+
+
+def _hurdle_among(value: "Product", presence: "Product", offset: float, columns: Positions) -> BlockScores:
+    among = value.among(columns), presence.among(columns)
+
+    def block(rows: Positions) -> TileScores:
+        values, rates = (part(rows) for part in among)
+
+        def tile(run: slice) -> Floats:
+            scores = values(run)
+            weigh_by_presence(scores.reshape(-1), offset, rates(run).reshape(-1))
+            return scores
+
+        return tile
+
+    return block
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +93,14 @@ class Product:
             other = Product(constants=(other,))
         return Product(*(getattr(self, kind.name) + getattr(other, kind.name) for kind in fields(self)))
 
+    def __add__(self, other: Any) -> "Product":
+        """Two matrix products add up to one with the columns of both."""
+        if not all(_is_whole(term) and not term.picks and not term.eithers for term in (self, other)):
+            self._refuse()
+        users, items = (np.arange(len(factors)) for factors in self.dots[0])
+        left, right = np.hstack([self._left(users), other._left(users)]), [self._right(items), other._right(items)]
+        return Product(dots=((left, np.hstack(right)),))
+
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("not a product")
 
@@ -69,12 +109,20 @@ class Product:
     __array__ = __bool__ = __eq__ = _refuse
     __array_ufunc__ = None
 
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return np.result_type(*self.dots[0], np.float32)
+
+    def _left(self, rows: Positions) -> Floats:
+        return _scaled(self.dots[0][0], self.of_users, rows, self._dtype)
+
+    def _right(self, columns: Positions) -> Floats:
+        right = _scaled(self.dots[0][1], self.of_items, columns, self._dtype)
+        right *= math.prod(self.constants)
+        return right
+
     def among(self, columns: Positions) -> BlockScores:
-        ((user_factors, item_factors),) = self.dots
-        dtype = np.result_type(user_factors, item_factors, np.float32)
-        right = _scaled(item_factors, self.of_items, columns, dtype)
-        for constant in self.constants:
-            right *= constant
+        right, dtype = self._right(columns), self._dtype
         # Items that pick the same columns share one weight for each user.
         group, members = _groups([column_of_item[columns] for _, column_of_item in self.picks], columns)
         eithers = [
@@ -83,7 +131,7 @@ class Product:
         ]
 
         def block(rows: Positions) -> TileScores:
-            left, weights = _scaled(user_factors, self.of_users, rows, dtype), np.ones((len(rows), len(members)), dtype)
+            left, weights = self._left(rows), np.ones((len(rows), len(members)), dtype)
             for per_user, column_of_item in self.picks:
                 weights *= per_user[rows].take(column_of_item[members], axis=1)
 

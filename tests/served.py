@@ -12,7 +12,15 @@ from zipfact.inference.factors import Beta, Gamma, LogitNormal, LogNormal, Point
 from zipfact.inference.posterior import Draws, Factorised
 from zipfact.inference.zoo import closed_forms
 
-from support import MODELS, table
+import support
+
+_PLACED = replace(support.MODELS["regional"], neighbourhoods=True, neighbourhood_size=2, tags=True)
+MODELS = {
+    **support.MODELS,
+    "regional-placed": _PLACED,
+    "regional-gated": replace(_PLACED, gate=True),
+    "regional-stars": replace(_PLACED, stars=True),
+}
 
 ITEMS = pd.DataFrame(
     {
@@ -28,19 +36,23 @@ ITEMS = pd.DataFrame(
 
 def visits():
     """User 0 has had only item 0. User 5 and item 7 have no counts."""
-    values = table()
+    values = support.table()
     values[0] = [3, 0, 0, 0, 0, 0, 0, 0]
     values[5], values[:, 7] = 0, 0
     return values
 
 
-@cache
 def fitted(model=MODELS["bpf"], form="default"):
+    return _fitted(model, form)
+
+
+@cache
+def _fitted(model, form):
     """The forms that generic methods give are made from the default fit, which spares the tests JAX's compiling."""
     counts = zf.Counts.from_sparse(visits(), items=ITEMS)
     if form == "gibbs":
-        return zf.fit(model, counts, method=zf.methods.Gibbs(chains=2, draws=3, warmup=20))
-    if form in ("default", "em"):
+        return zf.fit(model, counts, method=zf.methods.Gibbs(chains=2, draws=3, warmup=20), init=fitted(model))
+    if form in ("default", "cavi"):
         return zf.fit(model, counts, method=None if form == "default" else form, tol=1e-8, sweeps=300)
     fit, rng = fitted(model), np.random.default_rng(0)
     factors = fit.posterior.factors
@@ -58,11 +70,23 @@ def _guide(factor):
     return LogNormal(np.log(factor.mean) - scale**2 / 2, scale) if isinstance(factor, Gamma | Point) else factor
 
 
+def each_served_model(*, factor_models=False):
+    models = {name: model for name, model in MODELS.items() if not factor_models or hasattr(model, "factors")}
+    return pytest.mark.parametrize("model", models.values(), ids=models)
+
+
 def each_fit(*, factor_models=False):
     """Run a test for every model by its default method and by Gibbs sampling, and for the other forms of posterior."""
     cases = [(name, "default") for name in MODELS]
     cases += [(name, "gibbs") for name, model in MODELS.items() if "gibbs" in closed_forms(model)]
-    cases += [("nnm", "em"), ("zipf-item", "guide"), ("regional", "guide"), ("nmf-kl", "guide"), ("hpf", "point")]
+    cases += [
+        ("nnm", "cavi"),
+        ("zipf-item", "guide"),
+        ("regional-gated", "guide"),
+        ("regional-stars", "point"),
+        ("nmf-kl", "guide"),
+        ("hpf", "point"),
+    ]
     cases += [("amp-zipf", "draws"), ("amp-zipf", "point"), ("nmf-l2", "draws")]
     cases = [case for case in cases if not factor_models or hasattr(MODELS[case[0]], "factors")]
     return pytest.mark.parametrize("fit", cases, ids="/".join, indirect=True)

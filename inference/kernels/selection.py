@@ -3,6 +3,8 @@
 A row's best so far are a heap with the worst at its root. Of two equal scores the later column is the worse.
 """
 
+import math
+
 import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
@@ -10,6 +12,9 @@ from zipfact.models.namespace import Array
 
 # Few scores beat the worst of the best, so they are tested this many at once.
 _RUN = np.uint64(32)
+# Below this, the series of (1 − e^−x) / x to the power 6 is right to 3e-14. Its terms are listed from the highest.
+_SMALL_RATE = 0.05
+_SERIES = tuple((-1) ** power / math.factorial(power + 1) for power in range(6, -1, -1))
 
 
 @compiled
@@ -30,6 +35,19 @@ def weigh_by_match(scores: Array, row_key: Array, column_key: Array, same: Array
             # Reading both first leaves no branch in the loop.
             if_same, if_different = same[at], different[at]
             own[at] *= if_same if column_key[at] == key else if_different
+
+
+@compiled
+def weigh_by_presence(scores: Array, offset: float, rates: Array) -> None:
+    """scores = (offset + scores) (1 − e^−rates), on flat arrays. expm1 does not vectorise, and few rates need it."""
+    for at in range(len(scores)):
+        rate, series = rates[at], 0.0
+        for term in _SERIES:
+            series = series * rate + term
+        scores[at] = (offset + scores[at]) * (series * rate if rate < _SMALL_RATE else 1.0)
+    for at in range(len(scores)):
+        if rates[at] >= _SMALL_RATE:
+            scores[at] *= -math.expm1(-rates[at])
 
 
 @inlined

@@ -1,7 +1,5 @@
 import pytest
-from served import fitted
-
-from support import MODELS
+from served import MODELS, fitted
 
 
 @pytest.fixture

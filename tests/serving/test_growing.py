@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from served import ITEMS, each_fit, fitted, scores, visits
+from served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 
 import zipfact as zf
 from zipfact.inference import frozen
 from zipfact.inference.factors import Beta, Dirichlet, Gamma, LogitNormal, LogNormal, Normal
 from zipfact.inference.moments import matched, moments
 
-from support import MODELS, REGRESSION, each_model, small_rows
+from support import REGRESSION, small_rows
 
 NEW = pd.DataFrame({"user": ["ana", "ana", "bo"], "item": [1, 3, 4], "value": [2, 1, 3]})
 OPENED = pd.DataFrame(
@@ -81,14 +81,14 @@ def test_unknown_items_get_a_counted_warning(fit):
         assert np.isfinite(zf.recommend(result, "cy")["score"].to_numpy()).sum() == 8
 
 
-@each_model(having="factors")
+@each_served_model(factor_models=True)
 def test_a_copy_of_a_user_gets_that_users_scores_whoever_comes_along(model):
     fit = fitted(model)
     alone = scores(zf.fold_in(fit, rows(copy=visits()[2])))
     together = scores(zf.fold_in(fit, rows(other=visits()[1], copy=visits()[2], nothing=visits()[5])))
     np.testing.assert_allclose(together[6:], scores(fit)[[1, 2, 5]], rtol=0.005, atol=1e-3)
     np.testing.assert_allclose(together[-2], alone[-1], rtol=1e-3, atol=1e-4)
-    assert not np.allclose(together[-3], alone[-1], rtol=0.01, atol=1e-3)
+    assert np.abs(alone[-1] - scores(fit)[2]).max() < np.abs(alone[-1] - scores(fit)[1]).max() / 10
 
 
 def test_with_one_factor_a_new_users_posterior_is_known():
@@ -166,11 +166,35 @@ def test_new_items_go_to_the_users_who_like_their_tags(name):
     items = pd.DataFrame({"item": range(40), "region": "York", "tags": np.where(is_jazz, "jazz", "tea")})
     counts = zf.Counts.from_sparse(rng.poisson(np.where(likes_jazz[:, None] == is_jazz, 1, 0.05)), items=items)
     fit = zf.fit(type(MODELS[name])(factors=2), counts)
-    new = pd.DataFrame({"item": ["tea", "jazz"], "region": "York", "tags": ["tea", "jazz"]})
+    new = pd.DataFrame({"item": ["tea", "jazz"], "tags": ["tea", "jazz"]})
     found = scores(zf.add_items(fit, new))
     assert np.array_equal(found[:, 41] > found[:, 40], likes_jazz)
     # That no one has been there yet does not count against it.
     assert 0.3 < found[:, 40:].mean() / found[:, :40].mean() < 3
+
+
+def test_a_model_with_tastes_for_tags_gives_a_new_item_its_update_from_them_alone():
+    fit = fitted(MODELS["regional-placed"])
+    with pytest.warns(zf.InputWarning, match="1 tag that the fit lacks: 'polka'"):
+        grown = zf.add_items(fit, OPENED.assign(tags=["jazz|polka", "tea|cake"], lat=[53.96, 53.86]))
+    assert_axes_stay(fit, grown)
+    model, factors = fit.model, grown.posterior.factors
+    taste, tags = factors["item_taste"].take(8), factors["tag_taste"]
+    split = taste.geometric_mean * tags.geometric_mean[model.axes(fit.counts)["tag"].get_loc("jazz")]
+    np.testing.assert_allclose(taste.shape, model.item_shape + split / split.sum(), rtol=1e-4)
+    np.testing.assert_allclose(taste.rate, model.item_rate + tags.mean.sum(axis=0), rtol=1e-4)
+    np.testing.assert_allclose(factors["item_popularity"].mean[8:], 1, rtol=1e-4)
+    places = model.inputs(grown.counts)["item_neighbourhood"]
+    assert places[8:].tolist() == places[[1, 6]].tolist()
+
+
+def test_a_new_users_home_is_the_one_given_or_else_where_the_visits_are():
+    fit = fitted(MODELS["regional-placed"])
+    homes = pd.DataFrame({"user": ["ana"], "home": ["Leeds"]})
+    for users, wanted in ((None, [1, 0]), (homes, [0, 0])):
+        grown = zf.fold_in(fit, zf.Counts.from_frame(NEW, users=users))
+        assert grown.model.inputs(grown.counts)["user_home"][6:].tolist() == wanted
+        np.testing.assert_allclose(scores(grown)[:6], scores(fit), rtol=1e-6)
 
 
 def test_items_that_the_fit_has_are_left_as_they_are():
@@ -225,7 +249,7 @@ def test_what_cannot_be_added_is_refused(grow, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bpf", "regional", "nnm"])
+@pytest.mark.parametrize("name", ["bpf", "regional-gated", "nnm"])
 @pytest.mark.parametrize("method", ["numpyro-svi", zf.methods.NumPyroNUTS(chains=1, draws=50, warmup=50)], ids=str)
 def test_fits_by_generic_methods_grow(name, method):
     fit = zf.fit(MODELS[name], fitted().counts, method=method, sweeps=500)

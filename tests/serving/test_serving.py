@@ -7,15 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
-from served import each_fit, fitted, scores
+from served import MODELS, each_fit, each_served_model, fitted, scores
 
 import zipfact as zf
+from zipfact.counts.tags import item_tags
+from zipfact.inference.kernels.selection import weigh_by_presence
 from zipfact.inference.posterior import Draws
 from zipfact.models.cells import Grid
 from zipfact.serving import ranking
-from zipfact.serving.scoring import traced
+from zipfact.serving.scoring import fast_scorer
 
-from support import MODELS, each_model, expected_counts, small_counts, table
+from support import expected_counts, small_counts, table
 
 
 @each_fit()
@@ -81,7 +83,7 @@ def test_selection_over_many_tiles_is_a_stable_sort(n, monkeypatch):
     assert found.scores.tolist() == values[rows[found.places], found.columns].tolist()
 
 
-@each_model()
+@each_served_model()
 def test_every_quantity_is_ranked_as_the_model_gives_it_for_any_tiles_and_threads(model, monkeypatch):
     monkeypatch.setattr(ranking, "_BLOCK_ROWS", 4)
     monkeypatch.setattr(ranking, "_TILE_CELLS", 9)
@@ -93,12 +95,12 @@ def test_every_quantity_is_ranked_as_the_model_gives_it_for_any_tiles_and_thread
         assert zf.recommend(fit, by=name, threads=1).equals(zf.recommend(fit, by=name, threads=2))
 
 
-@pytest.mark.parametrize("name", ["bpf", "hpf", "zipf-item", "zipf-user", "zipf-constant", "regional", "nmf-kl", "nnm"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("zip", "amp-zipf")])
 @pytest.mark.parametrize("by", ["expected", "taste"])
-def test_plain_products_take_the_fast_path(name, by):
+def test_products_and_hurdles_take_the_fast_path(name, by):
     fit = fitted(MODELS[name])
     sites = {**next(fit.posterior.for_means()), **fit.model.inputs(fit.counts)}
-    assert traced(fit.model.quantity(by), sites) is not None
+    assert fast_scorer(fit.model, sites, fit.model.quantity(by)) is not None
 
 
 @pytest.mark.parametrize(
@@ -107,6 +109,8 @@ def test_plain_products_take_the_fast_path(name, by):
         lambda taste, cells: taste + 1,
         lambda taste, cells: np.sqrt(taste),
         lambda taste, cells: taste * taste,
+        lambda taste, cells: taste + 2 * taste * cells.of_users(np.arange(6)),
+        lambda taste, cells: taste + taste * cells.pick(np.eye(6), np.arange(8) % 6),
         lambda taste, cells: taste * (1.0 + cells.items),
         lambda taste, cells: np.where(cells.of_users(np.arange(6)) == cells.of_items(np.arange(8)), 0.5, taste),
         lambda taste, cells: np.float64(2) * taste * cells.either(np.arange(6), np.arange(8), np.ones(8), np.zeros(8)),
@@ -121,6 +125,12 @@ def test_any_other_arithmetic_is_still_ranked_rightly(bend):
     fit = fitted()
     wanted = bend(scores(fit), Grid.whole(6, 8))
     np.testing.assert_allclose(scores(replace(fit, model=Bent(factors=2))), wanted, rtol=1e-5)
+
+
+def test_the_chance_of_presence_is_exact_for_small_and_large_rates():
+    rates, values = np.r_[0, np.geomspace(1e-30, 1e30, 5_000)], np.full(5_001, 2.0)
+    weigh_by_presence(values, 1.0, rates)
+    np.testing.assert_allclose(values, -3 * np.expm1(-rates), rtol=1e-13)
 
 
 def offered(**options):
@@ -138,6 +148,13 @@ def test_tags_are_matched_whole_and_any_will_do():
     assert offered(tags="Tea") == {0, 1, 4}
     assert offered(tags=["tea room", "jazz"]) == offered(tags="tea room|jazz") == {2, 3, 5, 7}
     assert offered(tags="tea", region="Leeds", block=[4]) == {0}
+
+
+def test_tags_are_trimmed_and_counted_once():
+    tagged, names = item_tags(pd.DataFrame({"tags": ["b| a|b|", None, " ", "NA"]}))
+    assert names.tolist() == ["NA", "a", "b"]
+    assert tagged.toarray().tolist() == [[0, 1, 1], [0, 0, 0], [0, 0, 0], [1, 0, 0]]
+    assert item_tags(pd.DataFrame(index=range(2)))[0].shape == (2, 0)
 
 
 def test_a_radius_is_kilometres_along_the_globe():
@@ -176,6 +193,11 @@ def test_exploring_needs_a_posterior_and_follows_the_seed(fit):
             zf.recommend(fit, 0, explore=True)
     else:
         assert len({zf.recommend(fit, 5, explore=True, seed=seed)["score"].sum() for seed in range(4)}) > 1
+
+
+def test_exploring_leaves_no_region_tied_behind_a_shut_gate():
+    fit = fitted(MODELS["regional-gated"])
+    assert all((scores(fit, explore=True, seed=seed) > 0).all() for seed in range(5))
 
 
 def test_ranking_by_taste_leaves_exposure_out():
