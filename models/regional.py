@@ -1,5 +1,6 @@
 """Regional: where a user is, times how an item draws, times taste."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -29,6 +30,7 @@ PLAIN: Mapping[str, Any] = dict.fromkeys(
 # Neighbourhoods that are found grow beyond `neighbourhood_size` to keep users × neighbourhoods near this.
 MOST_NEIGHBOURHOOD_CELLS = 10_000_000
 _NEIGHBOURHOODS_A_DISTRICT = 8
+_MOST_DEFAULT_FACTORS = 32
 _SIMULATED_REGIONS = 4
 # Pyro runs the program at every step, and serving asks for the inputs at every call.
 _LAYOUTS: WeakKeyDictionary[Counts, dict[object, Layout]] = WeakKeyDictionary()
@@ -41,12 +43,14 @@ class Regional(FactorModel):
     A part that is None switches on where the data allows. Priors named by a shape alone have a mean of 1.
 
     Attributes:
+        factors: by default the square root of the number of items in a typical item's region, up to 32.
         gate: g, whether the user is in the region at all.
         districts, neighbourhoods: h and f, how much the user frequents each. They need coordinates, or their columns.
         popularity: p.
         visitors: v, the item's pull on locals and on visitors.
         tags: tag_it ~ Poisson(β_i·τ_t), which ties tastes together across regions.
         stars: the rate above only sets whether a pair is present; its value is `value_offset` + Poisson(ν θ_u·β_i).
+        user_shape: by default the square root of `factors` / 32, up to 1.
         user_rate: by default such that a user's θ sums to 1.
         exposure_rate: by default such that the prior expects as many visits as there are.
         neighbourhood_size: the most items in a neighbourhood that is found from coordinates.
@@ -56,7 +60,7 @@ class Regional(FactorModel):
     quantities: ClassVar[tuple[str, ...]] = (*FactorModel.quantities, "exposure")
     conditional_on: ClassVar[Mapping[str, str]] = {"user_exposure": "user_gate"}
 
-    factors: int = 32
+    factors: int = None  # type: ignore[assignment]  # until `for_counts`
     gate: bool = False
     districts: bool | None = None
     neighbourhoods: bool | None = None
@@ -64,25 +68,27 @@ class Regional(FactorModel):
     visitors: bool = True
     tags: bool | None = None
     stars: bool | None = None
-    user_shape: float = 1.0
+    user_shape: float | None = None
     user_rate: float | None = None
-    item_shape: float = 0.5
-    item_rate: float = 0.5
+    item_shape: float = 0.7
+    item_rate: float = 0.7
     exposure_shape: float = 0.05
     exposure_rate: float | None = None
     district_shape: float = 3.0
     neighbourhood_shape: float = 2.0
-    popularity_shape: float = 0.5
-    pull_shape: float = 2.0
-    tag_shape: float = 0.1
+    popularity_shape: float = 2.0
+    pull_shape: float = 4.0
+    tag_shape: float = 0.5
     neighbourhood_size: int = 20
     value_offset: float | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        shapes = [name for name in vars(self) if name.endswith("_shape")]
-        rates = [name for name in ("user_rate", "exposure_rate") if getattr(self, name) is not None]
-        self._require_positive(*shapes, *rates, "item_rate")
+        if self.factors is not None:
+            super().__post_init__()
+        left = {name for name in ("user_shape", "user_rate", "exposure_rate") if getattr(self, name) is None}
+        self._require_positive(
+            *(name for name in vars(self) if name.endswith(("_shape", "_rate")) and name not in left)
+        )
         require_whole("neighbourhood_size", self.neighbourhood_size)
         if self.value_offset not in (None, 0):
             require_between("value_offset", self.value_offset)
@@ -188,7 +194,9 @@ class Regional(FactorModel):
         least = float(counts.matrix.data.min(initial=self.offset))
         if model.stars and self.value_offset is not None and least < self.value_offset:
             raise InputError(f"value_offset is {self.value_offset:g} but the data has the value {least:g}. Lower it.")
-        model = replace(model, user_rate=self.user_rate or self.user_shape * self.factors)
+        factors = self.factors or _supported_factors(counts)
+        user_shape = self.user_shape or min(math.sqrt(factors / _MOST_DEFAULT_FACTORS), 1.0)
+        model = replace(model, factors=factors, user_shape=user_shape, user_rate=self.user_rate or user_shape * factors)
         exposure_rate = self.exposure_rate or self.exposure_shape / model._typical_exposure(counts)
         return replace(model, exposure_rate=exposure_rate, value_offset=least if model.stars else self.value_offset)
 
@@ -200,23 +208,23 @@ class Regional(FactorModel):
         if self.gate:
             placed = with_found_regions(counts)
             cells = np.bincount(item_regions(placed)[0])[regional_pairs(placed).indices].sum()
-        assert self.user_rate is not None
-        taste = self.factors * self.user_shape / self.user_rate * self.item_shape / self.item_rate
+        taste = self.factors * math.prod(np.divide(*self.gamma_priors[site]) for site in ("user_taste", "item_taste"))
         return float((counts.nonzeros if self.stars else counts.total) / cells / taste)
 
     def doubts(self, counts: Counts) -> list[str]:
         layout, doubts = self.layout(counts), []
+        regions = layout.regions.names
         if len(groups := separate_groups(counts)) > 1 and self.factors > 1:
-            apart = layout.regions.names[np.concatenate(groups[1:])]
+            main, apart = (listing(regions[part], most=5) for part in (groups[0], np.concatenate(groups[1:])))
             doubts.append(
-                f"No user links {listing(apart, most=5)} to {listing(layout.regions.names[groups[0]], most=5)}, even through "
-                f"other regions, so {'only tags carry taste' if self.tags else 'taste cannot carry'} between them."
+                f"No user links {apart} to {main}, even through other regions, "
+                f"so {'only tags carry taste' if self.tags else 'taste cannot carry'} between them."
             )
         given = counts.user_attributes.reindex(columns=["home"])["home"]
         if len(strangers := given[given.notna() & (layout.home < 0)]):
             doubts.append(
                 f"{len(strangers):,} users' homes ({listing(strangers.unique(), most=5)}) are not among the items' "
-                f"regions ({listing(layout.regions.names, most=5)}), so they count as visitors everywhere."
+                f"regions ({listing(regions, most=5)}), so they count as visitors everywhere."
             )
         return doubts
 
@@ -255,6 +263,12 @@ class Regional(FactorModel):
         if self.stars:
             return Hurdle(sites["star_scale"] * super().taste_at(sites, cells), visits, self.offset)
         return Poisson(visits)
+
+
+def _supported_factors(counts: Counts) -> int:
+    """Small regions cannot tell many tastes apart, and with too many the fit learns none."""
+    sizes = np.bincount(item_regions(with_found_regions(counts))[0])
+    return int(min(round(math.sqrt(sizes @ sizes / sizes.sum())), _MOST_DEFAULT_FACTORS))
 
 
 class _GatesSummedOut(Regional):

@@ -12,6 +12,7 @@ from zipfact.counts.files import FilePath
 from zipfact.counts.headers import as_table
 from zipfact.counts.table import Positions, locate_pairs
 from zipfact.inference.fit import Fit
+from zipfact.inference.picking import picking
 from zipfact.inference.quantities import Quantity, View
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.nnm import NNM
@@ -62,7 +63,7 @@ def predict(
         prediction, interval = np.empty(len(rows)), np.full((2, len(rows)), np.nan)
         by_user, size = np.argsort(rows, kind="stable"), _CHUNK_VALUES // draws
         for chunk in (by_user[first : first + size] for first in range(0, len(rows), size)):
-            view = View.of_pairs(model, fit.posterior, inputs, rows[chunk], columns[chunk])
+            view = picking(model, View.of_pairs(model, fit.posterior, inputs, rows[chunk], columns[chunk]))
             prediction[chunk] = view.mean(mean)
             if of == "value" or not fit.posterior.is_point:
                 values, tails = view.draws(draw, draws, rng), [(1 - level) / 2, (1 + level) / 2]

@@ -20,6 +20,7 @@ from zipfact.models.regional import Regional
 
 class RegionalUpdates(TwoSided[Regional]):
     needs_search: ClassVar[bool] = True
+    tolerance: ClassVar[float] = 1e-4  # the search has done most of the climb, and what is left changes no ranking
 
     rates: Rates  # over the layout of the table that `start` was given
 

@@ -14,8 +14,8 @@ from zipfact.inference.protocol import State, Updates
 from zipfact.inference.updates.alignment import matched_orders
 from zipfact.models.regional import Regional
 
-_MOST_STARTS = 4
-_PAIRS_FOR_ALL_STARTS = 200_000
+_MOST_STARTS = 8
+_PAIRS_FOR_ALL_STARTS = 100_000
 _ALIGNMENTS = 2
 _SWEEPS = 80
 
