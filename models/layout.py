@@ -45,16 +45,17 @@ class Layout:
 
     levels: Sequence[Level]  # regions first
     home: Positions  # of each user; -1 for a visitor everywhere
-    tags: sparse.csr_array  # (n_items, n_tags)
+    tags: sparse.csr_array  # (n_items, n_tags): the weight of a tag where an item has it
     tag_names: pd.Index
 
     @classmethod
-    def of(cls, counts: Counts, finer: Sequence[str], tags: bool) -> "Layout":
+    def of(cls, counts: Counts, finer: Sequence[str], tag_weight: int) -> "Layout":
         region, names = item_regions(counts)
         levels, attributes = [Level("region", names, region, np.zeros(len(names), np.intp))], counts.item_attributes
         for axis in finer:
             levels.append(levels[-1].divided(axis, attributes[axis]))
-        return cls(levels, user_homes(counts), *item_tags(attributes if tags else attributes[[]]))
+        tags, tag_names = item_tags(attributes if tag_weight else attributes[[]])
+        return cls(levels, user_homes(counts), tags * tag_weight, tag_names)
 
     @property
     def regions(self) -> Level:

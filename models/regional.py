@@ -30,7 +30,8 @@ PLAIN: Mapping[str, Any] = dict.fromkeys(
 # Neighbourhoods that are found grow beyond `neighbourhood_size` to keep users × neighbourhoods near this.
 MOST_NEIGHBOURHOOD_CELLS = 10_000_000
 _NEIGHBOURHOODS_A_DISTRICT = 8
-_MOST_DEFAULT_FACTORS = 32
+_MOST_DEFAULT_FACTORS = 20
+_FROM_DATA = ("user_shape", "user_rate", "item_shape", "item_rate", "exposure_rate")
 _SIMULATED_REGIONS = 4
 # Pyro runs the program at every step, and serving asks for the inputs at every call.
 _LAYOUTS: WeakKeyDictionary[Counts, dict[object, Layout]] = WeakKeyDictionary()
@@ -43,15 +44,17 @@ class Regional(FactorModel):
     A part that is None switches on where the data allows. Priors named by a shape alone have a mean of 1.
 
     Attributes:
-        factors: by default the square root of the number of items in a typical item's region, up to 32.
+        factors: by default the square root of the number of items in a typical item's region, up to 20.
         gate: g, whether the user is in the region at all.
         districts, neighbourhoods: h and f, how much the user frequents each. They need coordinates, or their columns.
         popularity: p.
         visitors: v, the item's pull on locals and on visitors.
         tags: tag_it ~ Poisson(β_i·τ_t), which ties tastes together across regions.
         stars: the rate above only sets whether a pair is present; its value is `value_offset` + Poisson(ν θ_u·β_i).
-        user_shape: by default the square root of `factors` / 32, up to 1.
+        user_shape: by default the square root of `factors` / 20, up to 1.
         user_rate: by default such that a user's θ sums to 1.
+        item_shape, item_rate: by default both 0.5 with tags, and 0.8 where the counts alone must say what an item is.
+        tag_weight: how many visits' worth of evidence a tag is.
         exposure_rate: by default such that the prior expects as many visits as there are.
         neighbourhood_size: the most items in a neighbourhood that is found from coordinates.
     """
@@ -70,8 +73,8 @@ class Regional(FactorModel):
     stars: bool | None = None
     user_shape: float | None = None
     user_rate: float | None = None
-    item_shape: float = 0.7
-    item_rate: float = 0.7
+    item_shape: float | None = None
+    item_rate: float | None = None
     exposure_shape: float = 0.05
     exposure_rate: float | None = None
     district_shape: float = 3.0
@@ -79,16 +82,18 @@ class Regional(FactorModel):
     popularity_shape: float = 2.0
     pull_shape: float = 4.0
     tag_shape: float = 0.5
+    tag_weight: int = 2
     neighbourhood_size: int = 20
     value_offset: float | None = None
 
     def __post_init__(self) -> None:
         if self.factors is not None:
             super().__post_init__()
-        left = {name for name in ("user_shape", "user_rate", "exposure_rate") if getattr(self, name) is None}
+        left = {name for name in _FROM_DATA if getattr(self, name) is None}
         self._require_positive(
             *(name for name in vars(self) if name.endswith(("_shape", "_rate")) and name not in left)
         )
+        require_whole("tag_weight", self.tag_weight)
         require_whole("neighbourhood_size", self.neighbourhood_size)
         if self.value_offset not in (None, 0):
             require_between("value_offset", self.value_offset)
@@ -139,7 +144,7 @@ class Regional(FactorModel):
         return tuple(axis for axis in ("district", "neighbourhood") if getattr(self, f"{axis}s"))
 
     def layout(self, counts: Counts) -> Layout:
-        known, key = _LAYOUTS.setdefault(counts, {}), (self.finer_levels, bool(self.tags))
+        known, key = _LAYOUTS.setdefault(counts, {}), (self.finer_levels, self.tag_weight if self.tags else 0)
         if key not in known:
             is_placed = all(has(counts, axis) for axis in ("region", *self.finer_levels))
             known[key] = Layout.of(counts if is_placed else self.completed(counts), *key)
@@ -196,6 +201,8 @@ class Regional(FactorModel):
             raise InputError(f"value_offset is {self.value_offset:g} but the data has the value {least:g}. Lower it.")
         factors = self.factors or _supported_factors(counts)
         user_shape = self.user_shape or min(math.sqrt(factors / _MOST_DEFAULT_FACTORS), 1.0)
+        item_shape = self.item_shape or (0.5 if model.tags else 0.8)
+        model = replace(model, item_shape=item_shape, item_rate=self.item_rate or item_shape)
         model = replace(model, factors=factors, user_shape=user_shape, user_rate=self.user_rate or user_shape * factors)
         exposure_rate = self.exposure_rate or self.exposure_shape / model._typical_exposure(counts)
         return replace(model, exposure_rate=exposure_rate, value_offset=least if model.stars else self.value_offset)

@@ -84,7 +84,7 @@ def _declare_tags(layout: Layout, ppl: Namespace, data: Data, item_taste: Array,
     """An item with no tags at all is taken as not described, and not as lacking every tag."""
     described = ppl.array(np.diff(layout.tags.indptr)[:, None] > 0)
     if data.wants_likelihood:
-        stored = ppl.xp.log(rates_at(ppl, cells_of(layout.tags), item_taste, tag_taste)).sum()
+        stored = count_terms(ppl, layout.tags.data, rates_at(ppl, cells_of(layout.tags), item_taste, tag_taste))
         ppl.factor("tags", stored - (described * item_taste).sum(0) @ tag_taste.sum(0))
     else:
         pin(ppl, data, "tags", split(ppl, "tag_allocation", item_taste, tag_taste, described), layout.tags.toarray())

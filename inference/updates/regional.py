@@ -43,7 +43,7 @@ class RegionalUpdates(TwoSided[Regional]):
             sites["user_gate"] = Bernoulli(np.ones(sizes["user_gate"], self.kernels.dtype))
             sites["gate_chance"] = Beta(np.ones(sizes["gate_chance"]), 1.0)
         if model.tags:
-            sites["tag_taste"].rate = model.factors * np.prod(layout.tags.shape, dtype=float) / layout.tags.nnz
+            sites["tag_taste"].rate = model.factors * np.prod(layout.tags.shape, dtype=float) / layout.tags.sum()
         return State.of(sites)
 
     def best_start(self, counts: Counts, rng: np.random.Generator) -> State:

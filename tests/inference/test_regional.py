@@ -50,7 +50,7 @@ def log_joint(m, s, counts):
         cells = stats.poisson.logpmf(values, rate)
     opened, visited = (cells * known) @ np.eye(3)[REGION], values @ np.eye(3)[REGION] > 0
     total = np.log(s["gate_chance"] * np.exp(opened) + (1 - s["gate_chance"]) * ~visited).sum()
-    total += stats.poisson.logpmf(TAGS, s["item_taste"] @ s["tag_taste"].T)[TAGS.any(axis=1)].sum()
+    total += stats.poisson.logpmf(m.tag_weight * TAGS, s["item_taste"] @ s["tag_taste"].T)[TAGS.any(axis=1)].sum()
     total += oracles.log_prior(m, s) + oracles.gamma(s["tag_taste"], m.tag_shape, m.tag_shape)
     return (
         total
