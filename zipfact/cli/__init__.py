@@ -7,7 +7,7 @@ import warnings
 import typer
 
 import zipfact
-from zipfact.cli import demo, fitting, serving
+from zipfact.cli import asking, checking, demo, evaluating, fitting, growing, serving
 
 __all__ = ["main"]
 
@@ -19,8 +19,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, fitting.describe, fitting.fit, serving.recommend, serving.predict, fitting.compare):
-    app.command()(command)
+for commands in (
+    (demo.demo, fitting.describe, fitting.fit),
+    (serving.recommend, serving.predict, serving.explain, serving.similar, serving.factors),
+    (growing.fold_in, growing.add_items, asking.tags, asking.ask),
+    (evaluating.evaluate, evaluating.study, fitting.compare, checking.check),
+):
+    for command in commands:
+        app.command()(command)
 
 
 def main(arguments: list[str] | None = None) -> None:
