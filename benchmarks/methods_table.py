@@ -13,21 +13,35 @@ from zipfact.comparisons.exact_zip import ExactZIP
 from zipfact.inference.zoo import methods_of
 
 AMP = zf.models.AMPZIPF(factors=2, communities=2)
-CASES = {
-    "zip": zf.models.ZIP(rate_shape=6, rate_rate=2),
-    "bpf": zf.models.BPF(factors=2),
-    "gr-zipf": zf.models.GRZIPF(factors=2, communities=2),
-    "amp-zipf": AMP,
-    "amp-zipf-cities": AMP,
-}
-SIZE = {"users": 30, "items": 20}
 REFERENCE = zf.methods.NumPyroNUTS(draws=1000, warmup=500)
+# With full trees and chains, a table of 80 × 50 would take Pyro hours.
+SHORTER = [
+    zf.methods.PyroNUTS(draws=100, warmup=100, max_tree_depth=6),
+    zf.methods.NumPyroNUTS(draws=500, warmup=500, target_accept=0.9, max_tree_depth=8),
+]
 
-for name, model in CASES.items():
+
+def from_its_prior(model):
+    others = [method for method in methods_of(model) if method != REFERENCE.name]
+    return model, zf.simulate(model, users=30, items=20).counts, [*others, REFERENCE]
+
+
+def two_cities(users, items, methods):
+    return AMP, zf.simulate_cities(users=users, items=items, cities=2, tastes=2).counts, methods
+
+
+CASES = {
+    "zip": lambda: from_its_prior(zf.models.ZIP(rate_shape=6, rate_rate=2)),
+    "bpf": lambda: from_its_prior(zf.models.BPF(factors=2)),
+    "gr-zipf": lambda: from_its_prior(zf.models.GRZIPF(factors=2, communities=2)),
+    "amp-zipf": lambda: two_cities(80, 50, ["cavi", "svi", "numpyro-svi", "pyro-svi", *SHORTER]),
+    "amp-zipf-small": lambda: two_cities(30, 20, ["cavi", "svi", REFERENCE]),
+}
+
+for name, case in CASES.items():
     if name in sys.argv[1:] or not sys.argv[1:]:
-        counts, _ = zf.simulate_cities(cities=2, tastes=2, **SIZE) if "cities" in name else zf.simulate(model, **SIZE)
-        others = [method for method in methods_of(model) if method != REFERENCE.name]
-        comparison = zf.compare(model, counts, methods=[*others, REFERENCE])
+        model, counts, methods = case()
+        comparison = zf.compare(model, counts, methods=methods, threads=1)
         print(name, comparison, sep="\n", end="\n\n", flush=True)
         for method, fit in comparison.fits.items() if model.name == "zip" else ():
             exact = ExactZIP(model, fit.counts)
