@@ -1,5 +1,7 @@
 """The tests of minibatches and of Gibbs samplers, on plain programs."""
 
+import re
+
 import numpy as np
 import programs
 import pyro
@@ -69,8 +71,8 @@ def test_a_shift_of_the_size_that_the_sampler_test_states_is_seen():
         sampler = {"mean": lambda values, data, rng: zf.Normal(0.9 * data["y"] + shift * 0.9**0.5, 0.9**0.5)}
         return zf.check_gibbs(program, {"y": np.array(1.0)}, sampler, draws=400)
 
-    assert "a shift of about 0.44 conditional sds" in str(result(0))
-    assert result(0.44).failed == ["mean"]
+    stated = re.search(r"a shift of about ([\d.]+) conditional sds", str(result(0)))
+    assert result(float(stated[1])).failed == ["mean"]
 
 
 def split_program(r):

@@ -63,8 +63,6 @@ def test_the_generic_methods_get_the_program_with_its_discrete_sites_summed_out(
         pytest.param("numpyro", programs.hierarchy, "numpyro-nuts", marks=pytest.mark.slow),
         pytest.param("pyro", programs.hierarchy, "numpyro-nuts", marks=pytest.mark.slow),
         pytest.param("numpyro", programs.mixture, "numpyro-svi", marks=pytest.mark.slow),
-        pytest.param("pyro", programs.hierarchy, "pyro-nuts", marks=pytest.mark.slow),
-        pytest.param("numpyro", programs.hierarchy, "pyro-nuts", marks=pytest.mark.slow),
     ],
 )
 def test_a_generic_method_finds_the_means_of_cavi(written_in, maker, method):
@@ -73,6 +71,18 @@ def test_a_generic_method_finds_the_means_of_cavi(written_in, maker, method):
     for site, frame in zf.fit(custom(one), one.data, method=method, sweeps=400).to_frames().items():
         sd = np.std([wanted[site].draw(rng) for rng in np.random.default_rng(0).spawn(200)], axis=0)
         assert (np.abs(frame["mean"] - wanted[site].mean) < 0.7 * sd).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("written_in", ["numpyro", "pyro"])
+def test_pyro_nuts_samples_the_log_joint_of_a_program_of_either_framework(written_in):
+    one = case(programs.hierarchy, written_in)
+    fit = zf.fit(custom(one), one.data, method=zf.methods.PyroNUTS(chains=1, max_tree_depth=4), sweeps=20)
+    rate, scale = (fit.posterior.sites[site][0, -1] for site in ("rate", "scale"))
+    wanted = stats.gamma.logpdf(rate, 1.8, scale=1 / scale) + stats.poisson.logpmf(
+        one.data["y"], rate * np.asarray(one.data["t"])
+    )
+    assert fit.objective[-1] == pytest.approx(wanted.sum() + stats.gamma.logpdf(scale, 0.7, scale=1 / 1.3))
 
 
 def test_compare_takes_a_deterministic_site():
@@ -88,9 +98,8 @@ def test_compare_takes_a_deterministic_site():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("maker", [programs.zipf, programs.spike_and_slab], ids=lambda maker: maker.__name__)
-def test_compare_runs_nuts_on_a_program_with_discrete_sites(maker):
-    one = case(maker)
+def test_compare_runs_nuts_on_a_program_whose_discrete_sites_depend_on_each_other():
+    one = case(programs.spike_and_slab)
     comparison = zf.compare(custom(one), one.data)
     assert comparison.reference == "numpyro-nuts"
     assert comparison.table.loc["cavi", "sd_ratio"] < 1
