@@ -116,7 +116,7 @@ def _judged(ranks: pd.DataFrame, method: str) -> Calibration:
     failed = table[table["p_value"] < FALSE_ALARMS / len(table)]
     if failed.empty:
         verdict = (
-            f"{method} is calibrated, as far as {n_runs} simulations can tell: its {_LEVEL:.0%} intervals held the "
+            f"{n_runs} simulations show no fault in the calibration of {method}: its {_LEVEL:.0%} intervals held the "
             f"truth {table['covered'].min():.0%} to {table['covered'].max():.0%} of the time."
         )
     else:

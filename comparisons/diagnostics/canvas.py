@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from zipfact.serving.user_types import printable
+
 INK, MUTED, RULE = "#1c2430", "#5b6675", "#dfe3e9"
 MODEL, DATA, ALARM = "#2a6fb5", "#b9c1cc", "#c8501e"
 # Told apart with any common kind of colour blindness.
@@ -81,7 +83,7 @@ def coloured(names: Iterable[Any]) -> list[tuple[Any, str]]:
 
 def label(text: object) -> str:
     """A user's text on one line of bounded length."""
-    line = "".join(letter if letter.isprintable() else " " for letter in str(text))
+    line = printable(text)
     line = line if len(line) <= _LONGEST_LABEL else line[: _LONGEST_LABEL - 1] + "…"
     return f" {line}" if line.startswith("_") else line  # a legend would leave it out
 

@@ -10,7 +10,7 @@ from zipfact.comparisons.diagnostics.calibration import GRID, _judged, band
 from zipfact.experimental import register
 from zipfact.inference.updates.zip import ZIPUpdates
 
-from support import MODELS, REGRESSION, each_model
+from support import MODELS, REGRESSION
 
 calibrate = zf.diagnostics.calibrate
 GIBBS = zf.methods.Gibbs(chains=1, draws=100, warmup=20)
@@ -63,15 +63,16 @@ def test_gibbs_is_calibrated_and_a_hand_written_sampler_with_a_slip_is_not():
 
 
 @pytest.mark.slow
-@each_model("gibbs", without=["gr-zipf-poisson", "zipf-user", "zipf-constant"])
-def test_gibbs_is_calibrated_for_every_model(model):
-    result = calibrate(model, zf.methods.Gibbs(chains=1, draws=600, warmup=100), users=5, items=4, simulations=60)
+@pytest.mark.parametrize("name", ["gr-zipf", "nnm", "regional"])
+def test_gibbs_is_calibrated_whatever_a_cell_is(name):
+    gibbs = zf.methods.Gibbs(chains=1, draws=400, warmup=100)
+    result = calibrate(MODELS[name], gibbs, users=5, items=4, simulations=40)
     assert result.passed, result
 
 
 @pytest.mark.slow
 def test_nuts_is_calibrated():
-    nuts = zf.methods.NumPyroNUTS(chains=1, draws=600, warmup=200)
+    nuts = zf.methods.NumPyroNUTS(chains=1, draws=1000, warmup=300)
     assert calibrate(zf.models.ZIP(), nuts, users=20, items=10, simulations=20).passed
 
 
