@@ -16,6 +16,13 @@ _MOST_VALUE = 5
 _MOST_WIDTHS = {"factors": 3, "communities": 3}
 _PRIOR = re.compile(r"(^|_)(shape|rate|mean|sd|concentration)$")
 _REGRESSION_ROWS = 300
+# For the parts of a model that switch on where the data allows. Each kind of area divides the one above it.
+_ATTRIBUTES = {
+    "region": [f"region-{item % 2}" for item in range(_SHAPE[1])],
+    "district": [*"aaaabbb"],
+    "neighbourhood": [*"nnnnsst"],
+    "tags": ["a", "b", "a|c", "a", "b", "a|c", "c"],
+}
 
 
 def small(model: Model, rng: np.random.Generator) -> Model:
@@ -39,16 +46,11 @@ def table(model: Model, masked: bool, rng: np.random.Generator) -> Counts:
 def _pairs(model: Model, rng: np.random.Generator) -> Counts:
     scale = getattr(model, "answers", None) or np.arange(_MOST_VALUE) + (getattr(model, "value_offset", None) or 1)
     values = rng.choice([value for value in scale if value > 0], _SHAPE) * (rng.random(_SHAPE) < 0.55)
-    values[-1, ::2] = values[-1, 1::4] = 0  # one user keeps away from most regions
+    values[-1, ::2] = 0  # one user keeps away from the first region
     blank = model.blank_table(*_SHAPE)
-    # For the parts of a model that switch on where the data allows.
-    extras = {"tags": np.resize(["a", "b", "a|c"], _SHAPE[1]), "neighbourhood": np.resize([*"nnnss"], _SHAPE[1])}
-    attributes = blank.item_attributes.assign(
-        **{name: extras[name] for name in extras.keys() - set(blank.item_attributes)}
-    )
-    return replace(
-        blank, matrix=sparse.csr_array(values.astype(float)), kind=model.simulated_kind, item_attributes=attributes
-    )
+    attributes = blank.item_attributes.assign(**_ATTRIBUTES)
+    matrix = sparse.csr_array(values.astype(float))
+    return replace(blank, matrix=matrix, kind=model.simulated_kind, item_attributes=attributes)
 
 
 def _rows(model: ZIPRegression, rng: np.random.Generator) -> Counts:

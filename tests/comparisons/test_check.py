@@ -25,7 +25,7 @@ VARIANTS = [
     zf.models.NNM(loss="squared"),
     zf.models.Regional(gate=True),
     zf.models.Regional(gate=True, stars=True),
-    zf.models.Regional(tags=False, neighbourhoods=False, popularity=False, visitors=False),
+    zf.models.Regional(tags=False, districts=False, neighbourhoods=False, popularity=False, visitors=False),
     REGRESSION,
 ]
 # Where each erratum must be named. The objective may fall too, but these do not rest on that.
@@ -53,6 +53,8 @@ def assert_passes(model):
     assert result.passed, result
     names = {finding.name for finding in result.findings}
     assert names >= {*model.sites, "monotone", "marginalised", "frameworks"}
+    if model == zf.models.Regional():
+        assert names >= {"user_district", "user_neighbourhood", "tag_taste"}
     assert "not exact" not in str(result)
 
 
