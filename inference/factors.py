@@ -1,12 +1,14 @@
 """Factors of a posterior: a distribution over each entry of one site."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from scipy import special
 from scipy.special import betaln, digamma, expit, gammaln, xlog1py, xlogy
 
 from zipfact.inference.kernels.reference import Kernels
@@ -128,12 +130,12 @@ class Beta(Factor):
     @cached_property
     def log_mean(self) -> Array:
         """E[log x]."""
-        return digamma(self.yes) - digamma(self.yes + self.no)
+        return _digamma(self.yes) - _digamma(self.yes + self.no)
 
     @cached_property
     def log_complement(self) -> Array:
         """E[log(1 − x)]."""
-        return digamma(self.no) - digamma(self.yes + self.no)
+        return _digamma(self.no) - _digamma(self.yes + self.no)
 
     def draw(self, rng: np.random.Generator) -> Array:
         return np.clip(rng.beta(self.yes, self.no), 1e-150, 1 - 1e-16)
@@ -141,9 +143,9 @@ class Beta(Factor):
     def centred_on(self, mean: Array) -> Factor:
         return Beta(_NARROW * mean + 1, _NARROW * (1 - mean) + 1)
 
-    def divergence_from_beta(self, yes: float, no: float) -> float:
+    def divergence_from_beta(self, yes: float, no: float) -> Array:
         cross = (self.yes - yes) * self.log_mean + (self.no - no) * self.log_complement
-        return float(np.sum(betaln(yes, no) - betaln(self.yes, self.no) + cross))
+        return np.sum(betaln(yes, no) - _library(self.yes)[1].betaln(self.yes, self.no) + cross)
 
 
 @dataclass(eq=False)
@@ -158,12 +160,12 @@ class Dirichlet(Factor):
 
     @cached_property
     def geometric_mean(self) -> Array:
-        return np.exp(self.log_mean)
+        return _library(self.concentration)[0].exp(self.log_mean)
 
     @property
     def log_mean(self) -> Array:
         """E[log x]."""
-        return digamma(self.concentration) - digamma(self.concentration.sum(-1, keepdims=True))
+        return _digamma(self.concentration) - _digamma(self.concentration.sum(-1, keepdims=True))
 
     def draw(self, rng: np.random.Generator) -> Array:
         parts = Gamma(self.concentration, 1.0).draw(rng)
@@ -172,11 +174,12 @@ class Dirichlet(Factor):
     def centred_on(self, mean: Array) -> Factor:
         return Dirichlet(_NARROW * mean + 1 / mean.shape[-1])
 
-    def divergence_from_dirichlet(self, concentration: float) -> float:
+    def divergence_from_dirichlet(self, concentration: float) -> Array:
         """From the symmetric Dirichlet."""
         own, size = self.concentration, self.concentration.shape[-1]
-        entries = gammaln(concentration) - gammaln(own) + (own - concentration) * self.log_mean
-        return float(np.sum(gammaln(own.sum(-1)) - gammaln(size * concentration)) + entries.sum())
+        log_gamma = _library(own)[1].gammaln
+        entries = gammaln(concentration) - log_gamma(own) + (own - concentration) * self.log_mean
+        return np.sum(log_gamma(own.sum(-1)) - gammaln(size * concentration)) + entries.sum()
 
 
 @dataclass(eq=False)
@@ -218,9 +221,9 @@ class Normal(Factor):
     def centred_on(self, mean: Array) -> Factor:
         return Normal(mean, _NARROW**-0.5)
 
-    def divergence_from_normal(self, location: float, scale: float) -> float:
+    def divergence_from_normal(self, location: float, scale: float) -> Array:
         ratio = (self.scale / scale) ** 2
-        return float(np.sum(ratio + ((self.location - location) / scale) ** 2 - 1 - np.log(ratio)) / 2)
+        return np.sum(ratio + ((self.location - location) / scale) ** 2 - 1 - _library(ratio)[0].log(ratio)) / 2
 
 
 @dataclass(eq=False)
@@ -360,6 +363,16 @@ class Point(Factor):
 def as_floats(value: Array) -> Array:
     """Numbers of any library as a NumPy array of float64."""
     return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value, dtype=float)
+
+
+def _library(array: Array) -> tuple[Any, Any]:
+    """NumPy and SciPy's special functions; or JAX's, while a sweep is being compiled for a GPU."""
+    jax = sys.modules.get("jax")
+    return (jax.numpy, jax.scipy.special) if jax and isinstance(array, jax.core.Tracer) else (np, special)
+
+
+def _digamma(array: Array) -> Array:
+    return _library(array)[1].digamma(array)
 
 
 def _between(old: Array, new: Array, weight: Array) -> Array:

@@ -3,14 +3,15 @@
 import re
 
 import numpy as np
-import programs
 import pyro
 import pyro.distributions as dist
 import pytest
-from programs import case
 from scipy.special import softmax
 
 import zipfact as zf
+
+import programs
+from programs import case
 
 VALUES = np.random.default_rng(0).gamma(2, 1, 30)
 

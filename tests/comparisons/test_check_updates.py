@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import programs
 import pytest
 import torch
-from programs import FRAMEWORKS, MAKERS, case
 from scipy import integrate, optimize, stats
 from scipy.special import gammaln, xlogy
 
@@ -20,6 +18,8 @@ from zipfact.comparisons.checking import updates as checking
 from zipfact.inference.custom import operations
 from zipfact.inference.custom.problem import Problem
 
+import programs
+from programs import FRAMEWORKS, MAKERS, case
 from support import ROOT
 
 

@@ -1,9 +1,7 @@
 """A plain program under `fit` and `compare`."""
 
 import numpy as np
-import programs
 import pytest
-from programs import MAKERS, case
 from scipy import stats
 from scipy.special import logsumexp
 
@@ -12,6 +10,8 @@ from zipfact.inference.custom.marginal import log_marginal
 from zipfact.inference.custom.problem import Problem
 from zipfact.models.namespace import bind
 
+import programs
+from programs import MAKERS, case
 from support import assert_never_falls
 
 
