@@ -109,13 +109,9 @@ def test_a_mistake_gets_one_message_and_changes_no_file(cli, write, tmp_path, co
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_a_second_recommend_compiles_nothing(tmp_path):
-    def run():
-        command = [sys.executable, "-m", "zipfact", "recommend", "m", "--all"]
-        settings = {**os.environ, "NUMBA_DEBUG_CACHE": "1", "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        return subprocess.run(command, env=settings, capture_output=True, text=True, check=True).stdout
-
-    first, second = run(), run()
-    assert "data saved" in first
+def test_a_second_recommend_compiles_nothing(table):
+    table("recommend m --all")
+    command, settings = [sys.executable, "-m", "zipfact", "recommend", "m", "--all"], {"NUMBA_DEBUG_CACHE": "1"}
+    second = subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True, check=True).stdout
     assert "data saved" not in second
-    assert second.count("data loaded") == first.count("data saved")
+    assert second.count("data loaded") == 2  # the selection and its sort
