@@ -1,4 +1,5 @@
 import pytest
+
 from served import MODELS, fitted
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from served import each_fit, fitted, scores, visits
 
 import zipfact as zf
 from zipfact.inference.posterior import Draws
 
+from served import each_fit, fitted, scores, visits
 from support import MODELS
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 
 import zipfact as zf
 from zipfact.inference import frozen
 from zipfact.inference.factors import Beta, Dirichlet, Gamma, LogitNormal, LogNormal, Normal
 from zipfact.inference.moments import matched, moments
 
+from served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 from support import REGRESSION, small_rows
 
 NEW = pd.DataFrame({"user": ["ana", "ana", "bo"], "item": [1, 3, 4], "value": [2, 1, 3]})

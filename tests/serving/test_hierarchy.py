@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from planted_ratings import EDGES, LIKED_BY, planted_fit
 
 import zipfact as zf
 from zipfact.serving.hierarchy import inclusion_graph
 
+from planted_ratings import EDGES, LIKED_BY, planted_fit
 from support import small_counts
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from planted_ratings import LIKED_BY, planted_fit, tables
 from scipy import stats
 
 import zipfact as zf
 
+from planted_ratings import LIKED_BY, planted_fit, tables
 from support import small_counts
 
 BOTH = pytest.mark.parametrize("by", ["hierarchy", "information"])

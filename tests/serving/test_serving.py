@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
-from served import MODELS, each_fit, each_served_model, fitted, scores
 
 import zipfact as zf
 from zipfact.counts.tags import item_tags
@@ -17,6 +16,7 @@ from zipfact.models.cells import Grid
 from zipfact.serving import ranking
 from zipfact.serving.scoring import fast_scorer
 
+from served import MODELS, each_fit, each_served_model, fitted, scores
 from support import expected_counts, small_counts, table
 
 
