@@ -21,7 +21,7 @@ from zipfact.inference.job import Job, Outcome
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.limits import require_device, require_room
 from zipfact.inference.methods import MCMC, NUTS, SVI, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
-from zipfact.inference.starts import carried_over
+from zipfact.inference.starts import carried_over, sized_like
 from zipfact.inference.threads import thread_count, thread_pool
 from zipfact.inference.zoo import closed_forms, methods_of, require_method
 from zipfact.models.base import Model, require_model
@@ -64,7 +64,7 @@ def fit(
     if isinstance(model, Custom):
         model, counts, method = bound_request(model, counts, method)
     else:
-        model, method = checked_request(model, counts, method)
+        model, method = checked_request(sized_like(init, model), counts, method)
     assert isinstance(counts, Counts)
     require_device(model, method, device)
     counts = model.completed(counts)

@@ -1,5 +1,6 @@
 """Starting from an earlier fit."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,13 @@ from zipfact.models.cells import Floats
 from zipfact.models.regional import Regional
 
 _BY_LABEL = ("user", "item", "region", "district", "neighbourhood", "tag")
+
+
+def sized_like(earlier: Fit | None, model: Model) -> Model:
+    """A model that leaves its number of factors to the data takes that of the fit that it starts from."""
+    if isinstance(model, Regional) and model.factors is None and isinstance(getattr(earlier, "model", None), Regional):
+        return replace(model, factors=earlier.model.factors)
+    return model
 
 
 def carried_over(earlier: Fit, model: Model, counts: Counts) -> dict[str, Factor]:

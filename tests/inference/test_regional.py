@@ -186,9 +186,16 @@ def test_a_part_that_is_asked_for_needs_its_column(part):
 def test_a_fit_of_the_first_format_starts_the_full_model_and_takes_new_users():
     old = zf.load(ROOT / "tests" / "fixtures" / "v1-regional-default.zipfact")
     assert set(old.model.sites) == {"user_taste", "item_taste", "user_exposure"}
-    assert "item_pull" in zf.fit(zf.models.Regional(factors=2), old.counts, init=old).to_frames()
+    assert "item_pull" in zf.fit(zf.models.Regional(), old.counts, init=old).to_frames()
     new = zf.Counts.from_frame(pd.DataFrame({"user": ["new"], "item": [1]}))
     assert len(zf.recommend(zf.fold_in(old, new), "new", n=2)) == 2
+
+
+def test_the_default_number_of_factors_follows_the_regions_or_an_earlier_fit():
+    counts = cities(["region"])[0]  # 20 items in each
+    assert zf.models.Regional().for_counts(counts).factors == 4
+    earlier = zf.fit(zf.models.Regional(factors=1), counts, sweeps=1)
+    assert zf.fit(zf.models.Regional(), counts, init=earlier, sweeps=1).model.factors == 1
 
 
 def test_regional_is_the_default_where_items_have_a_place(cli):
