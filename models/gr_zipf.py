@@ -17,6 +17,14 @@ from zipfact.models.namespace import Array, Namespace
 from zipfact.models.observations import Hurdle
 
 
+def offset_for(counts: Counts, given: float | None) -> float:
+    """The least possible value of a present pair: as given, or else 1 or the least stored value if that is lower."""
+    least = float(counts.matrix.data.min(initial=1.0 if given is None else given))
+    if given is not None and least < given:
+        raise InputError(f"value_offset is {given:g} but the data has the value {least:g}. Lower it.")
+    return least
+
+
 @dataclass(frozen=True, kw_only=True)
 class GRZIPF(GammaTastes):
     """Presence follows L_ui = α_u η_i θ_u·β_i + ξ_u·ζ_i; a present pair's value is `value_offset` + Poisson(θ_u·β_i).
@@ -70,10 +78,7 @@ class GRZIPF(GammaTastes):
         return {**super().axes(counts), "community": pd.RangeIndex(self.communities)}
 
     def for_counts(self, counts: Counts) -> Self:
-        least = float(counts.matrix.data.min(initial=self.offset))
-        if self.value_offset is not None and least < self.value_offset:
-            raise InputError(f"value_offset is {self.value_offset:g} but the data has the value {least:g}. Lower it.")
-        return replace(self, value_offset=least)
+        return replace(self, value_offset=offset_for(counts, self.value_offset))
 
     def declare(self, ppl: Namespace, data: Data) -> None:
         n_users, n_items = data.shape

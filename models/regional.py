@@ -16,6 +16,7 @@ from zipfact.counts.tags import item_tags
 from zipfact.models.base import FactorModel, Model
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.data import Data
+from zipfact.models.gr_zipf import offset_for
 from zipfact.models.layout import ROLES, Layout
 from zipfact.models.namespace import Namespace
 from zipfact.models.observations import Hurdle, Poisson
@@ -182,6 +183,22 @@ class Regional(FactorModel):
         return counts
 
     def for_counts(self, counts: Counts) -> Self:
+        model = self._with_parts(counts)
+        factors = self.factors or _supported_factors(counts)
+        user_shape = self.user_shape or min(math.sqrt(factors / _MOST_DEFAULT_FACTORS), 1.0)
+        item_shape = self.item_shape or (0.5 if model.tags else 0.8)
+        model = replace(
+            model,
+            factors=factors,
+            user_shape=user_shape,
+            user_rate=self.user_rate or user_shape * factors,
+            item_shape=item_shape,
+            item_rate=self.item_rate or item_shape,
+            value_offset=offset_for(counts, self.value_offset) if model.stars else self.value_offset,
+        )
+        return replace(model, exposure_rate=self.exposure_rate or self.exposure_shape / model._typical_exposure(counts))
+
+    def _with_parts(self, counts: Counts) -> Self:
         located, tagged = has(counts, "lat", "lon"), self.tags is not False and item_tags(counts.item_attributes)[0].nnz
         allowed = {
             "districts": located or has(counts, "district"),
@@ -195,17 +212,7 @@ class Regional(FactorModel):
         # Districts that were found would cut across neighbourhoods that were given.
         allowed["districts"] &= has(counts, "district") or not has(counts, "neighbourhood")
         allowed["stars"] = counts.kind == "ratings"
-        model = replace(self, **{part: on for part, on in allowed.items() if getattr(self, part) is None})
-        least = float(counts.matrix.data.min(initial=self.offset))
-        if model.stars and self.value_offset is not None and least < self.value_offset:
-            raise InputError(f"value_offset is {self.value_offset:g} but the data has the value {least:g}. Lower it.")
-        factors = self.factors or _supported_factors(counts)
-        user_shape = self.user_shape or min(math.sqrt(factors / _MOST_DEFAULT_FACTORS), 1.0)
-        item_shape = self.item_shape or (0.5 if model.tags else 0.8)
-        model = replace(model, item_shape=item_shape, item_rate=self.item_rate or item_shape)
-        model = replace(model, factors=factors, user_shape=user_shape, user_rate=self.user_rate or user_shape * factors)
-        exposure_rate = self.exposure_rate or self.exposure_shape / model._typical_exposure(counts)
-        return replace(model, exposure_rate=exposure_rate, value_offset=least if model.stars else self.value_offset)
+        return replace(self, **{part: on for part, on in allowed.items() if getattr(self, part) is None})
 
     def _typical_exposure(self, counts: Counts) -> float:
         """The e at which the priors' means give the table's total. With a gate, only visited regions are open."""
