@@ -6,9 +6,10 @@ import sys
 
 import pandas as pd
 import pytest
-from served import fitted
 
 import zipfact as zf
+
+from served import fitted
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 from numpyro import handlers
-from planted_ratings import tables
 from scipy import optimize
 
 import zipfact as zf
@@ -16,6 +15,7 @@ from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.simplices import project
 from zipfact.inference.updates.nnm import NNMLeastSquares
 
+from planted_ratings import tables
 from support import ROOT, assert_never_falls, small_counts
 
 NNM = zf.models.NNM
