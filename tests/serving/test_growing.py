@@ -181,7 +181,7 @@ def test_a_model_with_tastes_for_tags_gives_a_new_item_its_update_from_them_alon
     model, factors = fit.model, grown.posterior.factors
     taste, tags = factors["item_taste"].take(8), factors["tag_taste"]
     split = taste.geometric_mean * tags.geometric_mean[model.axes(fit.counts)["tag"].get_loc("jazz")]
-    np.testing.assert_allclose(taste.shape, model.item_shape + split / split.sum(), rtol=1e-4)
+    np.testing.assert_allclose(taste.shape, model.item_shape + model.tag_weight * split / split.sum(), rtol=1e-4)
     np.testing.assert_allclose(taste.rate, model.item_rate + tags.mean.sum(axis=0), rtol=1e-4)
     np.testing.assert_allclose(factors["item_popularity"].mean[8:], 1, rtol=1e-4)
     places = model.inputs(grown.counts)["item_neighbourhood"]
