@@ -31,7 +31,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints-dev.txt | $(BIN)/python
-	$(INSTALL) --editable ".[pyro,dev]"
+	$(INSTALL) --editable ".[pyro,dask,dev]"
 	touch $@ .venv/core-installed
 
 .venv/bench-installed: .venv/core-installed
