@@ -158,14 +158,21 @@ class TwoSided(Updates[M]):
         results = [self.update_users(shard, self._part(state, shard, shards), step) for shard in shards]
         users, statistics = results[0]
         if len(shards) > 1:
-            users = {name: _joined([part[name] for part, _ in results]).prepared(self.kernels) for name in users}
-            statistics = {name: sum(part[name] for _, part in results) for name in statistics}
+            users = {name: block.prepared(self.kernels) for name, block in joined(*(r[0] for r in results)).items()}
+            statistics = added(*(result[1] for result in results))
         return State(users, *self.update_shared(statistics, state.items, state.shared, step))
 
     def objective(self, shards: Sequence[Shard], state: State) -> Array:
-        fit = sum(self.log_likelihood(shard.by_user, *self._part(state, shard, shards)) for shard in shards)
-        sides = self.divergence("user", state.users) + self.divergence("item", state.items)
-        return fit - sides - self.global_divergence(state.shared)
+        users = sum(self.user_terms(shard, self._part(state, shard, shards)) for shard in shards)
+        return users + self.shared_terms(state.items, state.shared)
+
+    def user_terms(self, shard: Shard, state: State) -> Array:
+        """The objective's terms for the shard's users, the only ones in `state`, and for their cells."""
+        return self.log_likelihood(shard.by_user, *state) - self.divergence("user", state.users)
+
+    def shared_terms(self, items: Blocks, shared: Blocks) -> Array:
+        """The rest of the objective."""
+        return -self.divergence("item", items) - self.global_divergence(shared)
 
     def _part(self, state: State, shard: Shard, shards: Sequence[Shard]) -> State:
         if len(shards) == 1:
@@ -181,7 +188,14 @@ def rows_of(blocks: Mapping[str, Factor], rows: Array, kernels: Kernels) -> Bloc
     return {name: block.take(rows).prepared(kernels) for name, block in blocks.items()}
 
 
-def _joined(parts: Sequence[Factor]) -> Factor:
-    return type(parts[0])(
-        *(np.concatenate(values) for values in zip(*(p.parameters.values() for p in parts), strict=True))
-    )
+def joined(*parts: Blocks) -> Blocks:
+    """The users' blocks of successive shards, as one."""
+
+    def stacked(*blocks: Factor) -> Factor:
+        return type(blocks[0])(*map(np.concatenate, zip(*(block.parameters.values() for block in blocks), strict=True)))
+
+    return {name: stacked(*(part[name] for part in parts)) for name in parts[0]}
+
+
+def added(*parts: Statistics) -> Statistics:
+    return {name: sum(part[name] for part in parts) for name in parts[0]}

@@ -1,6 +1,5 @@
 """Starting from an earlier fit."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,26 +12,21 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.posterior import Draws, Factorised
 from zipfact.models.base import Model
 from zipfact.models.cells import Floats
-from zipfact.models.regional import Regional
 
 _BY_LABEL = ("user", "item", "region", "district", "neighbourhood", "tag")
 
 
 def sized_like(earlier: Fit | None, model: Model) -> Model:
     """A model that leaves its number of factors to the data takes that of the fit that it starts from."""
-    if isinstance(model, Regional) and model.factors is None and isinstance(getattr(earlier, "model", None), Regional):
-        return replace(model, factors=earlier.model.factors)
-    return model
+    return model.sized_like(earlier.model) if isinstance(earlier, Fit) and isinstance(model, Model) else model
 
 
 def carried_over(earlier: Fit, model: Model, counts: Counts) -> dict[str, Factor]:
     """The earlier fit's factors, matched to `counts` by id. A new user or item starts at the average of the old.
 
-    The regional model's parts may differ between the two; those that the earlier fit lacks are left out.
+    Sites that the earlier fit lacks are left out.
     """
-    if not isinstance(earlier, Fit) or not (
-        earlier.model.sites == model.sites or type(earlier.model) is type(model) is Regional
-    ):
+    if not isinstance(earlier, Fit) or not model.can_start_from(earlier.model):
         raise InputError(f"init must be an earlier Fit of {model.name}, not {earlier!r}.")
     factors = {site: factor for site, factor in as_factors(earlier).items() if site in model.sites}
     old_axes, new_axes = earlier.model.axes(earlier.counts), model.axes(counts)

@@ -14,7 +14,8 @@ from zipfact.counts.table import Counts
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.data import Data
 from zipfact.models.namespace import Array, Namespace
-from zipfact.models.regions import has_regions, item_regions
+from zipfact.models.places import has
+from zipfact.models.regions import item_regions
 from zipfact.models.zipf import ExposedTastes, Exposure
 
 _WITHOUT_REGIONS = 4
@@ -114,5 +115,5 @@ class AMPZIPF(ExposedTastes):
     def for_counts(self, counts: Counts) -> Self:
         if self.communities is not None:
             return self
-        regions = len(item_regions(counts)[1]) if has_regions(counts) else _WITHOUT_REGIONS
+        regions = len(item_regions(counts)[1]) if has(counts, "region") else _WITHOUT_REGIONS
         return replace(self, communities=min(max(regions, 2), _MOST_BY_DEFAULT))

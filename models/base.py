@@ -60,6 +60,14 @@ class Model(ABC):
         """The model with any settings that depend on the data filled in."""
         return self
 
+    def sized_like(self, earlier: "Model") -> Self:
+        """The model with any sizes that it leaves to the data taken from the model whose fit it starts from."""
+        return self
+
+    def can_start_from(self, earlier: "Model") -> bool:
+        """Whether a fit of `earlier` will do for `init`."""
+        return earlier.sites == self.sites
+
     def completed(self, counts: Counts) -> Counts:
         """The counts with any attributes that the model finds for itself, so that a fit keeps what was found."""
         return counts

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Self
 
 import pandas as pd
 
+from zipfact.counts.blocks import extremes
 from zipfact.counts.errors import InputError, require_between, require_choice, require_whole
 from zipfact.counts.table import Counts, Kind
 from zipfact.models.base import MOST_FACTORS
@@ -19,7 +20,7 @@ from zipfact.models.observations import Hurdle
 
 def offset_for(counts: Counts, given: float | None) -> float:
     """The least possible value of a present pair: as given, or else 1 or the least stored value if that is lower."""
-    least = float(counts.matrix.data.min(initial=1.0 if given is None else given))
+    least = min(extremes(counts.matrix)[0], 1.0 if given is None else float(given))
     if given is not None and least < given:
         raise InputError(f"value_offset is {given:g} but the data has the value {least:g}. Lower it.")
     return least

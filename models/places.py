@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from zipfact.counts.blocks import each_block, mapped
 from zipfact.counts.table import Counts, Positions
 from zipfact.models.cells import Floats
 
@@ -135,18 +136,35 @@ def _bisected(points: Floats, size: int) -> Positions:
 def _visited_together(matrix: sparse.csr_array) -> Positions:
     """Spectral clustering of the items, with one group for each singular value of the normalised table near 1."""
     from scipy.linalg import qr
-    from scipy.sparse.linalg import svds
+    from scipy.sparse.linalg import LinearOperator, eigsh
 
-    rank = min(_MOST_FOUND_REGIONS, min(matrix.shape) - 1)
+    rank, n_items = min(_MOST_FOUND_REGIONS, min(matrix.shape) - 1), matrix.shape[1]
     if rank < 2 or not matrix.nnz:
-        return np.zeros(matrix.shape[1], np.intp)
-    links = sparse.csr_array((np.ones(matrix.nnz), matrix.indices, matrix.indptr), shape=matrix.shape)
-    # One more link each keeps a few stray pairs from passing for a region.
-    by_user, by_item = (sparse.diags_array((links.sum(axis=axis) + 1) ** -0.5) for axis in (1, 0))
-    _, values, vectors = svds(by_user @ links @ by_item, rank, rng=0)
-    directions = vectors[values >= _LEAST_SEPARATION * values.max()]
+        return np.zeros(n_items, np.intp)
+    # One more link for each user and each item keeps a few stray pairs from passing for a region.
+    scale = (sum(each_block(matrix, _links_of_items)) + 1) ** -0.5
+    walks = mapped(matrix, _normalised, scale)
+    gram = LinearOperator((n_items, n_items), lambda x: sum(each_block(walks, _there_and_back, x)), dtype=float)
+    squares, vectors = eigsh(gram, rank, v0=np.random.default_rng(0).standard_normal(n_items))
+    directions = vectors.T[squares >= _LEAST_SEPARATION**2 * squares.max()]
     # Damle, Minden and Ying: pivoting picks one typical item of each group, with no random start.
     typical = qr(directions, mode="r", pivoting=True)[1][: len(directions)]
     left, _, right = np.linalg.svd(directions[:, typical])
-    groups: Positions = np.abs((left @ right).T @ directions).argmax(axis=0)
+    # An item that no group reaches has only rounding errors here, which must not choose its region.
+    groups: Positions = np.abs((left @ right).T @ directions).round(10).argmax(axis=0)
     return groups
+
+
+def _links_of_items(block: sparse.csr_array) -> Positions:
+    return np.bincount(block.indices, minlength=block.shape[1])
+
+
+def _normalised(block: sparse.csr_array, item_scale: Floats) -> sparse.csr_array:
+    links = np.diff(block.indptr)
+    weights = np.repeat((links + 1) ** -0.5, links) * item_scale[block.indices]
+    return sparse.csr_array((weights, block.indices, block.indptr), shape=block.shape)
+
+
+def _there_and_back(block: sparse.csr_array, vector: Floats) -> Floats:
+    product: Floats = block.T @ (block @ vector)
+    return product

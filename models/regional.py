@@ -22,7 +22,7 @@ from zipfact.models.namespace import Namespace
 from zipfact.models.observations import Hurdle, Poisson
 from zipfact.models.places import has, with_areas, with_found_regions
 from zipfact.models.regional_program import declare_regional, gate_chances
-from zipfact.models.regions import item_regions, regional_pairs, separate_groups
+from zipfact.models.regions import item_regions, regional_pairs, separate_groups, with_homes
 
 # The settings that leave only r_ui ~ Poisson(e_uc θ_u·β_i).
 PLAIN: Mapping[str, Any] = dict.fromkeys(
@@ -173,7 +173,7 @@ class Regional(FactorModel):
         return replace(blank, item_attributes=pd.DataFrame(attributes, index=blank.items), user_attributes=homes)
 
     def completed(self, counts: Counts) -> Counts:
-        counts = with_found_regions(replace(counts))  # a copy, in case the attributes were edited since a layout
+        counts = with_homes(with_found_regions(replace(counts)))  # a copy, in case of edits since a layout
         # Splitting in two leaves groups of about two thirds of the most.
         affordable = -(-3 * counts.shape[0] * counts.shape[1] // (2 * MOST_NEIGHBOURHOOD_CELLS))
         size, within = max(self.neighbourhood_size, affordable), ["region"]
@@ -197,6 +197,13 @@ class Regional(FactorModel):
             value_offset=offset_for(counts, self.value_offset) if model.stars else self.value_offset,
         )
         return replace(model, exposure_rate=self.exposure_rate or self.exposure_shape / model._typical_exposure(counts))
+
+    def sized_like(self, earlier: Model) -> Self:
+        return replace(self, factors=self.factors or earlier.factors) if isinstance(earlier, Regional) else self
+
+    def can_start_from(self, earlier: Model) -> bool:
+        """Their parts may differ."""
+        return type(earlier) is type(self) or super().can_start_from(earlier)
 
     def _with_parts(self, counts: Counts) -> Self:
         located, tagged = has(counts, "lat", "lon"), self.tags is not False and item_tags(counts.item_attributes)[0].nnz

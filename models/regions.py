@@ -1,12 +1,17 @@
-"""Where items lie, where users live and which tags items have, as numbers."""
+"""Where items lie and where users live, as numbers."""
+
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from zipfact.counts.blocks import RowsElsewhere, WorkerRows, each_block
 from zipfact.counts.table import Counts
 from zipfact.models.places import has
+
+_BUSIEST = "busiest_region"
 
 
 def has_regions(counts: Counts) -> bool:
@@ -21,18 +26,37 @@ def item_regions(counts: Counts) -> tuple[NDArray[np.intp], pd.Index]:
 
 def regional_pairs(counts: Counts) -> sparse.csr_array:
     """How many stored pairs each user has in each region, shape (n_users, n_regions)."""
-    (region, names), pairs = item_regions(counts), counts.matrix.tocoo()
-    return sparse.csr_array((np.ones(pairs.nnz), (pairs.row, region[pairs.col])), shape=(counts.shape[0], len(names)))
+    region, names = item_regions(counts)
+    return sparse.vstack(each_block(counts.matrix, _pairs_by_region, region, len(names)), format="csr")
+
+
+def _pairs_by_region(block: sparse.csr_array, region: NDArray[np.intp], n_regions: int) -> sparse.csr_array:
+    pairs = block.tocoo()
+    return sparse.csr_array((np.ones(pairs.nnz), (pairs.row, region[pairs.col])), shape=(block.shape[0], n_regions))
 
 
 def user_homes(counts: Counts) -> NDArray[np.intp]:
     """Shape (n_users,): the home that was given, or else the region of most pairs. -1 is a visitor everywhere."""
-    pairs = regional_pairs(counts)
-    homes = np.where(np.diff(pairs.indptr) > 0, pairs.argmax(axis=1), -1)
-    if "home" in counts.user_attributes:
-        given = counts.user_attributes["home"]
-        homes = np.where(given.notna(), item_regions(counts)[1].get_indexer(given), homes)
+    names, attributes = item_regions(counts)[1], counts.user_attributes
+    is_noted = isinstance(counts.matrix, RowsElsewhere) and _BUSIEST in attributes
+    homes: NDArray[np.intp] = names.get_indexer(attributes[_BUSIEST]) if is_noted else _busiest_regions(counts)
+    if "home" in attributes:
+        homes = np.where(attributes["home"].notna(), names.get_indexer(attributes["home"]), homes)
     return homes
+
+
+def with_homes(counts: Counts) -> Counts:
+    """Note each user's region of most pairs while workers hold the pairs, so that serving need not read them all."""
+    if not isinstance(counts.matrix, WorkerRows):
+        return counts
+    names = np.append(item_regions(counts)[1].to_numpy(), np.array([None]))
+    busiest = pd.Series(names[_busiest_regions(counts)], counts.user_attributes.index, dtype=object)
+    return replace(counts, user_attributes=counts.user_attributes.assign(**{_BUSIEST: busiest}))
+
+
+def _busiest_regions(counts: Counts) -> NDArray[np.intp]:
+    pairs = regional_pairs(counts)
+    return np.where(np.diff(pairs.indptr) > 0, pairs.argmax(axis=1), -1)
 
 
 def separate_groups(counts: Counts) -> list[NDArray[np.intp]]:

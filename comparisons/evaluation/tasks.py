@@ -13,8 +13,8 @@ from scipy import sparse
 from zipfact.counts import splits
 from zipfact.counts.errors import InputError, require_between, require_choice, require_whole
 from zipfact.counts.table import Counts, Positions, cell_numbers
-from zipfact.models.places import with_regions
-from zipfact.models.regions import has_regions, item_regions, regional_pairs, user_homes
+from zipfact.models.places import has, with_regions
+from zipfact.models.regions import item_regions, regional_pairs, user_homes
 
 # The share held out by default: of the travellers for trips, else of the pairs.
 SHARES = {"trips": 0.5, "random": 0.2, "time": 0.2, "location": 0.2}
@@ -30,7 +30,7 @@ class Places(NamedTuple):
 
     @classmethod
     def of(cls, counts: Counts) -> "Places":
-        if not has_regions(counts):
+        if not has(counts, "region"):
             counts = replace(counts, item_attributes=counts.item_attributes.assign(region=""))
         region, names = item_regions(counts)
         return cls(region, user_homes(counts), names, regional_pairs(counts))
@@ -134,9 +134,9 @@ def _checked(task: Task) -> Task:
 
 def _are_trips(train: Counts, test: Counts) -> bool:
     """Whether no user has pairs of one region on both sides."""
-    return has_regions(train) and not Places.of(train).visits.multiply(Places.of(test).visits).nnz
+    return has(train, "region") and not Places.of(train).visits.multiply(Places.of(test).visits).nnz
 
 
 def _require_regions(counts: Counts) -> None:
-    if not has_regions(counts):
+    if not has(counts, "region"):
         raise InputError("The trips split needs an items table (--items) with a column region, or lat and lon.")

@@ -18,7 +18,8 @@ from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
 from zipfact.inference.fitting import fit
 from zipfact.models import BPF
-from zipfact.models.regions import has_regions, item_regions, regional_pairs
+from zipfact.models.places import has
+from zipfact.models.regions import item_regions, regional_pairs
 
 _PAPER_BPF = BPF(factors=100)
 _HOLD_OUTS = {"uniform": splits.from_each_user, "location": splits.by_location}
@@ -115,7 +116,7 @@ def _with_shares(table: pd.DataFrame, shares: Mapping[str, pd.DataFrame], notes:
 
 
 def _require_regions(counts: Counts) -> None:
-    if not has_regions(counts) or len(item_regions(counts)[1]) < 2:
+    if not has(counts, "region") or len(item_regions(counts)[1]) < 2:
         raise InputError(
             "This study needs items in several regions. Give --items with a column region, or lat and lon."
         )

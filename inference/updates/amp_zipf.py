@@ -20,8 +20,9 @@ from zipfact.inference.updates.zipf import PlugIn, ZIPFUpdates, register_exposur
 from zipfact.models import AMPZIPF, BPF, Regional
 from zipfact.models.amp_zipf import Communities
 from zipfact.models.namespace import Array
+from zipfact.models.places import has
 from zipfact.models.regional import PLAIN
-from zipfact.models.regions import has_regions, item_regions
+from zipfact.models.regions import item_regions
 
 _START_SD = 0.1
 _EXPOSURE_SHAPE = 0.1
@@ -99,7 +100,7 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
         """A small table without regions may have no geography to find, so there random starts compete too."""
         start = self._start_from_regions(counts, rng)
-        if has_regions(counts) or counts.known_cells > _MOST_CELLS_FOR_RIVALS:
+        if has(counts, "region") or counts.known_cells > _MOST_CELLS_FOR_RIVALS:
             return start
         climber = Climber(self, self.shards(counts))
         starts = [start, *(self.start(counts, rng) for _ in range(_RIVALS))]
@@ -108,7 +109,7 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     def _start_from_regions(self, counts: Counts, rng: np.random.Generator) -> State:
         """Communities from the regions, tastes from an aligned regional fit. A random start keeps geography in θ."""
         exposure, (n_users, n_items) = self.model.plug_in, counts.shape
-        if not has_regions(counts):
+        if not has(counts, "region"):
             found = pd.DataFrame({"region": self._find_regions(counts, rng).astype(str)}, index=counts.items)
             counts = replace(counts, item_attributes=found)
         region, names = item_regions(counts)

@@ -1,6 +1,5 @@
 """Regional. Each factor of the rate becomes Gamma(shape + its visits, rate + the rest of the rate, summed)."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -236,14 +235,10 @@ class RegionalUpdates(TwoSided[Regional]):
         priors = self.model.gamma_priors.items()
         return sum(sites[site].divergence_from_gamma(self.kernels, *prior) for site, prior in priors if site in sites)
 
-    def objective(self, shards: Sequence[Shard], state: State) -> Array:
-        objective = super().objective(shards, state)
+    def shared_terms(self, items: Blocks, shared: Blocks) -> Array:
+        objective = super().shared_terms(items, shared)
         if not self.model.tags:
             return objective
-        (tags, _, described), taste, tag_taste = (
-            self._tags(state.items),
-            state.items["taste"],
-            state.shared["tag_taste"],
-        )
+        (tags, _, described), taste, tag_taste = self._tags(items), items["taste"], shared["tag_taste"]
         stored = self.kernels.count_terms(tags, taste.geometric_mean, tag_taste.geometric_mean)
         return objective + stored - self.kernels.total_rate(tags, described * taste.mean, tag_taste.mean)

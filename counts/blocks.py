@@ -1,0 +1,200 @@
+"""A table's pairs in blocks of users, one on each worker of a Dask cluster.
+
+Everything on a cluster is a pure task, so Dask can work out again whatever a dead worker held.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from itertools import pairwise
+from operator import attrgetter
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+import zipfact
+from zipfact.counts.errors import InputError
+
+Client = Any  # of distributed, which is optional
+Future = Any
+Result = TypeVar("Result")
+
+_SECONDS_FOR_A_WORKER = 60
+_ONLY_FOR_FITTING = (
+    "This needs all of the counts in one process, and these are spread over a cluster, where they can only be fitted. "
+    "Read them with zipfact.read (without --scheduler)."
+)
+
+
+def require_dask() -> ModuleType:
+    try:
+        import distributed
+    except ImportError:
+        raise InputError('A cluster needs Dask. Install it with pip install "zipfact[dask]".') from None
+    module: ModuleType = distributed
+    return module
+
+
+def require_client(client: Client) -> None:
+    if not isinstance(client, require_dask().Client) or client.asynchronous:
+        raise InputError(
+            f"client must be a blocking Dask client, such as distributed.Client(address), not {type(client).__name__}."
+        )
+    if client.status != "running":
+        raise InputError(f"The Dask client is {client.status}. Connect a new one.")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Put the failures that Dask cannot mend into words."""
+    from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
+
+    try:
+        yield
+    except KilledWorker:
+        raise InputError(
+            "One task has outlived several workers, most likely because they ran out of memory. "
+            "Use more workers, give each more memory, or use fewer factors."
+        ) from None
+    except (CancelledError, ClosedClientError, CommClosedError) as error:
+        raise InputError(
+            "The Dask scheduler has stopped or dropped this work. Check that it is running, and start again."
+        ) from error
+
+
+def sent(client: Client, value: object, worker: str | None = None) -> Future:
+    """A value as a task, which the scheduler can give out again. What is scattered is lost with its worker."""
+    import dask
+
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 EB"}):
+        # The wrapper keeps Dask from searching the value for tasks.
+        return submitted(client, attrgetter("value"), SimpleNamespace(value=value), worker=worker)
+
+
+def submitted(client: Client, work: Callable[..., object], *arguments: object, worker: str | None = None) -> Future:
+    """A task, for this worker as long as it lives."""
+    where = {"workers": [worker], "allow_other_workers": True} if worker else {}
+    return client.submit(work, *arguments, pure=False, **where)
+
+
+def combined(client: Client, work: Callable[..., object], parts: Sequence[Future], at_once: int = 4) -> Future:
+    """`work(*parts)` by a tree of tasks in a fixed order, so that no worker has to fetch all of the parts."""
+    while len(parts) > 1:
+        parts = [submitted(client, work, *parts[at : at + at_once]) for at in range(0, len(parts), at_once)]
+    return parts[0]
+
+
+def ready_workers(client: Client) -> list[str]:
+    """The addresses of the workers, once there is one, provided that all of them run this zipfact."""
+
+    def version() -> str:  # nested, so that it travels whole to a process that lacks zipfact
+        return str(__import__("zipfact").__version__)
+
+    try:
+        client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
+    except TimeoutError:
+        raise InputError("The Dask scheduler has no workers. Start some with: dask worker ADDRESS") from None
+    for worker, found in client.run(version, on_error="return").items():
+        if isinstance(found, ImportError | str) and found != zipfact.__version__:
+            has = f"zipfact {found}" if isinstance(found, str) else "no zipfact"
+            raise InputError(
+                f"The worker {worker} has {has}. Install zipfact {zipfact.__version__} on every worker and on the "
+                "scheduler."
+            )
+    return sorted(client.nthreads())
+
+
+class RowsElsewhere:
+    """Stands in for the matrix of `Counts` whose pairs this process does not hold, and knows their sums.
+
+    Attributes:
+        indptr: how many pairs come before each user's, as in a CSR matrix.
+    """
+
+    def __init__(self, indptr: NDArray[np.int64], n_items: int, total: float, extremes: tuple[float, float]) -> None:
+        self.indptr, self.shape, self.nnz = indptr, (len(indptr) - 1, n_items), int(indptr[-1])
+        self.total, self.extremes = total, extremes
+
+    def sum(self) -> float:
+        return self.total
+
+
+class WorkerRows(RowsElsewhere):
+    """The pairs as one CSR block on each worker.
+
+    Attributes:
+        source: the matrix that a fit keeps, which outlives the cluster.
+    """
+
+    def __init__(self, client: Client, blocks: list[Future], workers: list[str], source: Any) -> None:
+        self.client, self.blocks, self.workers, self.source = client, blocks, workers, source
+        degrees, totals, ranges = zip(*self.each(_sums), strict=True)
+        indptr = np.cumsum(np.concatenate([[0], *degrees]), dtype=np.int64)
+        super().__init__(indptr, source.shape[1], sum(totals), (min(r[0] for r in ranges), max(r[1] for r in ranges)))
+        self.users = [slice(*ends) for ends in pairwise(np.cumsum([0, *map(len, degrees)]).tolist())]
+
+    @classmethod
+    def of(cls, client: Client, matrix: sparse.csr_array) -> "WorkerRows":
+        shares = dict(zip(ready_workers(client), even_shares(matrix.indptr, len(client.nthreads())), strict=False))
+        return cls(client, [sent(client, matrix[rows], at) for at, rows in shares.items()], list(shares), matrix)
+
+    def map(self, work: Callable[..., object], *arguments: Any) -> list[Future]:
+        """A task beside each block. An argument that is a list has an entry for each block; others go to all."""
+        each = [given if isinstance(given, list) else [given] * len(self.workers) for given in arguments]
+        return [submitted(self.client, work, *own, worker=at) for at, *own in zip(self.workers, *each, strict=True)]
+
+    def each(self, work: Callable[..., Result], *arguments: object) -> list[Result]:
+        with explained():
+            tasks = self.map(work, self.blocks, *(sent(self.client, given) for given in arguments))
+            results: list[Result] = self.client.gather(tasks)
+        return results
+
+    def rehouse(self) -> None:
+        """Hand the blocks of dead workers to any that have joined since."""
+        alive = self.client.nthreads()
+        idle = sorted(alive.keys() - self.workers)
+        self.workers = [idle.pop() if idle and worker not in alive else worker for worker in self.workers]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise InputError(_ONLY_FOR_FITTING)
+
+    def __getitem__(self, rows: object) -> NoReturn:
+        raise InputError(_ONLY_FOR_FITTING)
+
+
+def even_shares(indptr: NDArray[Any], most: int) -> list[slice]:
+    """Up to `most` runs of users with about equal work."""
+    work = indptr + np.arange(len(indptr))
+    ends = np.unique(np.searchsorted(work, np.linspace(0, work[-1], most + 1)))
+    return [slice(*pair) for pair in pairwise(ends.tolist())]
+
+
+def each_block(matrix: Any, work: Callable[..., Result], *arguments: object) -> list[Result]:
+    """`work(block, *arguments)` for the blocks of users in order, wherever they are. A matrix is a single block."""
+    return matrix.each(work, *arguments) if isinstance(matrix, WorkerRows) else [work(matrix.tocsr(), *arguments)]
+
+
+def mapped(matrix: Any, work: Callable[..., sparse.csr_array], argument: object) -> Any:
+    """The matrix with `work(block, argument)` for each block, left where it is."""
+    if not isinstance(matrix, WorkerRows):
+        return work(matrix.tocsr(), argument)
+    blocks = matrix.map(work, matrix.blocks, sent(matrix.client, argument))
+    return WorkerRows(matrix.client, blocks, matrix.workers, matrix.source)
+
+
+def extremes(matrix: Any) -> tuple[float, float]:
+    """The least and the greatest stored value: infinity and 0 if there is none."""
+    if isinstance(matrix, RowsElsewhere):
+        return matrix.extremes
+    return float(matrix.data.min(initial=np.inf)), float(matrix.data.max(initial=0))
+
+
+def _sums(block: sparse.csr_array) -> tuple[NDArray[Any], float, tuple[float, float]]:
+    return np.diff(block.indptr), float(block.data.sum()), extremes(block)
