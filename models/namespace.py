@@ -104,7 +104,10 @@ def has_pyro() -> bool:
 
 def require_pyro() -> None:
     if not has_pyro():
-        raise InputError('Pyro is not installed. Run pip install ".[pyro]" in the zipfact folder, or use NumPyro.')
+        raise InputError(
+            'Pyro is not installed. Add the pyro extra with pip install ".[pyro]" in the zipfact folder, or with '
+            "pip install pyro-ppl anywhere; or use a method of NumPyro."
+        )
 
 
 def bind(framework: str) -> Namespace:

@@ -13,8 +13,14 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "cont
 
 
 def compiled(function: Loop) -> Loop:
-    """Compile on first use and keep on disk. The copy goes stale only when the function's own file changes."""
-    return cast(Loop, numba.njit(cache=True, **_OPTIONS)(function))
+    """Compile on first use and keep on disk. The copy goes stale only when the function's own file changes.
+
+    Numba keeps it in NUMBA_CACHE_DIR, beside the source or in the user's cache folder, whichever it can write first.
+    """
+    try:
+        return cast(Loop, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # it can write to none, so each process compiles anew
+        return cast(Loop, numba.njit(**_OPTIONS)(function))
 
 
 def inlined(function: Loop) -> Loop:
