@@ -1,7 +1,15 @@
+import os
+from importlib.metadata import version
+
 import pytest
 from hypothesis import settings
 
 from zipfact.cli import main
+
+# The tests' JAX programs are tiny, so compiling is most of their cost, and these flags halve it. XLA aborts on a flag
+# that it does not know, hence the version.
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("seeded")

@@ -73,8 +73,8 @@ MODELS = {
 VARIANTS = ["gr-zipf-poisson", "zipf-user", "zipf-constant", "nmf-kl"]
 
 
-def each_model(method=None, *, having=None, without=()):
-    """Run a test for every model that has this closed-form method and this attribute."""
+def each_model(method=None, *, having=None, without=(), slow=()):
+    """Run a test for every model that has this closed-form method and this attribute; in the long run only, if slow."""
     names = [
         name
         for name, model in MODELS.items()
@@ -82,7 +82,8 @@ def each_model(method=None, *, having=None, without=()):
         and (having is None or hasattr(model, having))
         and name not in without
     ]
-    return pytest.mark.parametrize("model", [MODELS[name] for name in names], ids=names)
+    cases = [pytest.param(MODELS[name], id=name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
+    return pytest.mark.parametrize("model", cases)
 
 
 def table(users=6, items=8, seed=0, rate=2.0, density=0.6):

@@ -188,15 +188,27 @@ def test_ids_survive_an_ascii_locale(cli, folder, write, monkeypatch):
     assert "Zoë" in ran.stdout.decode()
 
 
-def test_demo(cli):
+@pytest.mark.parametrize("with_pyro", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_demo(cli, monkeypatch, with_pyro):
+    if not with_pyro:
+        monkeypatch.setattr("zipfact.models.namespace.find_spec", lambda name: None)
     status, printed, _ = cli("demo")
     assert status == 0
     assert "venue-" in printed
-    assert "numpyro-nuts" in printed
+    assert "The means of cavi agree with those of numpyro-nuts" in printed
+    assert ("The means of pyro-svi" in printed) == with_pyro
+    assert ("once the pyro extra is installed" in printed) != with_pyro
 
 
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the real data sets may not be redistributed")
-@pytest.mark.parametrize(("data", "model"), [("yelp", "gr-zipf"), ("gowalla", "bpf"), ("gowalla", "hpf")])
+@pytest.mark.parametrize(
+    ("data", "model"),
+    [
+        ("gowalla", "bpf"),
+        pytest.param("gowalla", "hpf", marks=pytest.mark.slow),
+        pytest.param("yelp", "gr-zipf", marks=pytest.mark.slow),
+    ],
+)
 def test_real_data_from_file_to_lists(cli, tmp_path, data, model):
     fitted = cli("fit", REAL_DATA / data / "visits.csv.gz", "--model", model, "-o", tmp_path / "m", "--json")
     assert_never_falls(json.loads(fitted[1])["objective"], 1e-7)

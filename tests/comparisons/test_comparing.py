@@ -22,7 +22,7 @@ PLANTED = {"bpf": zf.models.BPF(factors=2), "gr-zipf": zf.models.GRZIPF(factors=
     ("name", "methods"),
     [
         ("bpf", ["cavi", "svi", "numpyro-svi"]),
-        ("gr-zipf", ["cavi", "svi", "numpyro-svi"]),
+        pytest.param("gr-zipf", ["cavi", "svi", "numpyro-svi"], marks=pytest.mark.slow),
         pytest.param("bpf", ["pyro-svi", "pyro-nuts"], marks=pytest.mark.slow),
         pytest.param("gr-zipf", ["pyro-svi", "pyro-nuts"], marks=pytest.mark.slow),
     ],
@@ -97,7 +97,7 @@ def test_a_verdict_follows_the_figures(fast, words):
 
 def test_a_large_table_is_cut_to_its_core_for_nuts_only_and_the_output_says_so():
     model, counts = replace(MODELS["bpf"], factors=1), small_counts(300, 150)
-    nuts = zf.methods.NumPyroNUTS(chains=1, draws=10, warmup=5, max_tree_depth=2)
+    nuts = zf.methods.PyroNUTS(chains=1, draws=10, warmup=5, max_tree_depth=2)
     comparison = zf.compare(model, counts, methods=["cavi", nuts])
     assert comparison.core == (120, 80)
     assert {fit.counts.shape for fit in comparison.fits.values()} == {(120, 80)}

@@ -23,7 +23,7 @@ def leak_and_away(model, with_regions=True):
     ("model", "with_regions"),
     [
         (zf.models.Regional(factors=4), True),
-        (zf.models.AMPZIPF(factors=4), True),
+        pytest.param(zf.models.AMPZIPF(factors=4), True, marks=pytest.mark.slow),
         pytest.param(zf.models.AMPZIPF(factors=4), False, marks=pytest.mark.slow),
     ],
     ids=["regional", "amp-zipf", "amp-zipf without regions"],

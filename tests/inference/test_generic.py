@@ -17,7 +17,7 @@ BRIEF = [
     zf.methods.NumPyroNUTS(chains=2, max_tree_depth=3),
     zf.methods.PyroNUTS(max_tree_depth=3),
 ]
-QUICK = [("amp-zipf", "numpyro-svi"), ("hpf", "numpyro-nuts")]
+QUICK = [("zip", "numpyro-svi"), ("hpf", "numpyro-nuts")]
 
 
 def assert_serves(fit, path):

@@ -31,7 +31,9 @@ def test_estimates_errors_and_predictions_are_statsmodels():
     assert_never_falls(fit.objective, 0)
 
 
-@pytest.mark.parametrize("method", ["numpyro-nuts", "pyro-svi", pytest.param("numpyro-svi", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "method", ["numpyro-nuts", *(pytest.param(name, marks=pytest.mark.slow) for name in ("numpyro-svi", "pyro-svi"))]
+)
 def test_generic_methods_land_near_the_maximum(method):
     wanted, found = (zf.coefficients(fitted(small_rows(), method=name)) for name in ("em", method))
     assert ((found["estimate"] - wanted["estimate"]).abs() < 0.4 * wanted["standard_error"]).all()

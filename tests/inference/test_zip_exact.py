@@ -63,8 +63,15 @@ def test_cavi_has_the_right_means_narrow_spreads_and_an_elbo_just_below_the_evid
     assert fit.converged
 
 
-@pytest.mark.parametrize("method", [zf.methods.NumPyroSVI, zf.methods.PyroSVI])
-@pytest.mark.parametrize("guide", ["mean-field", "full-rank"])
+@pytest.mark.parametrize(
+    ("method", "guide"),
+    [
+        (zf.methods.NumPyroSVI, "full-rank"),
+        (zf.methods.PyroSVI, "mean-field"),
+        pytest.param(zf.methods.NumPyroSVI, "mean-field", marks=pytest.mark.slow),
+        pytest.param(zf.methods.PyroSVI, "full-rank", marks=pytest.mark.slow),
+    ],
+)
 def test_generic_svi_is_close(method, guide):
     fit = zf.fit(MODEL, COUNTS, method=method(guide=guide))
     errors, spreads = errors_and_spreads(fit)
