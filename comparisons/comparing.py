@@ -1,6 +1,5 @@
 """`compare`: one model, several methods, one table."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from zipfact.comparisons.agreement import Moments, agreement, held_out_density, moments
+from zipfact.comparisons.plain import plain_rows
 from zipfact.comparisons.verdicts import judge
 from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.holdout import dense_core, hold_out_cells
@@ -33,7 +33,7 @@ _CUSTOM_DRAWS = 4_000
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparison:
-    """Printing it shows the table, the verdicts and the notes.
+    """What `compare` returns. Printing it shows the table, the verdicts and the notes.
 
     Attributes:
         table: one row per method. docs/comparing.md explains the columns.
@@ -59,14 +59,10 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for a figure that does not apply."""
-        methods = {
-            method: {name: value if math.isfinite(value) else None for name, value in row.items()}
-            for method, row in self.table.to_dict("index").items()
-        }
         return {
             "reference": self.reference,
             "quantity": self.quantity,
-            "methods": methods,
+            "methods": plain_rows(self.table),
             "verdicts": dict(self.verdicts),
             "notes": list(self.notes),
             "core": None if self.core is None else dict(zip(("users", "items"), self.core, strict=True)),

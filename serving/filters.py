@@ -47,12 +47,17 @@ def eligible_items(counts: Counts, pool: Ids | None, tags: Ids | None) -> Mask:
     return eligible & tagged
 
 
+def stored_pairs(matrix: sparse.csr_array) -> sparse.csr_array:
+    """True for each stored pair, a rating of zero included."""
+    return sparse.csr_array((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
 def blocked(counts: Counts, block: Block) -> tuple[Positions, sparse.csr_array]:
     """The items that are blocked for everyone, and a table of those that are blocked for one user."""
     if isinstance(block, pd.DataFrame):
         for_all, (rows, columns) = np.empty(0, int), locate_pairs(counts, block)
     else:
-        by_user = block if isinstance(block, Mapping) else {None: block}
+        by_user = block if isinstance(block, Mapping) else {None: () if block is None else block}
         for_all = locate(counts.items, several(by_user.get(None, ())), "item")
         pairs = as_index((user, item) for user, ids in by_user.items() if user is not None for item in several(ids))
         rows = locate(counts.users, (user for user, _ in pairs), "user")

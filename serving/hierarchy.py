@@ -10,7 +10,8 @@ import pandas as pd
 
 from zipfact.counts.errors import InputError, InputWarning, require_between, require_whole
 from zipfact.inference.fit import Fit
-from zipfact.serving.user_types import Tags, Types, printable
+from zipfact.serving.text import printable
+from zipfact.serving.user_types import Tags, Types
 
 EPSILON = 1 / 3
 MAX_TAGS = 50

@@ -12,6 +12,7 @@ from zipfact.counts.files import FilePath
 from zipfact.counts.headers import as_table
 from zipfact.counts.table import Positions, locate_pairs
 from zipfact.inference.fit import Fit
+from zipfact.inference.folding import require_fit
 from zipfact.inference.picking import picking
 from zipfact.inference.quantities import Quantity, View
 from zipfact.models.cells import Cells, Floats, Sites
@@ -48,6 +49,7 @@ def predict(
         level: the probability that the interval holds.
         draws: how many posterior draws the interval is read from.
     """
+    require_fit(fit)
     model = fit.model
     require_choice("of", of, ("value", *model.quantities))
     require_between("level", level, high=1)

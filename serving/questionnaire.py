@@ -9,7 +9,6 @@ from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from scipy.special import entr, softmax
 
 from zipfact.counts.errors import InputError, listing, require_choice, require_whole
@@ -17,7 +16,7 @@ from zipfact.counts.ids import find
 from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
 from zipfact.models.cells import Floats
-from zipfact.serving.filters import positions
+from zipfact.serving.filters import positions, stored_pairs
 from zipfact.serving.hierarchy import EPSILON, MAX_TAGS, TagHierarchy, tag_hierarchy
 from zipfact.serving.labels import ids_at, titles
 from zipfact.serving.user_types import Types, item_names
@@ -86,6 +85,7 @@ class Questionnaire:
 
     @property
     def answers(self) -> list[tuple[Question, Answer]]:
+        """Each question so far, with its answer."""
         return list(self._history)
 
     @property
@@ -106,7 +106,7 @@ class Questionnaire:
         other._move_to(())
         return other
 
-    def recommend(self, *, n: int = 10, by: str = "likes", block: Iterable[Hashable] = ()) -> pd.DataFrame:
+    def recommend(self, *, n: int = 10, by: str = "likes", block: Iterable[Hashable] | None = ()) -> pd.DataFrame:
         """The best items given the answers so far, as columns rank, item, score, and title if the items have one.
 
         Args:
@@ -119,10 +119,11 @@ class Questionnaire:
         mixture = self._guide.mixture(self._history)
         scores = self._likes @ mixture * (np.clip(self._reach @ mixture, 0, 1) if by == "likes" else 1)
         rated = [asked.about for asked, answer in self._history if asked.kind == "rating" and answer is not None]
-        barred = np.append(positions(self._counts.items, block, "item"), find(self._counts.items, rated))
+        items = self._counts.items
+        barred = np.append(positions(items, () if block is None else block, "item"), find(items, rated))
         order = np.argsort(-scores, kind="stable")
         best = order[~np.isin(order, barred)][:n]
-        columns = {"rank": np.arange(len(best)) + 1, "item": ids_at(self._counts.items, best), "score": scores[best]}
+        columns = {"rank": np.arange(len(best)) + 1, "item": ids_at(items, best), "score": scores[best]}
         return pd.DataFrame({**columns, **titles(self._counts, best)})
 
     def _move_to(self, history: History) -> None:
@@ -154,7 +155,7 @@ def _reach(counts: Counts, mixtures: Floats) -> Floats:
 
     The model itself says only how an item is rated.
     """
-    rated = sparse.csr_array((np.ones(counts.nonzeros), counts.matrix.indices, counts.matrix.indptr), counts.shape)
+    rated = stored_pairs(counts.matrix)
     overall = rated.sum(axis=0)[:, None] / counts.shape[0]
     gram = mixtures.T @ mixtures + _RIDGE * np.eye(mixtures.shape[1])
     return np.linalg.solve(gram, (rated.T @ mixtures + _RIDGE * overall).T).T

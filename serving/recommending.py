@@ -2,10 +2,8 @@
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from zipfact.counts.errors import InputError, require_whole
-from zipfact.counts.table import Positions
 from zipfact.inference.factors import Point
 from zipfact.inference.fit import Fit
 from zipfact.inference.folding import require_fit
@@ -13,7 +11,17 @@ from zipfact.inference.posterior import Factorised, Posterior
 from zipfact.inference.quantities import restricted
 from zipfact.models.base import Model
 from zipfact.models.cells import Sites
-from zipfact.serving.filters import Block, Ids, Near, Region, blocked, by_destination, eligible_items, positions
+from zipfact.serving.filters import (
+    Block,
+    Ids,
+    Near,
+    Region,
+    blocked,
+    by_destination,
+    eligible_items,
+    positions,
+    stored_pairs,
+)
 from zipfact.serving.labels import labelled
 from zipfact.serving.ranking import best
 from zipfact.serving.scoring import scorer
@@ -71,7 +79,7 @@ def recommend(
     asked, among_asked = np.unique(rows, return_inverse=True)
     if len(asked) < counts.shape[0]:
         posterior, inputs = restricted(model, posterior, inputs, user=asked)
-    barred = barred[asked] if include_seen else barred[asked] + _pattern(counts.matrix, asked)
+    barred = barred[asked] if include_seen else barred[asked] + stored_pairs(counts.matrix[asked])
     if explore:
         posterior = _drawn(model, posterior, np.random.default_rng(seed))
 
@@ -90,9 +98,3 @@ def _drawn(model: Model, posterior: Posterior, rng: np.random.Generator) -> Post
     for gate in sites.keys() & getattr(model, "conditional_on", {}).values():
         sites[gate] = np.mean([values[gate] for values in posterior.for_means()], axis=0)
     return Factorised({site: Point(values) for site, values in sites.items()})
-
-
-def _pattern(matrix: sparse.csr_array, rows: Positions) -> sparse.csr_array:
-    """True for each stored pair of these rows, a rating of zero included."""
-    part = matrix[rows]
-    return sparse.csr_array((np.ones(part.nnz, bool), part.indices, part.indptr), shape=part.shape)

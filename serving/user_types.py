@@ -93,8 +93,3 @@ def _favoured(names: pd.Index, likes: Floats, ratings: Positions, share: Floats,
     merit = (trust[:, None] * (lift - np.average(lift, axis=0, weights=trust))).round(9)
     best = np.argsort(-merit, axis=0, kind="stable")[:n]
     return [names[top[own[top] > 0]].tolist() for top, own in zip(best.T, merit.T, strict=True)]
-
-
-def printable(text: object) -> str:
-    """A user's text on one line, with nothing in it that a terminal would obey."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(text))

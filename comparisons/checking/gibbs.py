@@ -53,7 +53,7 @@ def check_gibbs(
         return Check(subject="Sampler", findings=[Finding(name, "inconclusive", reason) for name in steps])
 
     plain = converted(data, np.asarray)
-    sources, drawn = _sources(opened, plain), opened.simulate(draws, seed)
+    sources, drawn = opened.observed_arguments(), opened.simulate(draws, seed)
     states = [{site: np.array(drawn[site][at])[()] for site in opened.sites} for at in range(draws)]
     before, rng, findings = _log_densities(opened, states), np.random.default_rng(seed), []
 
@@ -78,17 +78,6 @@ def check_gibbs(
             rises = {site: new - before[site] for site, new in _log_densities(opened, after).items()}
             findings.append(_finding(name, drawn, moved, rises))
     return Check(subject="Sampler", findings=findings)
-
-
-def _sources(program: Program, data: Mapping[str, Any]) -> dict[str, str]:
-    """For each observed argument, its site. They are matched by value, and by name where that leaves a choice."""
-    sources = {}
-    for site, value in program.observations.items():
-        keys = [key for key in data if key not in sources and np.array_equal(data[key], value)]
-        if not keys or (len(keys) > 1 and site not in keys):
-            raise InputError(f"Cannot tell which of the data {site!r} observes. Pass it as an argument of that name.")
-        sources[site if site in keys else keys[0]] = site
-    return sources
 
 
 def _value(site: str, value: Any, old: Array, rng: np.random.Generator) -> Array:

@@ -15,7 +15,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Check:
-    """Printing it shows each finding with its evidence. It is true only if it has `passed`.
+    """What a checker found. Printing it shows the evidence. It is true only if it has `passed`.
 
     Attributes:
         subject: what was checked.
@@ -34,10 +34,12 @@ class Check:
 
     @property
     def failed(self) -> list[str]:
+        """The names of the findings that failed."""
         return self._names("failed")
 
     @property
     def inconclusive(self) -> list[str]:
+        """The names of those that could be neither passed nor failed."""
         return [name for name in self._names("inconclusive") if name not in self.failed]
 
     def _names(self, outcome: Outcome) -> list[str]:

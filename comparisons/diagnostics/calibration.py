@@ -30,7 +30,7 @@ _NULL_RUNS = 10_000
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Calibration:
-    """Printing it shows the table and the verdict.
+    """What `calibrate` returns. Printing it shows the table and the verdict.
 
     Attributes:
         passed: no quantity's ranks are detectably uneven. A right method fails one time in a hundred.

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from zipfact.serving.user_types import printable
+from zipfact.serving.text import shortened
 
 INK, MUTED, RULE = "#1c2430", "#5b6675", "#dfe3e9"
 MODEL, DATA, ALARM = "#2a6fb5", "#b9c1cc", "#c8501e"
@@ -83,8 +83,7 @@ def coloured(names: Iterable[Any]) -> list[tuple[Any, str]]:
 
 def label(text: object) -> str:
     """A user's text on one line of bounded length."""
-    line = printable(text)
-    line = line if len(line) <= _LONGEST_LABEL else line[: _LONGEST_LABEL - 1] + "…"
+    line = shortened(text, _LONGEST_LABEL)
     return f" {line}" if line.startswith("_") else line  # a legend would leave it out
 
 

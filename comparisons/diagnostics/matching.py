@@ -22,7 +22,7 @@ _FEWEST_ITEMS = 3
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Matching:
-    """Printing it shows the similarities.
+    """What `match_factors` returns. Printing it shows the similarities.
 
     Attributes:
         fits: copies of the fits with their factors in the reference's order. Their predictions are unchanged.

@@ -57,7 +57,7 @@ class Replicated:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PredictiveCheck:
-    """Printing it shows the statistics. A degree is a number of stored pairs.
+    """What `predictive_check` returns. Printing it shows the statistics. A degree is a number of stored pairs.
 
     Attributes:
         statistics: the share of zeros, the mean and sd of the stored values, and the sds of the degrees.

@@ -46,8 +46,8 @@ class LOO:
 
 def loo(fit: Fit, *, cells: int = 4000, draws: int = 1000, seed: int = 0) -> LOO:
     """PSIS-LOO. Of a table with more than `cells` cells it scores a sample, half of them zeros, and weights them."""
-    rng = generator(seed)
-    return _loo(fit, known_sample(fit.counts, outcome_of(fit), cells, rng), draws, rng)
+    outcome, rng = outcome_of(fit), generator(seed)
+    return _loo(fit, known_sample(fit.counts, outcome, cells, rng), draws, rng)
 
 
 def compare_fits(

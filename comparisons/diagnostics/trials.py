@@ -1,12 +1,12 @@
 """The experiments of a calibration: data drawn from a model or from a plain program, with the truth behind it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from zipfact.counts.errors import InputError, listing
+from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
 from zipfact.inference.custom.model import Custom
 from zipfact.inference.custom.problem import Problem
@@ -67,22 +67,12 @@ def program_trials(custom: Custom, data: Any, seeds: list[int]) -> Iterator[Tria
             "Calibration draws new data from the program, so it must observe its data with obs=, "
             "and have no factor statement and no splits."
         )
-    keys = {site: _key_of(site, values, data) for site, values in program.observations.items()}
+    sources = program.observed_arguments()
     figures = partial(_first_entries, [site for site in problem.q if problem.latents[site].continuous])
     drawn = program.simulate(len(seeds), seeds[0])
     for at in range(len(seeds)):
-        fresh = {key: _like(data[key], drawn[site][at]) for site, key in keys.items()}
+        fresh = {key: _like(data[key], drawn[site][at]) for key, site in sources.items()}
         yield Trial(custom, {**data, **fresh}, {site: values[at] for site, values in drawn.items()}, figures)
-
-
-def _key_of(site: str, values: Any, data: Mapping[str, Any]) -> str:
-    keys = [key for key, given in data.items() if hasattr(given, "shape") and np.array_equal(given, values)]
-    if site not in keys and len(keys) != 1:
-        raise InputError(
-            f"Calibration cannot tell which of {listing(data)} the site {site!r} observes. "
-            "Pass its values as one array under the site's own name."
-        )
-    return site if site in keys else keys[0]
 
 
 def _like(given: Any, values: Any) -> Any:

@@ -93,14 +93,28 @@ def evaluate(
 
     moments = None if times is None else pair_times(counts, times, time_column, time_format)
     task = make_task(counts, split, held_out=held_out, share=share, times=moments, seed=seed)
-    entrants = {name: _entrant(model, task, sizes, by, options) for name, model in named.items()}
-    entrants["popularity"] = _Entrant(popularity)
+    result = evaluate_on(task, named, sizes=sizes, n=n, by=by, **options)
+    result = replace(result, notes=[*notes, *result.notes])
+    return _with_rating_errors(result, task) if counts.kind == "ratings" else result
+
+
+def evaluate_on(
+    task: Task,
+    models: Mapping[str, Model | str],
+    *,
+    sizes: Sequence[int] = (),
+    n: int = 20,
+    by: str = "expected",
+    **fit_options: Any,
+) -> Evaluation:
+    """The lists of these models and of the popularities, on a hold-out that is already drawn."""
+    entrants = {name: _entrant(model, task, sizes, by, fit_options) for name, model in models.items()}
+    entrants["popularity"], notes = _Entrant(popularity), _about(task, n)
     if len(task.places.names) > 1:
         entrants["visitor popularity"] = _Entrant(visitor_popularity)
     else:
-        notes.append("There is no visitor popularity, since the items are not in several regions.")
-    result = _ranked(entrants, task, n, [*notes, *_about(task, n)])
-    return _with_rating_errors(result, task) if counts.kind == "ratings" else result
+        notes.insert(0, "There is no visitor popularity, since the items are not in several regions.")
+    return _ranked(entrants, task, n, notes)
 
 
 def labelled_models(models: Models) -> dict[str, Model | str]:
@@ -138,13 +152,13 @@ def _models_ratings(model: Model | str) -> bool:
     return isinstance(model, Model) and model.simulated_kind == "ratings"
 
 
-def _entrant(model: Model | str, task: Task, sizes: list[int], by: str, options: Mapping[str, Any]) -> _Entrant:
+def _entrant(model: Model | str, task: Task, sizes: Sequence[int], by: str, options: Mapping[str, Any]) -> _Entrant:
     """Whatever cannot be done is refused here, before the first fit."""
     if isinstance(model, str):
         require_peer(model, task.train)
         return _Entrant(*PEERS[model])
     grid = [{"factors": size} for size in sizes if isinstance(model, FactorModel)] or [{}]
-    checked_request(replace(model, **grid[-1]), task.train, options["method"])
+    checked_request(replace(model, **grid[-1]), task.train, options.get("method"))
     model.quantity(by)
     return _Entrant(partial(_fitted, model, by, options), grid)
 

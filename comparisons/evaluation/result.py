@@ -1,6 +1,5 @@
 """`Evaluation`: what `evaluate` returns, and how it is printed."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zipfact.comparisons.plain import plain_rows
 from zipfact.counts.errors import InputError, require_choice
 from zipfact.inference.fit import Fit
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Evaluation:
-    """Printing it shows the table, the differences from the best baseline, and the notes.
+    """What `evaluate` returns. Printing it shows the table, the differences from the best baseline, and the notes.
 
     Attributes:
         table: one row for each model and baseline. docs/evaluating.md explains the columns.
@@ -78,12 +78,3 @@ class Evaluation:
             for name, settings in self.settings.items()
         ]
         return "\n\n".join([*parts, "\n".join([*self.notes, *chosen])])
-
-
-def plain_rows(frame: pd.DataFrame) -> dict[Any, dict[str, Any]]:
-    return {
-        label: {
-            name: None if isinstance(cell, float) and not math.isfinite(cell) else cell for name, cell in row.items()
-        }
-        for label, row in frame.to_dict("index").items()
-    }

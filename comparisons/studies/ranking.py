@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.evaluation.evaluating import Models, evaluate
+from zipfact.comparisons.evaluation.evaluating import Models, evaluate_on
 from zipfact.comparisons.evaluation.scoring import Recommender, score
 from zipfact.comparisons.evaluation.tasks import Task, make_task
 from zipfact.comparisons.geography import row_correlations
@@ -16,7 +16,7 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.fitting import fit
 from zipfact.inference.posterior import Factorised
 from zipfact.inference.starts import as_factors
-from zipfact.models.regions import has_regions
+from zipfact.models.places import has
 
 _MOST_USERS = 500  # whose whole rankings are correlated
 
@@ -34,9 +34,9 @@ def ranking(
     """NDCG@20 on held-out trips and on a random hold-out, against that of the first model."""
     named, counts, notes = prepared(models, counts, factors, core)
     reference, tables = next(iter(named)), {}
-    for split in ("trips", "random") if has_regions(counts) else ("random",):
-        found = evaluate(named, counts, split=split, sweeps=sweeps, threads=threads, seed=seed)
+    for split in ("trips", "random") if has(counts, "region") else ("random",):
         task = make_task(counts, split, seed=seed)
+        found = evaluate_on(task, named, sweeps=sweeps, threads=threads)
         by_taste = {label: score(Recommender.of(one, "taste"), task).ndcg for label, one in found.fits.items()}
         means, errors = found.differences(reference)
         more = {"difference": means["ndcg"], "standard_error": errors["ndcg"], "ndcg_by_taste": pd.Series(by_taste)}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 
 from zipfact.comparisons.evaluation.evaluating import Models, labelled_models
-from zipfact.comparisons.evaluation.result import plain_rows
+from zipfact.comparisons.plain import plain_rows
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.holdout import dense_core
 from zipfact.counts.splits import without_rare
@@ -29,7 +29,7 @@ Core = tuple[int, int] | None
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Study:
-    """Printing it shows the table and the notes. docs/studies.md explains the columns.
+    """What a study found. Printing it shows the table and the notes. docs/studies.md explains the columns.
 
     Attributes:
         table: the findings.

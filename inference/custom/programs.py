@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from zipfact.counts.errors import InputError
+from zipfact.counts.errors import InputError, listing
 from zipfact.inference.custom.terms import Terms
 from zipfact.models.namespace import Array, has_pyro
 
@@ -51,6 +51,19 @@ class Program(ABC):
     @property
     def latent(self) -> dict[str, Declared]:
         return {name: site for name, site in self.sites.items() if not site.observed}
+
+    def observed_arguments(self) -> dict[str, str]:
+        """For each entry of the data that is observed, its site: by value, and by name where that leaves a choice."""
+        data, sites = converted(self.data, np.asarray), {}
+        for site, value in self.observations.items():
+            keys = [key for key in data if key not in sites and np.array_equal(data[key], value)]
+            if site not in keys and len(keys) != 1:
+                raise InputError(
+                    f"Cannot tell which of {listing(data)} the site {site!r} observes. "
+                    "Pass its values as one argument of that name."
+                )
+            sites[site if site in keys else keys[0]] = site
+        return sites
 
     @abstractmethod
     def reach_a_site(self) -> None:

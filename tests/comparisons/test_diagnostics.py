@@ -313,3 +313,27 @@ def test_matching_pairs_items_by_id_and_refuses_what_it_cannot_match():
     ]:
         with pytest.raises(zf.InputError, match=words):
             d.match_factors([other, fit])
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        zf.diagnostics.loo,
+        zf.diagnostics.coverage,
+        zf.diagnostics.predictive_check,
+        zf.diagnostics.pareto_k,
+        zf.diagnostics.compare_fits,
+        zf.diagnostics.match_factors,
+        zf.plots.objective,
+        zf.plots.factors,
+        zf.coefficients,
+        zf.recommend,
+        zf.similar_items,
+        zf.describe_factors,
+        zf.tag_hierarchy,
+        lambda fit: zf.predict(fit, [(0, 0)]),
+    ],
+)
+def test_a_model_in_place_of_its_fit_is_refused(ask):
+    with pytest.raises(zf.InputError, match=r"a (Fit|fit of)"):
+        ask(MODELS["bpf"])

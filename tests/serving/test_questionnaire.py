@@ -130,6 +130,7 @@ def test_a_little_known_item_leads_only_by_taste():
     assert questionnaire.recommend(by="taste")["item"][0] == "rare"
     assert "rare" not in questionnaire.recommend()["item"].tolist()
     assert "rare" not in questionnaire.recommend(by="taste", block=["rare"])["item"].tolist()
+    assert questionnaire.recommend(block=None).equals(questionnaire.recommend())
 
 
 @pytest.mark.parametrize("typed", ["1\n1\nn\n", "\ufeffFICTION\r\n mystery \r\nNo\r\n", "1\nmystery\n\n"])

@@ -1,19 +1,19 @@
 """The commands for a fit of nnm: tags and ask."""
 
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import zipfact as zf
 from zipfact.cli import options as o
-from zipfact.cli.output import print_json, require_output, write_rows
+from zipfact.cli.output import print_json, write_rows
+from zipfact.cli.pictures import Plot, require_plot, write_plot
+from zipfact.serving.text import printable
 
 Epsilon = Annotated[float | None, Option(help="How loosely one tag includes another, from 0 to 1.  [default: 1/3]")]
 MaxTags = Annotated[int | None, Option(help="Keep this many tags, those on the most items.  [default: 50]")]
 
-_PICTURES = (".png", ".svg", ".pdf")
 _NO_ANSWER = ("", "none", "skip", "-")
 
 
@@ -22,22 +22,15 @@ def tags(
     epsilon: Epsilon = None,
     max_tags: MaxTags = None,
     n: Annotated[int, Option("-n", help="Tags and items to describe each type by.")] = 3,
-    plot: Annotated[Path | None, Option(help="Also draw the hierarchy, in a .png, .svg or .pdf file.")] = None,
+    plot: Plot = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Print the hierarchy of tags in a fit of nnm, and what each type of user likes."""
-    from zipfact.counts.files import atomic_write
-    from zipfact.serving.user_types import printable
-
-    require_output(plot, saved)
-    if plot is not None and plot.suffix.lower() not in _PICTURES:
-        raise zf.InputError(f"Cannot draw to {plot}. End its name with {', '.join(_PICTURES)}.")
+    require_plot(plot, saved)
     fitted = zf.load(saved)
     hierarchy = zf.tag_hierarchy(fitted, **_given(epsilon=epsilon, max_tags=max_tags))
     types = zf.describe_types(fitted, n=n)
-    if plot is not None:
-        with atomic_write(plot) as stream:
-            hierarchy.plot().savefig(stream, format=plot.suffix[1:].lower(), dpi=110)
+    write_plot(hierarchy, plot)
     if as_json:
         print_json({**hierarchy.to_dict(), "types": types.reset_index().to_dict("records")})
         return
@@ -97,8 +90,6 @@ def ask(
 
 def _show(question: "zf.Question", reply: str | None = None) -> None:
     """On standard error, so that the recommendations can be piped."""
-    from zipfact.serving.user_types import printable
-
     lines = [question.text, *(f"  {key}  {tag}" for key, tag in _menu(question).items())]
     lines.append(f"{_hint(question)}: {reply or ''}")
     print("", *map(printable, lines), sep="\n", end="" if reply is None else "\n", file=sys.stderr, flush=True)

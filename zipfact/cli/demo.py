@@ -5,8 +5,8 @@ from tempfile import TemporaryDirectory
 
 import zipfact as zf
 from zipfact.cli import options as o
-from zipfact.cli.fitting import Report, write_report
 from zipfact.cli.output import require_output
+from zipfact.cli.pictures import Report, write_report
 
 
 def demo(seed: o.Seed = 0, report: Report = None) -> None:

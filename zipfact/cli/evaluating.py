@@ -9,7 +9,8 @@ from typer import Argument, Option
 import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import Flags, build_model, names_in, read_counts
-from zipfact.cli.output import print_json, require_output
+from zipfact.cli.output import print_json
+from zipfact.cli.pictures import Plot, require_plot, write_plot
 from zipfact.counts.errors import InputError, listing, require_choice
 
 _STUDIES = ("geography", "hold-outs", "ranking", "likelihood-curves", "item-means", "random-ratings")
@@ -90,7 +91,7 @@ def study(
     core: Annotated[str | None, Option(metavar="USERS,ITEMS", help="Keep only so many of the busiest.")] = None,
     runs: Annotated[int | None, Option(help="For hold-outs: how often to repeat it.  [default: 3]")] = None,
     shown: Annotated[Path | None, Option(help="For random-ratings: ratings of items shown at random.")] = None,
-    plot: Annotated[Path | None, Option(help="Draw the findings in this file: .png, .svg or .pdf.")] = None,
+    plot: Plot = None,
     sweeps: Sweeps = None,
     items: o.Items = None,
     users: o.Users = None,
@@ -106,17 +107,13 @@ def study(
 ) -> None:
     """Rerun one of the paper's experiments on your own data."""
     flags = dict(locals())
-    from zipfact.counts.files import atomic_write
-
     name = name.strip().lower().replace("_", "-")
     require_choice("The study", name, _STUDIES)
     if (shown is not None) != (name == "random-ratings"):
         raise InputError("The study random-ratings, and no other, needs --shown: ratings of items shown at random.")
     if runs is not None and name != "hold-outs":
         raise InputError("--runs is only for the study hold-outs. Leave it out.")
-    require_output(plot, data, items, users, shown)
-    if plot is not None:
-        require_choice("The ending of --plot", plot.suffix.lower(), (".png", ".svg", ".pdf"))
+    require_plot(plot, data, items, users, shown)
     if not models and (communities or link or settings):
         raise InputError("Name the models that the settings are for, with --models.")
     options = {key: flags[key] for key in ("factors", "runs", "shown", "sweeps", "threads") if flags[key] is not None}
@@ -127,9 +124,7 @@ def study(
     counts = read_counts({**flags, "kind": kind or ("ratings" if shown else None)})
     found = getattr(zf.studies, name.replace("-", "_"))(counts, seed=seed, **options)
     _show(found, as_json)
-    if plot is not None:
-        with atomic_write(plot) as stream:
-            found.plot().savefig(stream, format=plot.suffix[1:].lower(), dpi=110)
+    write_plot(found, plot)
 
 
 def _show(result: Any, as_json: bool) -> None:
