@@ -1,9 +1,14 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint test test-all bench
+# Compiling every module of the development install takes longer than unpacking it, so each is compiled when imported.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo lint test test-all test-installs docs bench
 
 demo: .venv/core-installed
 	$(BIN)/zipfact demo --report demo-report.html
@@ -20,6 +25,13 @@ test: lint
 test-all: lint
 	$(PYTEST)
 
+test-installs:
+	$(PYTHON) scripts/check_install.py $(OLDEST_PYTHON) wheel --extras pyro,dask
+	$(PYTHON) scripts/check_install.py $(NEWEST_PYTHON) git --extras dask --read-only
+
+docs: .venv/dev-installed
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/bench-installed
 	$(BIN)/python benchmarks/hpf_against_hpfrec.py
 
@@ -31,7 +43,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints-dev.txt | $(BIN)/python
-	$(INSTALL) --editable ".[pyro,dask,dev]"
+	$(INSTALL) --no-compile --editable ".[pyro,dask,dev]"
 	touch $@ .venv/core-installed
 
 .venv/bench-installed: .venv/core-installed

@@ -15,6 +15,8 @@ _LARGEST_RATE = 1e18
 
 @dataclass(frozen=True)
 class Poisson:
+    """A count with this rate in each cell."""
+
     rate: Floats
 
     @property

@@ -1,15 +1,20 @@
+import inspect
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
 
+import numba
 import pytest
 
 import zipfact as zf
+from zipfact.inference.kernels.jit import compiled
 
 from support import ROOT
+from surface import MODULES
 
 FOLDERS = ("counts", "models", "inference", "serving", "comparisons")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -18,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 def test_the_wheel_holds_every_module(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(
-        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info")
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "site", "*.egg-info")
     )
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -31,8 +36,10 @@ def test_the_wheel_holds_every_module(tmp_path):
 
 
 def test_every_public_name_exists_and_is_explained():
-    for module in (zf, zf.models, zf.methods):
-        assert all(getattr(module, name).__doc__ for name in module.__all__)
+    for module in (*MODULES, zf.experimental):
+        for name in module.__all__:
+            # A dataclass without a docstring gets its signature for one, which is no sentence.
+            assert (getattr(module, name).__doc__ or "").rstrip().endswith("."), name
     assert not hasattr(zf, "nothing")
 
 
@@ -51,3 +58,37 @@ def test_the_manual_runs_as_printed(page, cli, tmp_path, monkeypatch):
                 assert status == 0, complaint
     for link in re.findall(r"\]\(([^):#]+)[)#]", text):
         assert (page.parent / link).exists(), link
+
+
+def test_the_manual_builds_without_a_warning_and_has_every_public_name(tmp_path):
+    """Strictly, a page outside the menu, a dead link or anchor, and a docstring that cannot be read are errors."""
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    for module in (*MODULES, zf.experimental):
+        page = (tmp_path / "reference" / f"{module.__name__.rpartition('.')[2]}.html").read_text()
+        names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+        assert [name for name in names if f'id="{module.__name__}.{name}"' not in page] == []
+    for page in tmp_path.rglob("*.html"):
+        assert not re.search(r'(src|<link[^>]* href)="(https?:)?//', page.read_text()), f"{page.name} needs the network"
+
+
+def test_a_loop_runs_where_its_compiled_code_cannot_be_kept(tmp_path, monkeypatch):
+    """A file stands where each cache folder would be made, which stops root too."""
+    (tmp_path / "loop.py").write_text("def twice(number):\n    return 2 * number\n")
+    (tmp_path / "__pycache__").touch()
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "__pycache__"))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    twice = runpy.run_path(str(tmp_path / "loop.py"))["twice"]
+    with pytest.raises(RuntimeError, match="cannot cache"):
+        numba.njit(cache=True)(twice)
+    assert compiled(twice)(4) == 8
+
+
+@pytest.mark.parametrize(
+    "command", ["fit --method pyro-svi", "fit --method pyro-nuts", "compare --methods cavi,pyro-svi"]
+)
+def test_a_method_without_its_extra_says_how_to_install_it(cli, monkeypatch, command):
+    monkeypatch.setattr("zipfact.models.namespace.find_spec", lambda name: None)
+    status, printed, complaint = cli(*command.split(), ROOT / "examples" / "visits.csv", "--model", "bpf")
+    assert (status, printed) == (2, "")
+    assert 'pip install ".[pyro]"' in complaint
