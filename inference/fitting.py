@@ -4,13 +4,18 @@ import sys
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from zipfact.counts.errors import FitWarning, InputError, require_between, require_whole
+from zipfact.counts.errors import FitWarning, InputError, require_between
+from zipfact.counts.files import FilePath, require_writable
 from zipfact.counts.table import Counts
+from zipfact.inference.checkpoints import describe_request, read_checkpoint, write_checkpoint
 from zipfact.inference.custom.fitting import bound_request, custom_start, run_cavi
 from zipfact.inference.custom.model import Bound, Custom
 from zipfact.inference.drivers import ascent, gibbs, stochastic
@@ -18,15 +23,15 @@ from zipfact.inference.factors import Factor
 from zipfact.inference.fit import Fit
 from zipfact.inference.generic.indicators import with_indicators
 from zipfact.inference.job import Job, Outcome
+from zipfact.inference.keeping import Keeper
 from zipfact.inference.kernels.compiled import CompiledKernels
-from zipfact.inference.limits import require_device, require_room
+from zipfact.inference.limits import require_device, require_options, require_room
 from zipfact.inference.methods import MCMC, NUTS, SVI, Ascent, GenericSVI, Gibbs, Method, PyroNUTS, PyroSVI, as_method
 from zipfact.inference.starts import carried_over, sized_like
 from zipfact.inference.threads import thread_count, thread_pool
 from zipfact.inference.zoo import closed_forms, methods_of, require_method
 from zipfact.models.base import Model, require_model
 from zipfact.models.namespace import require_pyro
-from zipfact.models.simulation import MOST_SEED
 
 _SETTLING_SWEEPS = 20
 
@@ -45,6 +50,9 @@ def fit(
     device: Literal["cpu", "gpu"] = "cpu",
     seed: int = 0,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: float | None = None,
+    resume: bool = False,
 ) -> Fit:
     """Fit a model to counts, or a `Custom` program to a dict of its arguments.
 
@@ -59,42 +67,76 @@ def fit(
         threads: by default one per core. Closed-form methods give the same result for any number.
         device: "gpu" runs cavi on the first GPU that JAX finds.
         progress: show a bar on standard error. By default only on a terminal.
+        checkpoint: a file that keeps up with the fit. `load` opens it at any time as the fit so far.
+        checkpoint_every: seconds between checkpoints. By default 10, or more if writing one takes over half a second.
+        resume: go on from the checkpoint if there is one, to the very result of an unbroken run.
+
+    Raises:
+        Interrupted: on Ctrl-C, with the fit so far.
     """
     began = time.perf_counter()
+    options = {"sweeps": sweeps, "tol": tol, "restarts": restarts, "objective_every": objective_every, "seed": seed}
+    require_options(**options)
+    threads = thread_count(threads)
     if isinstance(model, Custom):
         model, counts, method = bound_request(model, counts, method)
     else:
-        model, method = checked_request(sized_like(init, model), counts, method)
-    assert isinstance(counts, Counts)
+        model, counts, method = _completed_request(sized_like(init, model), counts, method, sweeps)
     require_device(model, method, device)
-    counts = model.completed(counts)
-    threads = thread_count(threads)
-    require_whole("restarts", restarts)
-    require_whole("objective_every", objective_every)
-    require_whole("seed", seed, least=0, most=MOST_SEED)
-    if sweeps is not None:
-        require_whole("sweeps", sweeps)
-    if tol not in (None, 0):
-        require_between("tol", tol)
     if restarts > 1 and isinstance(method, MCMC):
         raise InputError(f"{method.name} has chains, not restarts. Set the number of chains instead.")
     start = _start(model, counts, init)
-    for doubt in model.doubts(counts):
-        warnings.warn(doubt, FitWarning, stacklevel=2)
     label = f"{model.name} by {method.name}" if (sys.stderr.isatty() if progress is None else progress) else None
 
-    with thread_pool(threads) as pool:
-        jobs = (
-            Job(model, counts, sweeps, tol, objective_every, start, threads, pool, restart_seed, label, device)
-            for restart_seed in np.random.SeedSequence(int(seed)).spawn(restarts)
-        )
-        best = max((_run(method, job) for job in jobs), key=_final_objective)
-    seconds = time.perf_counter() - began
-    return Fit(model=model, counts=counts, method=method.name, seconds=seconds, seed=int(seed), **best._asdict())
+    def as_fit(outcome: Outcome) -> Fit:
+        seconds = keeper.earlier_seconds + time.perf_counter() - began
+        return Fit(model=model, counts=counts, method=method.name, seconds=seconds, seed=int(seed), **outcome._asdict())
+
+    keeper = Keeper(model, as_fit)
+    if checkpoint is not None:
+        path = _checkpoint_path(model, method, checkpoint, checkpoint_every)
+        request = describe_request(model, counts, method, start, device=device, **options)
+        keeper = Keeper(model, as_fit, path, partial(write_checkpoint, path, request), checkpoint_every)
+        if resume and path.exists():
+            keeper.earlier_seconds, keeper.record = read_checkpoint(path, request, model.site_shapes(counts))
+    elif resume or checkpoint_every is not None:
+        raise InputError("resume and checkpoint_every need a checkpoint. Name its file with checkpoint=.")
+    for doubt in model.doubts(counts):
+        warnings.warn(doubt, FitWarning, stacklevel=2)
+
+    seeds = np.random.SeedSequence(int(seed)).spawn(restarts)
+    with thread_pool(threads) as pool, keeper.watching() if keeps_work(model, method) else nullcontext():
+        for own in seeds[keeper.record.restarts :]:
+            job = Job(model, counts, sweeps, tol, objective_every, start, threads, pool, own, label, device, keeper)
+            keeper.end_restart(_run(method, job), is_last=own is seeds[-1])
+    assert keeper.record.best is not None
+    return as_fit(keeper.record.best)
+
+
+def keeps_work(model: Model, method: Method) -> bool:
+    """Whether the fit can write checkpoints, and hand over its work on Ctrl-C."""
+    return isinstance(method, Ascent | Gibbs) and not isinstance(model, Bound)
+
+
+def _checkpoint_path(model: Model, method: Method, checkpoint: FilePath, every: float | None) -> Path:
+    if not keeps_work(model, method):
+        what = "A Custom program" if isinstance(model, Bound) else method.name
+        raise InputError(f"{what} has no checkpoints. Leave them out, and go on from a shorter fit with init.")
+    if every not in (None, 0):
+        require_between("checkpoint_every", every)
+    require_writable(checkpoint)
+    return Path(checkpoint)
 
 
 def checked_request(model: Model, counts: Any, method: str | Method | None) -> tuple[Model, Method]:
     """Refuse what cannot be done before any time or memory is spent on it."""
+    model, _, method = _completed_request(model, counts, method, None)
+    return model, method
+
+
+def _completed_request(
+    model: Model, counts: Any, method: str | Method | None, sweeps: int | None
+) -> tuple[Model, Counts, Method]:
     require_model(model)
     require_counts(counts)
     model = model.for_counts(counts)
@@ -102,8 +144,9 @@ def checked_request(model: Model, counts: Any, method: str | Method | None) -> t
     require_method(model, method.name)
     if isinstance(method, PyroSVI | PyroNUTS):
         require_pyro()
-    require_room(model, counts, method)
-    return model, method
+    counts = model.completed(counts)
+    require_room(model, counts, method, sweeps)
+    return model, counts, method
 
 
 def require_counts(counts: object) -> None:
@@ -147,8 +190,3 @@ def _searched_start(job: Job) -> Mapping[str, Factor] | None:
     updates = closed_form(job.model, CompiledKernels(np.float64, job.pool))
     start = updates.best_start(job.counts, np.random.default_rng(job.seed))
     return ascent.Climber(updates, updates.shards(job.counts)).settled(start, _SETTLING_SWEEPS)[1].sites()
-
-
-def _final_objective(outcome: Outcome) -> float:
-    tail = len(outcome.objective) // 10 if outcome.objective_name == "elbo_estimate" else 1
-    return float(outcome.objective[-max(tail, 1) :].mean())

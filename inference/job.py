@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
 from zipfact.inference.factors import Factor
 from zipfact.inference.posterior import Posterior
 from zipfact.models.base import Model
+
+if TYPE_CHECKING:
+    from zipfact.inference.keeping import Keeper
 
 # Draws are thinned to about this many numbers in all.
 MOST_STORED_VALUES = 100_000_000
@@ -37,21 +38,25 @@ class Job:
     pool: Executor | None
     seed: np.random.SeedSequence
     label: str | None  # of the progress bar, if there is to be one
-    device: str = "cpu"
+    device: str
+    keeper: "Keeper"
 
     @property
     def integer_seed(self) -> int:
         return int(self.seed.generate_state(1)[0])
 
     @contextmanager
-    def progress(self, total: int) -> Iterator[Callable[[int], None]]:
+    def progress(self, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
         """Yield a function that takes the number of steps just made."""
         if self.label is None:
             yield lambda steps: None
             return
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
         columns = TextColumn(self.label, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task("", total=total)
+            task = bar.add_task("", total=total, completed=done)
             yield lambda steps: bar.advance(task, steps)
 
 
@@ -60,6 +65,12 @@ class Outcome(NamedTuple):
     objective: NDArray[np.float64]
     objective_name: str
     converged: bool
+
+
+def final_objective(outcome: Outcome) -> float:
+    """What restarts are judged by."""
+    tail = len(outcome.objective) // 10 if outcome.objective_name == "elbo_estimate" else 1
+    return float(outcome.objective[-max(tail, 1) :].mean())
 
 
 def latent_size(model: Model, counts: Counts) -> int:

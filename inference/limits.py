@@ -1,22 +1,72 @@
-"""Limits on size, checked before any memory is taken."""
+"""Limits on a fit's settings, checked before any memory is taken. docs/limits.md states them."""
 
-from zipfact.counts.errors import InputError, listing, require_choice
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from zipfact.counts.errors import InputError, listing, require_between, require_choice, require_whole
 from zipfact.counts.table import Counts
-from zipfact.inference.job import latent_size
-from zipfact.inference.methods import CAVI, NUTS, GenericSVI, Gibbs, Method
+from zipfact.inference.job import draws_that_fit, latent_size
+from zipfact.inference.methods import CAVI, MCMC, MOST_STEPS, NUTS, GenericSVI, Gibbs, Method
 from zipfact.inference.zoo import ON_GPU, closed_forms, methods_of
 from zipfact.models.base import Model
+from zipfact.models.simulation import MOST_SEED
 
 MOST_LATENT_VALUES = 2_000_000_000
+MOST_SWEEPS = 1_000_000_000
+MOST_RESTARTS = 10_000
+# The least that a sweep holds for each latent value is four float32 numbers, so a fit that could run is never refused.
+_BYTES_PER_VALUE = 16
 # Roughly what one core takes per cell and sweep; it only sets the estimate in a message.
 _SECONDS_PER_CELL = 1e-7
 
 
-def require_room(model: Model, counts: Counts, method: Method) -> None:
+def require_options(*, sweeps: Any, tol: Any, restarts: Any, objective_every: Any, seed: Any) -> None:
+    require_whole("restarts", restarts, most=MOST_RESTARTS)
+    require_whole("objective_every", objective_every)
+    require_whole("seed", seed, least=0, most=MOST_SEED)
+    if sweeps is not None:
+        require_whole("sweeps", sweeps, most=MOST_SWEEPS)
+    if tol not in (None, 0):
+        require_between("tol", tol)
+
+
+def machine_memory() -> float:
+    """In bytes, with any swap space. Infinite where the system does not say."""
+    memory = float("inf")
+    with suppress(AttributeError, LookupError, ValueError, OSError):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        memory += 1024 * int(Path("/proc/meminfo").read_text().partition("SwapTotal:")[2].split()[0])
+    return memory
+
+
+def require_memory(needed: int, what: str, remedy: str) -> None:
+    if needed > (memory := machine_memory()):
+        raise InputError(
+            f"{what} would take at least {needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB. {remedy}"
+        )
+
+
+def require_room(model: Model, counts: Counts, method: Method, sweeps: int | None = None) -> None:
     if (size := latent_size(model, counts)) > MOST_LATENT_VALUES:
         raise InputError(
             f"This fit has {size:,} latent values; the limit is {MOST_LATENT_VALUES:,}. Use fewer factors."
         )
+    _require_time(model, counts, method)
+    require_memory(_BYTES_PER_VALUE * size, "This fit", "Use fewer factors.")
+    if isinstance(method, MCMC | GenericSVI) and sweeps is not None:
+        require_whole(f"sweeps, which {method.name} runs to the last,", sweeps, most=2 * MOST_STEPS)
+    if isinstance(method, GenericSVI):
+        terms = model.likelihood_terms(counts)
+        require_memory(8 * method.particles * (size + terms), "A gradient step", "Use fewer particles.")
+    if isinstance(method, MCMC):
+        draws = method.lengths(sweeps)[1]
+        each = 4 * draws_that_fit(model, counts, draws, method.chains) if isinstance(method, Gibbs) else 8 * draws
+        require_memory(method.chains * each * size, "The draws", "Use fewer chains, draws or factors.")
+
+
+def _require_time(model: Model, counts: Counts, method: Method) -> None:
     if isinstance(method, NUTS | GenericSVI) and (terms := model.likelihood_terms(counts)) > method.size_limit:
         closed_form = "svi" if "svi" in methods_of(model) and terms > counts.known_cells else methods_of(model)[0]
         raise InputError(

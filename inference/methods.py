@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, get_args
 
 from zipfact.counts.errors import require_between, require_choice, require_whole
 
+MOST_STEPS = 10_000_000  # of a chain's warm-up, and of its draws
 _MOST_CELLS = 50_000_000
 
 Guide = Literal["mean-field", "low-rank", "full-rank", "point"]
@@ -94,7 +95,7 @@ class GenericSVI(Method):
     def __post_init__(self) -> None:
         require_choice("guide", self.guide, get_args(Guide))
         require_between("learning_rate", self.learning_rate)
-        require_whole("particles", self.particles)
+        require_whole("particles", self.particles, most=100_000)
         require_whole("size_limit", self.size_limit)
 
 
@@ -134,9 +135,9 @@ class MCMC(Method):
         require_whole("size_limit", self.size_limit)
         require_whole("chains", self.chains, most=1000)
         if self.draws is not None:
-            require_whole("draws", self.draws)
+            require_whole("draws", self.draws, most=MOST_STEPS)
         if self.warmup is not None:
-            require_whole("warmup", self.warmup, least=0)
+            require_whole("warmup", self.warmup, least=0, most=MOST_STEPS)
 
     def lengths(self, sweeps: int | None) -> tuple[int, int]:
         """The warm-up and the draws of a chain."""

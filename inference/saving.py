@@ -1,11 +1,7 @@
-"""A fit as one file: a zip archive of NumPy arrays and one JSON manifest. docs/saving.md gives the format."""
+"""A fit as one file. docs/saving.md gives the format."""
 
-import json
-import zipfile
-import zlib
 from dataclasses import fields, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,160 +9,192 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.errors import InputError, listing
-from zipfact.counts.files import FilePath, atomic_write, unreadable
+from zipfact.counts.files import FilePath
 from zipfact.counts.ids import as_index
-from zipfact.counts.table import Counts
-from zipfact.inference.factors import FAMILIES
+from zipfact.counts.table import Counts, Kind
+from zipfact.inference.archive import (
+    Archive,
+    Arrays,
+    Manifest,
+    opened,
+    require,
+    require_version,
+    unsavable,
+    write_archive,
+)
+from zipfact.inference.factors import FAMILIES, Factor
 from zipfact.inference.fit import Fit
+from zipfact.inference.job import Outcome
 from zipfact.inference.posterior import Draws, Factorised, Posterior
 from zipfact.inference.zoo import ZOO
 from zipfact.models.base import Model
 from zipfact.models.regional import PLAIN
 
 FORMAT_VERSION = 2
-_MANIFEST = "zipfact.json"
-_PLAIN_FIELDS = ("method", "objective_name", "converged", "seconds", "seed")
-_PLAIN_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
+_SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
+_ID_TYPES = {str, int, float, bool}
 _CSR_PARTS = ("data", "indices", "indptr")
-# What zipfile, json and NumPy raise on bytes that are not what they should be.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError)
+# Of a factor's parameters, by name. The others may be any finite number.
+_POSITIVE = ("shape", "rate", "yes", "no", "concentration")
+_RANGES = {**dict.fromkeys(_POSITIVE, (np.nextafter(0, 1), np.inf)), "scale": (0, np.inf), "probs": (0, 1)}
 
-Arrays = dict[str, NDArray[Any]]
+Shapes = dict[str, tuple[int, ...]]
 
 
 def save(fit: Fit, path: FilePath) -> None:
-    arrays: Arrays = {"objective": fit.objective}
-    settings = {setting.name: getattr(fit.model, setting.name) for setting in fields(fit.model)}
-    objects = [name for name, value in settings.items() if not isinstance(value, _PLAIN_TYPES)]
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "model": fit.model.name,
-        "settings": {name: value for name, value in settings.items() if name not in objects},
-        "object_settings": objects,
-        "counts": _pack_counts(fit.counts, arrays),
-        "posterior": _pack_posterior(fit.posterior, arrays),
-        **{name: getattr(fit, name) for name in _PLAIN_FIELDS},
-    }
-    text = json.dumps(manifest, default=_plain)
-    with atomic_write(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        archive.writestr(_MANIFEST, text, zipfile.ZIP_DEFLATED)
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+    arrays: Arrays = {}
+    write_archive(path, pack_fit(fit, arrays), arrays)
 
 
 def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
-    """Open a saved fit. Nothing in the file is run.
+    """Open a saved fit, or the fit so far in a checkpoint. Nothing in the file is run.
 
     Args:
+        path: the file. One that is damaged, foreign or from a newer release is refused by name.
         model: for a model from outside the zoo, its class or an instance. Settings come from the file, except those
             that are objects, such as an exposure model of your own: these need the instance.
     """
-    try:
-        stream = Path(path).open("rb")  # noqa: SIM115
-    except OSError as error:
-        raise unreadable(path, error) from None
-    try:
-        with stream, zipfile.ZipFile(stream) as archive:
-            manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{path} was saved by a newer zipfact (format {manifest['format_version']}). Upgrade.")
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile
-            members = (name for name in archive.namelist() if name.endswith(".npy"))
-            arrays = {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in members}
-        fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], arrays)
-        posterior = _unpack_posterior(manifest["posterior"], arrays, fitted.site_shapes(counts))
-        plain = {name: manifest[name] for name in _PLAIN_FIELDS}
-        return Fit(model=fitted, counts=counts, posterior=posterior, objective=arrays["objective"], **plain)
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        raise InputError(f"{path} is damaged, or is not a zipfact model file. Restore it, or fit again.") from error
+    with opened(path) as archive:
+        manifest = archive.manifest
+        require_version(path, manifest["format_version"], FORMAT_VERSION)
+        fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
+        outcome = unpack_outcome(manifest, archive, fitted.site_shapes(counts))
+        method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
+        require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
+        return Fit(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **outcome._asdict())
 
 
-def _plain(value: object) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    raise InputError(f"Cannot save the {type(value).__name__} {value!r}. Ids must be text or numbers.")
+def pack_fit(fit: Fit, arrays: Arrays) -> Manifest:
+    """Like every `pack_` function, this adds to `arrays` and returns the rest."""
+    return {
+        "format_version": FORMAT_VERSION,
+        **pack_model(fit.model),
+        "counts": pack_counts(fit.counts, arrays),
+        **pack_outcome(fit, arrays),
+        **{name: getattr(fit, name) for name in ("method", "seconds", "seed")},
+    }
 
 
-def _unpack_model(manifest: dict[str, Any], given: Model | type[Model] | None, path: FilePath) -> Model:
+def pack_model(model: Model) -> Manifest:
+    settings = {setting.name: getattr(model, setting.name) for setting in fields(model)}
+    objects = [name for name, value in settings.items() if not isinstance(value, _SETTING_TYPES)]
+    plain = {name: value for name, value in settings.items() if name not in objects}
+    return {"model": model.name, "settings": plain, "object_settings": objects}
+
+
+def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: FilePath) -> Model:
     name, settings = manifest["model"], manifest["settings"]
+    require(isinstance(name, str) and isinstance(settings, dict))
     if manifest["format_version"] == 1 and name == "regional":
         settings = {**PLAIN, **settings}  # format 1 knew no other parts
     model = given or next((member for member in ZOO if member.name == name), None)
     if model is None:
-        raise InputError(f"{path} holds the model {name!r}, which this zipfact lacks. Pass it to load as model=.")
+        raise InputError(f"{path} holds the model {name[:80]!r}, which this zipfact lacks. Pass it to load as model=.")
     if model.name != name:
-        raise InputError(f"{path} holds the model {name!r}, not {model.name!r}.")
-    if isinstance(model, Model):
-        return replace(model, **settings)
-    if manifest["object_settings"]:
+        raise InputError(f"{path} holds the model {name[:80]!r}, not {model.name!r}.")
+    if unknown := sorted(settings.keys() - {setting.name for setting in fields(model)}):
+        raise InputError(f"{path} gives {name} the setting {listing(unknown)}, as a newer release may. Upgrade.")
+    if manifest["object_settings"] and not isinstance(model, Model):
         objects = listing(manifest["object_settings"])
         raise InputError(f"{path} was fitted with its own {objects}. Open it with load(path, model=that model).")
-    return model(**settings)
+    try:
+        return replace(model, **settings) if isinstance(model, Model) else model(**settings)
+    except InputError as error:
+        raise InputError(f"{path} is damaged: {error} Restore it, or fit again.") from None
 
 
-def _pack_counts(counts: Counts, arrays: Arrays) -> dict[str, Any]:
+def pack_counts(counts: Counts, arrays: Arrays) -> Manifest:
     for name in ("matrix", "unknown"):
         arrays.update({f"{name}/{part}": getattr(getattr(counts, name), part) for part in _CSR_PARTS})
-    for id_ in (*counts.users, *counts.items):
-        if not isinstance(id_, str | int | float):
-            _plain(id_)
+    users, items = counts.users.tolist(), counts.items.tolist()
+    for id_ in (*users, *items):
+        if not isinstance(id_, str | int | float | np.generic):
+            raise unsavable(id_)
     return {
         "kind": counts.kind,
         "columns": dict(counts.columns),
-        "users": counts.users.tolist(),
-        "items": counts.items.tolist(),
+        "users": users,
+        "items": items,
         "user_attributes": counts.user_attributes.to_dict("list"),
         "item_attributes": counts.item_attributes.to_dict("list"),
     }
 
 
-def _unpack_counts(packed: dict[str, Any], arrays: Arrays) -> Counts:
-    users, items = as_index(packed["users"]), as_index(packed["items"])
+def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
+    def ids(name: str) -> pd.Index:
+        require(isinstance(packed[name], list) and set(map(type, packed[name])) <= _ID_TYPES)
+        index = as_index(packed[name])
+        require(index.is_unique)
+        return index
 
-    def matrix(name: str) -> sparse.csr_array:
-        unpacked = sparse.csr_array(tuple(arrays[f"{name}/{part}"] for part in _CSR_PARTS), (len(users), len(items)))
-        unpacked.check_format()  # the compiled kernels trust these indices
+    def matrix(name: str, dtype: type) -> sparse.csr_array:
+        values, *places = (archive.array(f"{name}/{part}") for part in _CSR_PARTS)
+        require(all(part.dtype.kind == "i" for part in places) and _within(values, 0, np.inf))
+        unpacked = sparse.csr_array((values.astype(dtype, copy=False), *places), (len(users), len(items)))
+        # The compiled kernels trust these indices. SciPy passes over the rows' starts if the last is not above 0.
+        unpacked.check_format()
+        require(unpacked.nnz == len(values) and (np.diff(unpacked.indptr) >= 0).all() and unpacked.has_canonical_format)
         return unpacked
 
+    def attributes(name: str, index: pd.Index) -> pd.DataFrame:
+        require(all(isinstance(column, list) for column in packed[name].values()))
+        return pd.DataFrame(packed[name], index=index)
+
+    users, items = ids("users"), ids("items")
+    require(packed["kind"] in get_args(Kind) and isinstance(packed["columns"], dict))
     return Counts(
-        matrix=matrix("matrix"),
-        unknown=matrix("unknown"),
+        matrix=matrix("matrix", float),
+        unknown=matrix("unknown", bool),
         users=users,
         items=items,
         kind=packed["kind"],
         columns=packed["columns"],
-        user_attributes=pd.DataFrame(packed["user_attributes"], index=users),
-        item_attributes=pd.DataFrame(packed["item_attributes"], index=items),
+        user_attributes=attributes("user_attributes", users),
+        item_attributes=attributes("item_attributes", items),
     )
 
 
-def _pack_posterior(posterior: Posterior, arrays: Arrays) -> dict[str, Any]:
+def pack_outcome(outcome: Outcome | Fit, arrays: Arrays, folder: str = "") -> Manifest:
+    posterior, arrays[f"{folder}objective"] = outcome.posterior, outcome.objective
     if isinstance(posterior, Draws):
-        arrays.update({f"draws/{site}": values for site, values in posterior.sites.items()})
-        arrays.update({f"statistics/{name}": values for name, values in posterior.statistics.items()})
-        return {"form": "draws", "statistics": list(posterior.statistics)}
-    assert isinstance(posterior, Factorised)
-    for site, factor in posterior.factors.items():
-        arrays.update({f"factors/{site}/{name}": np.array(v, order="C") for name, v in factor.parameters.items()})
-    return {"form": "factorised", "families": {site: type(q).__name__ for site, q in posterior.factors.items()}}
+        arrays.update({f"{folder}draws/{site}": values for site, values in posterior.sites.items()})
+        arrays.update({f"{folder}statistics/{name}": values for name, values in posterior.statistics.items()})
+        form: Manifest = {"form": "draws", "statistics": list(posterior.statistics)}
+    else:
+        assert isinstance(posterior, Factorised)
+        for site, factor in posterior.factors.items():
+            arrays.update({f"{folder}factors/{site}/{name}": values for name, values in factor.parameters.items()})
+        form = {"form": "factorised", "families": {site: type(q).__name__ for site, q in posterior.factors.items()}}
+    return {"posterior": form, "objective_name": outcome.objective_name, "converged": outcome.converged}
 
 
-def _unpack_posterior(packed: dict[str, Any], arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> Posterior:
-    def checked(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        if arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
-            raise ValueError(f"{name} does not suit the model")
-        return arrays[name]
+def unpack_outcome(packed: Manifest, archive: Archive, shapes: Shapes, folder: str = "") -> Outcome:
+    objective, name, converged = archive.array(f"{folder}objective"), packed["objective_name"], packed["converged"]
+    require(objective.ndim == 1 and len(objective) and name.isprintable() and isinstance(converged, bool))
+    return Outcome(_unpack_posterior(packed["posterior"], archive, shapes, folder), objective, name, converged)
 
-    if packed["form"] == "draws":
-        leading = arrays[f"draws/{next(iter(shapes))}"].shape[:2]
-        sites = {site: checked(f"draws/{site}", leading + shape) for site, shape in shapes.items()}
-        return Draws(sites, {name: arrays[f"statistics/{name}"] for name in packed["statistics"]})
-    factors = {}
-    for site, shape in shapes.items():
+
+def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder: str) -> Posterior:
+    def factor(site: str) -> Factor:
         family = FAMILIES[packed["families"][site]]
-        factors[site] = family(*(checked(f"factors/{site}/{field.name}", shape) for field in fields(family)))
-    return Factorised(factors)
+        parameters = {field.name: archive.array(f"{folder}factors/{site}/{field.name}") for field in fields(family)}
+        for name, values in parameters.items():
+            require(values.shape == shapes[site] and _within(values, *_RANGES.get(name, (-np.inf, np.inf))))
+        return family(**parameters)
+
+    if packed["form"] == "factorised":
+        return Factorised({site: factor(site) for site in shapes})
+    sites = {site: archive.array(f"{folder}draws/{site}") for site in shapes}
+    statistics = {name: archive.array(f"{folder}statistics/{name}") for name in packed["statistics"]}
+    chains, length = next(iter(sites.values())).shape[:2]
+    require(packed["form"] == "draws" and chains and length)
+    require(all(sites[site].shape == (chains, length, *shape) for site, shape in shapes.items()))
+    require(all(_within(values, -np.inf, np.inf) for values in sites.values()))
+    require(all(values.shape == (chains, length) for values in statistics.values()))
+    return Draws(sites, statistics)
+
+
+def _within(values: NDArray[Any], low: float, high: float) -> bool:
+    """Finite, and from `low` to `high`."""
+    ends = (float(values.min()), float(values.max())) if values.size else ()
+    return all(np.isfinite(end) and low <= end <= high for end in ends)

@@ -1,13 +1,15 @@
 """Coordinate ascent: CAVI and EM."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from zipfact.counts.table import Counts
 from zipfact.inference.drivers.steps import assigning, first_state
 from zipfact.inference.job import Job, Outcome, require_finite
+from zipfact.inference.keeping import Position, Snapshot, keeper_of
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.methods import Ascent
@@ -36,8 +38,21 @@ def run(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Outcome:
 
 
 def _run(updates: Updates[Any], job: Job) -> Outcome:
-    climber = Climber(updates, updates.shards(job.counts))
-    return climb(climber, climber.sweeps(first_state(updates, job, np.random.default_rng(job.seed))), job)
+    climber = climber_for(updates, job.counts)
+    return climb(climber, climber.sweeps(starting_state(updates, job, np.random.default_rng(job.seed))), job)
+
+
+def starting_state(updates: Updates[Any], job: Job, rng: np.random.Generator) -> State:
+    """Where a checkpoint left the main loop, or else a first state."""
+    if (position := job.keeper.record.position) is not None:
+        return job.keeper.restored(position, updates.start(job.counts, rng))
+    state = first_state(updates, job, rng)
+    job.keeper.end_search()
+    return state
+
+
+def climber_for(updates: Updates[Any], counts: Counts) -> "Climber":
+    return Climber(updates, updates.shards(counts))
 
 
 class Climber:
@@ -46,6 +61,10 @@ class Climber:
     def __init__(self, updates: Updates[Any], shards: Sequence[Shard]) -> None:
         self.updates, self.shards = updates, shards
         self._traced: Any = None
+
+    @property
+    def objective_name(self) -> str:
+        return self.updates.objective_name
 
     def sweeps(self, start: State) -> Iterator[State]:
         if not self.updates.kernels.traces:
@@ -59,10 +78,42 @@ class Climber:
     def objective(self, state: State) -> float:
         return float(self._traced.objective(state) if self._traced else self.updates.objective(self.shards, state))
 
+    def gathered(self, state: State) -> State:
+        """A state that `sweeps` gave, with all of its blocks in this process."""
+        return state
+
+    def position(self, sweep: int, objective: list[float], state: State) -> Position:
+        """All that the next sweep depends on, given a whole state."""
+        blocks = state.sites()
+        # Without their expectations, which `sweeps` works out again.
+        return Position(sweep, objective, {site: replace(blocks[site]) for site in self.updates.model.sites})
+
     def settled(self, start: State, sweeps: int) -> tuple[float, State]:
         """The objective and the state after so many sweeps, for a start that is itself a fit."""
-        state = next(islice(self.sweeps(start), sweeps - 1, None))
-        return self.objective(state), state
+        model, done = self.updates.model, 0
+        keeper = keeper_of(model)
+        if keeper and (known := keeper.next_trial()):
+            start, done = keeper.restored(known, start), known.sweep
+            if done >= sweeps:
+                is_traced = self.updates.kernels.traces
+                return known.objective[-1], start if is_traced else start.map(assigning(self.updates.kernels))
+
+        def snapshot(sweep: int, state: State) -> Snapshot:
+            assert keeper
+            record = keeper.with_trial(self.position(sweep, [self.objective(state)], self.gathered(state)))
+            best = max(record.trials, key=lambda trial: trial.objective[-1])
+            posterior = factorised(State.of(best.sites), model)
+            return Snapshot(Outcome(posterior, np.array(best.objective), "elbo", False), record, model)
+
+        states = self.sweeps(start)
+        for sweep in range(done + 1, sweeps + 1):
+            state = next(states)
+            if keeper:
+                keeper.offer(snapshot, sweep, state)
+        objective, state = self.objective(state), self.gathered(state)
+        if keeper and keeper.write:
+            keeper.record = keeper.with_trial(self.position(sweeps, [objective], state))
+        return objective, state
 
 
 def ascending(updates: Updates[Any], shards: Sequence[Shard], state: State) -> Iterator[State]:
@@ -75,23 +126,35 @@ def ascending(updates: Updates[Any], shards: Sequence[Shard], state: State) -> I
 
 def climb(climber: Climber, states: Iterator[State], job: Job) -> Outcome:
     """Follow the states of successive sweeps until the objective levels off."""
-    updates = climber.updates
+    updates, keeper = climber.updates, job.keeper
     sweeps = job.sweeps or updates.sweeps
     tolerance = updates.tolerance if job.tol is None else job.tol
-    objective: list[float] = []
+    done, objective = keeper.take_position(before=sweeps)[:2]
+
+    def evaluated(state: State) -> float:
+        require_finite(value := climber.objective(state), OUT_OF_RANGE)
+        return value
+
+    def snapshot(sweep: int, state: State) -> Snapshot:
+        history = [*objective, evaluated(state)] if sweep % job.objective_every else objective
+        state = climber.gathered(state)
+        outcome = Outcome(factorised(state, job.model), np.array(history), climber.objective_name, False)
+        return Snapshot(outcome, replace(keeper.record, position=climber.position(sweep, objective, state)))
+
     # An overflow shows in the objective, where it gets a message of its own.
-    with job.progress(sweeps) as advance, np.errstate(all="ignore"):
-        for sweep in range(1, sweeps + 1):
+    with job.progress(sweeps, done) as advance, np.errstate(all="ignore"):
+        for sweep in range(done + 1, sweeps + 1):
             state = next(states)
             advance(1)
             if sweep % job.objective_every == 0 or sweep == sweeps:
-                objective.append(climber.objective(state))
-                require_finite(objective[-1], OUT_OF_RANGE)
-                if tolerance and levelled_off(objective, tolerance * job.objective_every):
+                objective.append(evaluated(state))
+                if sweep == sweeps or (tolerance and levelled_off(objective, tolerance * job.objective_every)):
                     break
+            keeper.offer(snapshot, sweep, state)
+    state = climber.gathered(state)
     converged = levelled_off(objective, (tolerance or updates.tolerance) * job.objective_every)
     converged = converged and updates.at_optimum(climber.shards, state)
-    return Outcome(factorised(state, job.model), np.array(objective), updates.objective_name, converged)
+    return Outcome(factorised(state, job.model), np.array(objective), climber.objective_name, converged)
 
 
 def levelled_off(objective: Sequence[float], tolerance: float) -> bool:

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.ascent import Climber, climb, kernels_for
-from zipfact.inference.drivers.steps import first_state
+from zipfact.counts.table import Counts, Positions, cell_numbers
+from zipfact.inference.drivers.ascent import Climber, climb, kernels_for, starting_state
 from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
 from zipfact.inference.factors import Factor
 from zipfact.inference.job import Job, Outcome
+from zipfact.inference.keeping import Keeper, Position, stream_state
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.methods import SVI
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided, Updates
@@ -107,8 +107,53 @@ class Stochastic:
         seen = with_sampled_zeros(self.shard.by_user, int(self.method.zeros), self.rng).zeros
         assert seen is not None
         means = {site: block.mean for site, block in self.state.sites().items()}
-        self.heap = likeliest_zeros(self.updates.model, self.counts, means, self.heap, seen)
-        self.likely = {"user": Pairs.of(self.heap, float), "item": Pairs.of(self.heap.T.tocsr(), float)}
+        self._set_heap(likeliest_zeros(self.updates.model, self.counts, means, self.heap, seen))
+
+    def _set_heap(self, heap: sparse.csr_array) -> None:
+        self.heap = heap
+        self.likely = {"user": Pairs.of(heap, float), "item": Pairs.of(heap.T.tocsr(), float)}
+
+    def running_sums(self) -> dict[str, Array]:
+        """What a checkpoint needs beside the blocks. Totals that were summed afresh would round differently."""
+        totals = {f"totals/{side}/{name}": total for side, part in self.totals.items() for name, total in part.items()}
+        visits = {f"visits/{side}": visits for side, visits in self.visits.items()}
+        return {**totals, **visits, "steps": np.array(self.steps), "heap": cell_numbers(self.heap)}
+
+    def resume(self, keeper: Keeper, position: Position) -> None:
+        self.state = keeper.restored(position, self.state)
+        self.blocks = {"user": self.state.users, "item": self.state.items}
+        for side, totals in self.totals.items():
+            self.visits[side] = keeper.array(position, f"visits/{side}", self.visits[side].shape)
+            for name, total in totals.items():
+                totals[name] = keeper.array(position, f"totals/{side}/{name}", np.shape(total))
+        self.sweeps, self.steps = position.sweep, int(keeper.array(position, "steps", ()))
+        self.rng = keeper.stream(position, "steps")
+        if self.samples_zeros and self.method.heap:
+            cells = position.arrays["heap"]
+            self._set_heap(
+                sparse.csr_array((np.ones(len(cells)), np.divmod(cells, self.counts.shape[1])), self.counts.shape)
+            )
+
+
+class _Walker(Climber):
+    """The objective of a stochastic walk. Given `rng`, it is estimated from one sample of the zeros."""
+
+    def __init__(self, walk: Stochastic, rng: np.random.Generator | None) -> None:
+        self._walk, shard = walk, walk.shard
+        self._streams: dict[str, Any] = {}
+        if rng is not None:
+            self._streams["objective"] = stream_state(rng)
+            shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
+        super().__init__(walk.updates, [shard])
+
+    @property
+    def objective_name(self) -> str:
+        return "elbo_estimate" if self._streams else super().objective_name
+
+    def position(self, sweep: int, objective: list[float], state: State) -> Position:
+        sites = {site: state.sites()[site] for site in self.updates.model.sites}
+        streams = {**self._streams, "steps": stream_state(self._walk.rng)}
+        return Position(sweep, objective, sites, self._walk.running_sums(), streams)
 
 
 def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
@@ -131,10 +176,8 @@ def run(closed_form: type[Updates[Any]], method: SVI, job: Job) -> Outcome:
     estimated = updates.visits_zeros and job.counts.known_cells > _EXACT_CELLS
     sweeps = job.sweeps or (_LARGE_TABLE_SWEEPS if estimated else updates.sweeps)
     job, method = replace(job, sweeps=sweeps), replace(method, hold=sweeps // 2 if method.hold is None else method.hold)
-    walk = Stochastic(updates, method, job.counts, first_state(updates, job, rng), rng)
-    shard = walk.shard
-    if estimated:
-        shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
-
-    outcome = climb(Climber(updates, [shard]), iter(walk.sweep, None), job)
-    return outcome._replace(objective_name="elbo_estimate") if estimated else outcome
+    walk = Stochastic(updates, method, job.counts, starting_state(updates, job, rng), rng)
+    if (position := job.keeper.record.position) is not None:
+        walk.resume(job.keeper, position)
+        rng = job.keeper.stream(position, "objective") if estimated else walk.rng
+    return climb(_Walker(walk, rng if estimated else None), iter(walk.sweep, None), job)

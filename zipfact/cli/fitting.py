@@ -1,6 +1,5 @@
 """The commands that read counts: describe, fit and compare."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,11 +8,9 @@ from typer import Option
 import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import build_methods, model_and_counts, names_in, read_counts
+from zipfact.cli.checkpointing import checkpointed
 from zipfact.cli.output import print_facts, print_fit, print_json, require_output
-
-Report = Annotated[
-    Path | None, Option(metavar="FILE.html", help="Also check the result, and write a page with a verdict and plots.")
-]
+from zipfact.cli.pictures import Report, write_report
 
 
 def describe(
@@ -26,6 +23,7 @@ def describe(
     value: o.Value = None,
     repeats: o.Repeats = "error",
     header: o.Header = None,
+    wide: o.Wide = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Show how a file is read: its size, its kind, and which column was taken for what."""
@@ -68,6 +66,12 @@ def fit(
     continued: Annotated[
         Path | None, Option("--continue", help="Add DATA to this saved fit's counts and go on.")
     ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the checkpoint that the same command left beside -o.")
+    ] = False,
+    checkpoint_every: Annotated[
+        float | None, Option(metavar="SECONDS", help="By default 10, or more for a fit that is slow to write.")
+    ] = None,
     unknown: o.Unknown = None,
     objective_every: Annotated[int, Option(help="Sweeps between evaluations of the objective.")] = 1,
     batch: o.Batch = None,
@@ -84,6 +88,7 @@ def fit(
     value: o.Value = None,
     repeats: o.Repeats = "error",
     header: o.Header = None,
+    wide: o.Wide = None,
     threads: o.Threads = None,
     device: o.Device = "cpu",
     seed: o.Seed = 0,
@@ -105,15 +110,14 @@ def fit(
     chosen, counts = model_and_counts(flags, names, earlier if continued else None)
     if not names:
         names = [earlier.method if earlier and continued else methods_of(chosen)[0]]
-    fitted = zf.fit(
-        chosen,
-        counts,
-        method=build_methods(names, flags)[0],
-        init=earlier,
-        **{name: flags[name] for name in ("sweeps", "tol", "restarts", "objective_every", "threads", "device", "seed")},
-    )
-    if output is not None:
-        fitted.save(output)
+    (built,) = build_methods(names, flags)
+    options = ("sweeps", "tol", "restarts", "objective_every", "threads", "device", "seed")
+    with checkpointed(chosen, built, output, resume, checkpoint_every) as keeping:
+        fitted = zf.fit(
+            chosen, counts, method=built, init=earlier, **{name: flags[name] for name in options}, **keeping
+        )
+        if output is not None:
+            fitted.save(output)
     print_fit(fitted, output, as_json)
     write_report(fitted, report, seed)
 
@@ -148,6 +152,7 @@ def compare(
     value: o.Value = None,
     repeats: o.Repeats = "error",
     header: o.Header = None,
+    wide: o.Wide = None,
     threads: o.Threads = None,
     seed: o.Seed = 0,
     report: Report = None,
@@ -171,10 +176,3 @@ def compare(
     else:
         print(comparison)
     write_report(comparison, report, seed)
-
-
-def write_report(subject: "zf.Fit | zf.Comparison", path: Path | None, seed: int) -> None:
-    if path is not None:
-        sys.stdout.flush()
-        zf.diagnostics.report(subject, path, seed=seed)
-        print(f"The report is in {path}.", file=sys.stderr)

@@ -8,7 +8,11 @@ from typer import Argument, Option
 MODEL_NAMES = "zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf, regional or nnm"
 
 Data = Annotated[
-    Path, Argument(metavar="DATA", help="A long table of user, item and value: CSV or TSV, maybe gzipped.")
+    Path,
+    Argument(
+        metavar="DATA",
+        help="A table of counts: CSV or the like, xlsx, Parquet, Matrix Market, npz, h5ad or a 10x folder.",
+    ),
 ]
 Saved = Annotated[Path, Argument(metavar="MODEL", help="A file saved by `zipfact fit -o`.")]
 Items = Annotated[
@@ -20,6 +24,10 @@ UserColumn = Annotated[str | None, Option(help="The column of users, if it is no
 ItemColumn = Annotated[str | None, Option(help="The column of items.")]
 Value = Annotated[str | None, Option(help="The column of counts or ratings. With none, each row counts 1.")]
 Repeats = Annotated[str, Option(help="Where a pair is rated twice: error, or keep the first or the last.")]
+Wide = Annotated[
+    bool | None,
+    Option("--wide/--long", help="Whether each user is one row and each item a column, where the file leaves it open."),
+]
 Header = Annotated[bool | None, Option("--header/--no-header", help="Needed only where the file leaves it open.")]
 
 ModelName = Annotated[

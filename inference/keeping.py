@@ -1,0 +1,208 @@
+"""Keeping the work of a running fit: what has been done, when to write it down, and Ctrl-C."""
+
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipfact.counts.errors import FitWarning, InputError
+from zipfact.inference.archive import damaged
+from zipfact.inference.factors import Factor
+from zipfact.inference.job import Outcome, final_objective
+from zipfact.inference.protocol import State
+from zipfact.models.base import Model
+
+if TYPE_CHECKING:
+    from zipfact.inference.fit import Fit
+
+# By default checkpoints are this far apart, or further where that keeps writing to a twentieth of the time.
+_LEAST_SECONDS = 10.0
+_WORK_PER_WRITE = 20
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `fit`. Its attribute `fit` is the work so far, which can be served and saved like any other.
+
+    `checkpoint` is the file that now holds that work too, or None.
+    """
+
+    def __init__(self, fit: "Fit", checkpoint: Path | None) -> None:
+        super().__init__(f"The fit so far is this exception's .fit{f', and in {checkpoint}' if checkpoint else ''}.")
+        self.fit, self.checkpoint = fit, checkpoint
+
+
+class Position(NamedTuple):
+    """Where a loop stands after a sweep."""
+
+    sweep: int
+    objective: list[float]
+    sites: Mapping[str, Factor]
+    arrays: Mapping[str, NDArray[Any]] = {}  # whatever else the driver needs
+    streams: Mapping[str, Any] = {}  # each from `stream_state`
+
+
+@dataclass
+class Record:
+    """What a fit has done. With the request, it decides all the rest."""
+
+    restarts: int = 0  # that have ended
+    best: Outcome | None = None  # of those
+    chains: Outcome | None = None  # that have ended
+    trials: list[Position] = field(default_factory=list)  # of the search for the present start
+    position: Position | None = None  # of the main loop
+
+
+class Snapshot(NamedTuple):
+    outcome: Outcome  # to serve
+    record: Record  # to go on from
+    model: Model | None = None  # of the outcome, if it is a simpler one that the search for a start is fitting
+
+
+@dataclass
+class Keeper:
+    """Drivers read the `record` to see where to begin, and `offer` their work after every sweep."""
+
+    model: Model
+    as_fit: Callable[[Outcome], "Fit"]
+    path: Path | None = None
+    write: Callable[["Fit", Record], None] | None = None
+    every: float | None = None
+    record: Record = field(default_factory=Record)
+    earlier_seconds: float = 0.0  # spent before the checkpoint that was resumed
+
+    def __post_init__(self) -> None:
+        self._due = time.monotonic() + (_LEAST_SECONDS if self.every is None else self.every)
+        self._has_work = self._must_stop = self._has_warned = False
+        self._replayed = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Put Ctrl-C off until the sweep ends, unless the program handles it itself. A second one is not put off."""
+        is_ours = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        token = _WATCHING.set(self)
+        try:
+            if is_ours:
+                signal.signal(signal.SIGINT, self._on_interrupt)
+            yield
+        finally:
+            _WATCHING.reset(token)
+            if is_ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._must_stop or not self._has_work:
+            raise KeyboardInterrupt
+        self._must_stop = True
+
+    def offer(self, snapshot: Callable[..., Snapshot], *arguments: object, now: bool = False) -> None:
+        """`snapshot` is called only if a checkpoint is due or the user has asked to stop."""
+        self._has_work = True
+        began = time.monotonic()
+        if not (self._must_stop or (self.write and (now or began >= self._due))):
+            return
+        outcome, record, model = snapshot(*arguments)
+        # A search for a start has less to show than anything that has ended.
+        ended = record.best or (record.chains if model else None)
+        if ended and (model or final_objective(ended) >= final_objective(outcome)):
+            outcome, model = ended, None
+        fit = replace(self.as_fit(outcome), model=model, method="cavi") if model else self.as_fit(outcome)
+        is_written = self._written(fit, record)
+        if self._must_stop:
+            raise Interrupted(fit, self.path if is_written else None)
+        cost = time.monotonic() - began
+        self._due = began + cost + (max(_LEAST_SECONDS, _WORK_PER_WRITE * cost) if self.every is None else self.every)
+
+    def _written(self, fit: "Fit", record: Record) -> bool:
+        if self.write is None:
+            return False
+        try:
+            self.write(fit, record)
+        except InputError as error:  # a full disk is no reason to lose the fit as well
+            if not self._has_warned:
+                warnings.warn(f"A checkpoint was not written. {error}", FitWarning, stacklevel=2)
+            self._has_warned = True
+            return False
+        return True
+
+    def next_trial(self) -> Position | None:
+        """A search asks for the same trials in the same order each time, so those on record need no second run."""
+        self._replayed += 1
+        return self.record.trials[self._replayed - 1] if self._replayed <= len(self.record.trials) else None
+
+    def with_trial(self, trial: Position) -> Record:
+        trials = self.record.trials.copy()
+        trials[self._replayed - 1 : self._replayed] = [trial]
+        return replace(self.record, trials=trials)
+
+    def end_search(self) -> None:
+        self.record.trials, self._replayed = [], 0
+
+    def take_position(self, *, before: int) -> Position:
+        """Where the main loop begins. It is handed over once, so that its arrays can be freed."""
+        position, self.record.position = self.record.position, None
+        if position and position.sweep >= before:
+            raise damaged(self.path)
+        return position or Position(0, [], {})
+
+    def end_restart(self, outcome: Outcome, *, is_last: bool) -> None:
+        best = max(self.record.best or outcome, outcome, key=final_objective)
+        self.record = Record(self.record.restarts + 1, best)
+        self.offer(Snapshot, best, self.record, now=is_last)
+
+    def restored(self, position: Position, like: State) -> State:
+        """`like` with the position's sites in place of its own. The kernels trust their shapes."""
+
+        def choose(site: str, fresh: Factor) -> Factor:
+            block = position.sites.get(site, fresh)
+            if _shape(block) != _shape(fresh):
+                raise damaged(self.path)
+            return block
+
+        return like.map(choose)
+
+    def array(self, position: Position, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if name not in position.arrays or position.arrays[name].shape != shape:
+            raise damaged(self.path)
+        return position.arrays[name]
+
+    def stream(self, position: Position, name: str) -> np.random.Generator:
+        try:
+            seed, state = position.streams[name]
+            bits = np.random.PCG64(np.random.SeedSequence(seed["entropy"], **seed["spawning"]))
+            bits.state = state
+        except (LookupError, TypeError, ValueError, OverflowError):
+            raise damaged(self.path) from None
+        return np.random.Generator(bits)
+
+
+def stream_state(rng: np.random.Generator) -> list[Any]:
+    """In plain values. The streams that it will spawn depend on its seed and on how many it has spawned."""
+    seed: Any = rng.bit_generator.seed_seq
+    spawning = {"spawn_key": seed.spawn_key, "n_children_spawned": seed.n_children_spawned}
+    return [{"entropy": seed.entropy, "spawning": spawning}, rng.bit_generator.state]
+
+
+def _shape(block: Factor) -> tuple[int, ...]:
+    return tuple(next(iter(block.parameters.values())).shape)
+
+
+# A search for a start lies in a model's own updates, which know nothing of jobs.
+_WATCHING: ContextVar[Keeper | None] = ContextVar("keeper", default=None)
+
+
+def keeper_of(model: Model) -> Keeper | None:
+    """That of the running fit, if it is a fit of this kind of model."""
+    keeper = _WATCHING.get()
+    return keeper if keeper and type(keeper.model) is type(model) else None

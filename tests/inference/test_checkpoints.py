@@ -1,0 +1,259 @@
+"""Stopping a fit anywhere and resuming it. tests/cli/test_interruptions.py does so with real processes."""
+
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from archives import rewrite_array, rewrite_manifest
+
+import zipfact as zf
+from zipfact.inference import fitting, keeping
+from zipfact.inference.drivers import stochastic
+from zipfact.inference.updates import regional_start
+from zipfact.inference.zoo import closed_forms
+
+from support import FULL_REGIONAL, MODELS, REGRESSION, described_counts, masked_counts, small_counts, small_rows
+
+METHODS = {
+    "cavi": "cavi",
+    "em": "em",
+    "svi": zf.methods.SVI(batch=3, zeros=2, heap=True),
+    "gibbs": zf.methods.Gibbs(chains=2, draws=3, warmup=2),
+}
+TASKS = {
+    **{name: (model, masked_counts()) for name, model in MODELS.items()},
+    "regional-full": (FULL_REGIONAL, described_counts("ratings")),
+    "zip-regression": (REGRESSION, zf.Counts.from_rows(small_rows(), value="count")),
+}
+BPF, COUNTS = TASKS["bpf"]
+
+
+@pytest.fixture(autouse=True)
+def short_search(monkeypatch):
+    monkeypatch.setattr(regional_start, "_SWEEPS", 2)
+    monkeypatch.setattr(regional_start, "_MOST_STARTS", 2)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "checkpoint"
+
+
+@pytest.fixture
+def every_checkpoint(path, monkeypatch):
+    """Run a fit and return a copy of the checkpoint after each of its sweeps."""
+
+    def run(model, counts, **options):
+        copies, write = [], fitting.write_checkpoint
+
+        def write_and_copy(*arguments):
+            write(*arguments)
+            copies.append(shutil.copy(path, f"{path}-{len(copies)}"))
+
+        with monkeypatch.context() as patched:
+            patched.setattr(fitting, "write_checkpoint", write_and_copy)
+            zf.fit(model, counts, checkpoint=path, checkpoint_every=0, **options)
+        return copies
+
+    return run
+
+
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    """Press it so many times as the given sweep ends."""
+
+    def arrange(sweep, presses=1):
+        offer, offers = keeping.Keeper.offer, iter(range(1, 10**6))
+
+        def press_and_offer(*arguments, **options):
+            for _ in range(presses * (next(offers) == sweep)):
+                signal.raise_signal(signal.SIGINT)
+            offer(*arguments, **options)
+
+        monkeypatch.setattr(keeping.Keeper, "offer", press_and_offer)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
+    yield arrange
+    signal.signal(signal.SIGINT, earlier)
+
+
+def numbers(fit):
+    posterior = fit.posterior
+    if hasattr(posterior, "factors"):
+        return {site: factor.parameters for site, factor in posterior.factors.items()}, fit.objective, fit.converged
+    return posterior.sites, posterior.statistics, fit.objective, fit.converged
+
+
+def assert_all_resume_exactly(checkpoints, model, counts, **options):
+    unbroken = numbers(zf.fit(model, counts, **options))
+    for path in checkpoints:
+        assert np.isfinite(zf.load(path).objective).all()
+        np.testing.assert_equal(numbers(zf.fit(model, counts, checkpoint=path, resume=True, **options)), unbroken)
+
+
+@pytest.mark.parametrize(("name", "method"), [(name, m) for name, task in TASKS.items() for m in closed_forms(task[0])])
+def test_a_fit_resumed_from_any_sweep_ends_exactly_as_an_unbroken_one(name, method, every_checkpoint):
+    options = {"method": METHODS[method], "sweeps": 5, "tol": 0, "objective_every": 2}
+    checkpoints = every_checkpoint(*TASKS[name], **options)
+    assert len(checkpoints) >= 5
+    assert_all_resume_exactly(checkpoints[:: 1 if name == "regional-full" else 3], *TASKS[name], **options)
+
+
+@pytest.mark.parametrize("name", ["hpf", "regional"])
+def test_so_does_one_with_restarts_and_a_tolerance(name, every_checkpoint):
+    options = {"restarts": 3, "tol": 1e-2, "seed": 5}
+    assert_all_resume_exactly(every_checkpoint(*TASKS[name], **options)[::2], *TASKS[name], **options)
+
+
+@pytest.mark.parametrize("method", ["cavi", "svi", "gibbs"])
+def test_so_does_one_of_many_blocks_that_is_resumed_on_other_threads(method, every_checkpoint):
+    options = {"method": METHODS["gibbs"] if method == "gibbs" else method, "sweeps": 3}
+    counts = small_counts(700, 300)
+    assert_all_resume_exactly(
+        every_checkpoint(BPF, counts, threads=1, **options)[1:2], BPF, counts, threads=3, **options
+    )
+
+
+def test_so_does_one_whose_objective_is_estimated_from_a_sample(every_checkpoint, monkeypatch):
+    monkeypatch.setattr(stochastic, "_EXACT_CELLS", 0)
+    monkeypatch.setattr(stochastic, "_OBJECTIVE_ZEROS", 2)
+    options = {"method": METHODS["svi"], "sweeps": 4}
+    checkpoints = every_checkpoint(*TASKS["amp-zipf"], **options)
+    assert zf.load(checkpoints[0]).objective_name == "elbo_estimate"
+    assert_all_resume_exactly(checkpoints, *TASKS["amp-zipf"], **options)
+
+
+@pytest.mark.parametrize("name", ["bpf", "regional"])
+def test_resuming_repeats_no_sweep(name, every_checkpoint):
+    checkpoints = every_checkpoint(*TASKS[name], sweeps=4, tol=0)
+    for done in (1, len(checkpoints) - 2, len(checkpoints)):
+        shutil.copy(checkpoints[done - 1], checkpoints[0].rpartition("-")[0])
+        kept = [shutil.copy(one, f"{one}-kept") for one in checkpoints]
+        assert len(every_checkpoint(*TASKS[name], sweeps=4, tol=0, resume=True)) == len(checkpoints) - done
+        checkpoints = [shutil.move(one, one.removesuffix("-kept")) for one in kept]
+
+
+def test_at_the_end_the_checkpoint_holds_the_result(path):
+    fit = zf.fit(BPF, COUNTS, checkpoint=path, resume=True)
+    np.testing.assert_equal(numbers(zf.load(path)), numbers(fit))
+
+
+def test_ctrl_c_hands_over_the_fit_so_far(ctrl_c, path):
+    wanted = zf.fit(BPF, COUNTS, sweeps=3)
+    ctrl_c(sweep=3)
+    with pytest.raises(zf.Interrupted, match=str(path)) as stop:
+        zf.fit(BPF, COUNTS, checkpoint=path)
+    for found in (stop.value.fit, zf.load(stop.value.checkpoint)):
+        np.testing.assert_equal(numbers(found), numbers(wanted))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("name", ["hpf", "regional-full"])
+@pytest.mark.parametrize("method", ["cavi", "svi", "gibbs"])
+@pytest.mark.parametrize("sweep", [2, 8])
+def test_what_ctrl_c_leaves_can_be_served_without_a_checkpoint(name, method, sweep, ctrl_c):
+    ctrl_c(sweep)
+    with pytest.raises(zf.Interrupted) as stop:
+        zf.fit(*TASKS[name], method=METHODS[method], tol=0)
+    assert stop.value.checkpoint is None
+    assert not stop.value.fit.converged
+    assert np.isfinite(zf.recommend(stop.value.fit, include_seen=True)["score"]).sum() == 48
+
+
+def test_in_a_later_restart_ctrl_c_leaves_the_best_so_far(ctrl_c):
+    first = zf.fit(BPF, COUNTS, sweeps=10, tol=0)
+    ctrl_c(sweep=11)
+    with pytest.raises(zf.Interrupted) as stop:
+        zf.fit(BPF, COUNTS, sweeps=10, tol=0, restarts=2)
+    np.testing.assert_equal(numbers(stop.value.fit), numbers(first))
+
+
+def test_a_second_ctrl_c_does_not_wait(ctrl_c):
+    ctrl_c(sweep=3, presses=2)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        zf.fit(BPF, COUNTS)
+    assert stop.type is KeyboardInterrupt
+
+
+def test_a_program_that_handles_ctrl_c_itself_is_left_to_it(ctrl_c):
+    heard = []
+    signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+    ctrl_c(sweep=3)
+    assert zf.fit(BPF, COUNTS).converged
+    assert heard
+
+
+def test_a_fit_runs_in_any_thread(path):
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(zf.fit, BPF, COUNTS, checkpoint=path).result().converged
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"counts": small_counts(seed=1)}, "other counts"),
+        ({"counts": replace(COUNTS, users=COUNTS.users[::-1])}, "other counts"),
+        ({"counts": replace(COUNTS, item_attributes=COUNTS.item_attributes[[]])}, "other attributes"),
+        ({"model": MODELS["hpf"]}, "model = 'bpf', not 'hpf'"),
+        ({"model": replace(BPF, factors=3)}, "factors = 2, not 3"),
+        ({"method": "svi"}, "method = 'cavi', not 'svi'"),
+        ({"method": zf.methods.CAVI(dtype="float64")}, "dtype = the default, not 'float64'"),
+        ({"seed": 1}, "seed = 0, not 1"),
+        ({"sweeps": 9}, "sweeps = the default, not 9"),
+        ({"init": True}, "another init"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_checkpoint_of_another_fit_is_refused_with_the_cause_and_kept(change, cause, path):
+    first = zf.fit(BPF, COUNTS, checkpoint=path)
+    request, saved = {"model": BPF, "counts": COUNTS, **change, "init": change.get("init") and first}, path.read_bytes()
+    with pytest.raises(zf.InputError, match=cause):
+        zf.fit(**request, checkpoint=path, resume=True)
+    assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-40]), "damaged"),
+        (lambda path: zf.load(path).save(path), "not a checkpoint"),
+        (lambda path: rewrite_manifest(path, ["checkpoint", "version"], 2), "newer"),
+        (lambda path: rewrite_manifest(path, ["checkpoint", "position", "sweep"], 10**6), "damaged"),
+        (lambda path: rewrite_manifest(path, ["checkpoint", "restarts"], 1), "damaged"),
+        (lambda path: rewrite_array(path, "checkpoint/position/sites/item_taste/shape", np.ones((9, 2))), "damaged"),
+        (lambda path: rewrite_array(path, "checkpoint/position/objective", np.array([print])), "damaged"),
+    ],
+)
+def test_a_harmed_checkpoint_is_refused_by_name(harm, message, every_checkpoint, path):
+    shutil.copy(every_checkpoint(BPF, COUNTS, sweeps=3)[0], path)
+    harm(path)
+    with pytest.raises(zf.InputError, match=f"{path}.*{message}"):
+        zf.fit(BPF, COUNTS, sweeps=3, checkpoint=path, resume=True)
+
+
+def test_what_cannot_be_checkpointed_is_refused_before_the_fit(path, monkeypatch):
+    monkeypatch.delattr(fitting, "_run")
+    for options, message in [
+        ({"checkpoint": path / "in a missing folder"}, "Cannot write"),
+        ({"checkpoint": path, "method": "pyro-svi"}, "pyro-svi has no checkpoints"),
+        ({"checkpoint": path, "checkpoint_every": -1}, "checkpoint_every"),
+        ({"resume": True}, "checkpoint="),
+    ]:
+        with pytest.raises(zf.InputError, match=message):
+            zf.fit(BPF, COUNTS, **options)
+    with pytest.raises(zf.InputError, match="Cannot save the tuple"):
+        zf.fit(BPF, zf.Counts.from_sparse(np.eye(2), user_ids=[(0, 0), (0, 1)]), checkpoint=path)
+
+
+def test_a_checkpoint_that_cannot_be_written_is_one_warning_and_the_fit_goes_on(path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.warns(zf.FitWarning, match="No space left") as warned:
+        assert zf.fit(BPF, COUNTS, checkpoint=path, checkpoint_every=0).converged
+    assert len(warned) == 1
+    assert not list(path.parent.iterdir())
