@@ -1,21 +1,30 @@
 """What drivers do with a block's target, and the state that they begin from."""
 
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 
 from zipfact.inference.factors import Bernoulli, Beta, Dirichlet, Factor, Gamma, Normal, Point
 from zipfact.inference.job import Job
+from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.protocol import State, Step, Updates
+
+_MANY_DRAWS = 10_000  # from which the compiled sampler pays
 
 
 def assigning(kernels: Kernels) -> Step:
     return lambda site, target: target.prepared(kernels)
 
 
-def drawing(rng: np.random.Generator) -> Step:
-    return lambda site, target: Point(target.draw(rng))
+def drawing(rng: np.random.Generator, pool: Executor | None = None) -> Step:
+    def step(site: str, target: Factor) -> Point:
+        if isinstance(target, Gamma) and np.size(target.shape) >= _MANY_DRAWS:
+            return Point(DrawingKernels(rng, pool).gamma_draws(target.parameters["shape"], target.rate))
+        return Point(target.draw(rng))
+
+    return step
 
 
 def first_state(updates: Updates[Any], job: Job, rng: np.random.Generator) -> State:

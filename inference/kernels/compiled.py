@@ -1,18 +1,21 @@
 """The default kernels: compiled loops over fixed blocks of rows, run from a thread pool."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from zipfact.inference.kernels import loops
+from zipfact.inference.kernels import lane_loops, loops
+from zipfact.inference.kernels.lanes import Width
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.reference import Count, Kernels, Result, Term
 from zipfact.models.namespace import Array
 
-# Compiling for one K takes a few seconds, once. Below this many pairs, or above this K, it would not pay.
-_SPECIALISE_FROM_PAIRS = 100_000
+# Compiling for one K takes about a second, once. Below this many pairs, or above this K, it would not pay.
+_SPECIALISE_FROM_PAIRS = 30_000
 _SPECIALISE_UP_TO_FACTORS = 128
 _BLOCK_ENTRIES = 65_536
 _RUNS = 16
@@ -32,32 +35,57 @@ class CompiledKernels(Kernels):
         return np.ascontiguousarray(array, dtype=self.dtype)
 
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
-        out = np.empty(own.shape, self.dtype)
-        arguments = (pairs.values, self.dense(own), self.dense(other), int(count), _width(pairs, other), out)
-        self.each(
-            lambda first, last: loops.allocate(first, last, pairs.starts, pairs.columns, *arguments), pairs.blocks
-        )
+        pairs = pairs.without_zeros if count == Count.VALUE else pairs
+        out, (chosen, *width) = np.empty(own.shape, self.dtype), _loops_for(pairs, other)
+        arguments = (pairs.starts, pairs.columns, pairs.values, self.dense(own), self.dense(other), int(count), out)
+        self.each(lambda first, last: chosen.allocate(first, last, *arguments, *width), pairs.blocks)
         return out
 
     def sum_over(self, pairs: Pairs, other: Array, weights: Array = None) -> Array:
-        out = np.empty((pairs.n_rows, other.shape[1]), self.dtype)
-        weights = self.dense([] if weights is None else weights)
-        arguments = (pairs.starts, pairs.columns, weights, self.dense(other), _width(pairs, other), out)
-        self.each(lambda first, last: loops.sum_over(first, last, *arguments), pairs.blocks)
+        out, (chosen, *width) = np.empty((pairs.n_rows, other.shape[1]), self.dtype), _loops_for(pairs, other)
+        arguments = (
+            pairs.starts,
+            pairs.columns,
+            self.dense([] if weights is None else weights),
+            self.dense(other),
+            out,
+        )
+        self.each(lambda first, last: chosen.sum_over(first, last, *arguments, *width), pairs.blocks)
+        return out
+
+    def sum_by_group(self, pairs: Pairs, weights: Array, group: Array, n_groups: int) -> Array:
+        out = np.zeros((pairs.n_rows, n_groups), self.dtype)
+        arguments = (pairs.starts, self.dense(weights), group, out)
+        self.each(lambda first, last: loops.sum_by_group(first, last, *arguments), pairs.blocks)
         return out
 
     def rates(self, pairs: Pairs, own: Array, other: Array) -> Array:
-        arguments = (pairs.starts, pairs.columns, self.dense(own), self.dense(other), _width(pairs, other))
-        return np.concatenate(self.each(lambda first, last: loops.rates(first, last, *arguments), pairs.blocks))
+        return np.concatenate(self._each_block_of_rates(pairs, own, other, lambda _, rates: rates))
 
     def sum_terms(self, pairs: Pairs, own: Array, other: Array, term: Term) -> Array:
-        arguments = (pairs.starts, pairs.columns, self.dense(own), self.dense(other), _width(pairs, other))
+        return sum(self._each_block_of_rates(pairs, own, other, lambda *both: float(term(*both).sum())))
 
-        def block_sum(first: int, last: int) -> float:
-            values = pairs.values[pairs.starts[first] : pairs.starts[last]]
-            return float(term(values, loops.rates(first, last, *arguments)).sum())
+    def count_terms(self, pairs: Pairs, own: Array, other: Array) -> Array:
+        logs = self._each_block_of_rates(pairs.without_zeros, own, other, loops.weighted_logs)
+        return sum(logs) - pairs.tally.log_factorials
 
-        return sum(self.each(block_sum, pairs.blocks))
+    def _each_block_of_rates(self, pairs: Pairs, own: Array, other: Array, work: Term) -> list[Array]:
+        chosen, *width = _loops_for(pairs, other)
+        arguments = (pairs.starts, pairs.columns, self.dense(own), self.dense(other), *width)
+
+        def of_block(first: int, last: int) -> Array:
+            return work(pairs.values[pairs.starts[first] : pairs.starts[last]], chosen.rates(first, last, *arguments))
+
+        return self.each(of_block, pairs.blocks)
+
+    def add(self, one: Array, other: Array) -> Array:
+        shape = np.broadcast_shapes(np.shape(one), np.shape(other))
+        if math.prod(shape) <= _BLOCK_ENTRIES:
+            return one + other
+        out = np.empty(shape, np.result_type(one, other))
+        one, other = (np.broadcast_to(np.asarray(part, out.dtype), shape) for part in (one, other))
+        self.each(lambda rows: np.add(one[rows], other[rows], out=out[rows]), row_blocks(out))
+        return out
 
     def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
         (first,), *rest = _row_blocks(len(arrays[0]), width)
@@ -75,17 +103,22 @@ class CompiledKernels(Kernels):
         blocks = _row_blocks(len(arrays[0]), width // 4)
         return sum(self.each(run_sum, [(blocks[first::_RUNS],) for first in range(min(_RUNS, len(blocks)))]))
 
-    def column_totals(self, array: Array) -> Array:
-        return loops.column_totals(self.dense(array))
+    def column_totals(self, array: Array, weights: Array = None) -> Array:
+        array, weights = self.dense(array), self.dense([] if weights is None else weights)
+        return sum(self.each(lambda rows: loops.column_totals(array[rows], weights[rows]), row_blocks(array)))
+
+    def row_totals(self, array: Array) -> Array:
+        return self.map_row_blocks(super().row_totals, array, width=array.shape[1] // 4)
 
     def gamma_moments(self, shape: Array, rate: Array) -> tuple[Array, Array]:
         if np.ndim(shape) == 0:
             return super().gamma_moments(shape, rate)
         mean, geometric_mean = np.empty(shape.shape, self.dtype), np.empty(shape.shape, self.dtype)
+        moments = loops.gamma_moments_32 if self.dtype == np.float32 else loops.gamma_moments
 
         def fill(rows: slice) -> None:
             own_shape, own_rate = self._flat(rows, shape, shape, rate)
-            loops.gamma_moments(own_shape, own_rate, mean[rows].reshape(-1), geometric_mean[rows].reshape(-1))
+            moments(own_shape, own_rate, mean[rows].reshape(-1), geometric_mean[rows].reshape(-1))
 
         self.each(fill, row_blocks(shape))
         return mean, geometric_mean
@@ -112,10 +145,15 @@ def row_blocks(array: Array) -> list[tuple[slice]]:
 
 def _row_blocks(n_rows: int, width: int) -> list[tuple[slice]]:
     step = max(1, _BLOCK_ENTRIES // max(width, 1))
-    return [(slice(first, first + step),) for first in range(0, n_rows, step)]
+    return [(slice(first, first + step),) for first in range(0, max(n_rows, 1), step)]
 
 
-def _width(pairs: Pairs, other: Array) -> loops.Width:
-    n_factors = other.shape[1]
-    pays = len(pairs.columns) >= _SPECIALISE_FROM_PAIRS and n_factors <= _SPECIALISE_UP_TO_FACTORS
-    return (0,) * n_factors if pays else ()
+def width_for(pairs: Pairs, other: Array) -> Width:
+    """K as a constant for the compiler, or nothing where compiling for this K would not pay."""
+    pays = len(pairs.columns) >= _SPECIALISE_FROM_PAIRS and other.shape[1] <= _SPECIALISE_UP_TO_FACTORS
+    return (0,) * other.shape[1] if pays else ()
+
+
+def _loops_for(pairs: Pairs, other: Array) -> tuple[Any, ...]:
+    """The module of loops, and then any last argument that they take."""
+    return (lane_loops, width) if (width := width_for(pairs, other)) else (loops,)

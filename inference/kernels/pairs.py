@@ -1,6 +1,6 @@
 """Stored pairs in the layout that kernels read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -56,6 +56,15 @@ class Pairs:
     def tally(self) -> Tally:
         unknown = 0 if self.unknown is None else len(self.unknown.columns)
         return Tally.of(self.values, self.n_rows * self.n_columns - unknown)
+
+    @cached_property
+    def without_zeros(self) -> "Pairs":
+        """The pairs that have something to split. Where an offset is taken from the values, they may be few."""
+        kept = self.values != 0
+        if 4 * np.count_nonzero(kept) >= 3 * len(kept):  # too little gain for a copy
+            return replace(self)  # not itself, a cycle that would keep its memory until the collector runs
+        starts = np.searchsorted(np.flatnonzero(kept), self.starts.astype(np.int64)).astype(np.uint64)
+        return Pairs(starts, self.columns[kept], self.values[kept], self.n_columns)
 
     def take(self, rows: NDArray[Any]) -> "Pairs":
         """These rows only, in time proportional to their pairs."""

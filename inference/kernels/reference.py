@@ -48,6 +48,10 @@ class Kernels:
     def cast(self, array: Array) -> Array:
         return self.xp.asarray(array, dtype=self.dtype)
 
+    def add(self, one: Array, other: Array) -> Array:
+        """one + other. Written so where the arrays are as large as the tastes, it lets threads share the work."""
+        return one + other
+
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         """Split each pair's count in proportion to own ∘ other, and sum over each row's pairs. Shape (n_rows, K)."""
         rates = self.rates(pairs, own, other) + np.finfo(self.dtype).tiny
@@ -97,9 +101,9 @@ class Kernels:
         """Σ term(value, z) over all pairs, in float64."""
         return term(self.wide(pairs.values), self.wide(self.rates(pairs, own, other))).sum()
 
-    def column_totals(self, array: Array) -> Array:
-        """Shape (K,), in float64."""
-        return self.wide(array).sum(axis=0)
+    def column_totals(self, array: Array, weights: Array = None) -> Array:
+        """Shape (K,), in float64, with a weight for each row if any are given."""
+        return self.wide(array if weights is None else weights[:, None] * array).sum(axis=0)
 
     def row_totals(self, array: Array) -> Array:
         """Shape (n_rows,). On short rows einsum is several times quicker than sum."""

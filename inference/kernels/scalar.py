@@ -1,12 +1,13 @@
 """exp, log, digamma and log-gamma without branches or calls, so that a loop over them vectorises.
 
-Each agrees with SciPy to about 1e-13. Compiled loops in other files inline these: after a change here, delete
-this folder's __pycache__.
+Each agrees with SciPy to about 1e-13, or in float32 to a few roundings. Compiled loops in other files inline these:
+after a change here, delete this folder's __pycache__.
 """
 
 import math
 
 import numpy as np
+from scipy import special
 
 from zipfact.inference.kernels.jit import inlined
 
@@ -14,9 +15,11 @@ _LOG_2 = math.log(2)
 _HALF_LOG_2_PI = 0.5 * math.log(2 * math.pi)
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(11, -1, -1))
+_EXP_SERIES_32 = tuple(map(np.float32, _EXP_SERIES[-8:]))
 _ATANH_SERIES = tuple(2 / (2 * power + 1) for power in range(8, -1, -1))
 _DIGAMMA_SERIES = (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 _STIRLING_SERIES = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+_BERNOULLI_SERIES = tuple(float(special.bernoulli(16)[power]) / math.factorial(power) for power in range(16, 0, -2))
 _SHIFT = 8  # steps of Γ(x + 1) = x Γ(x) that bring any argument within reach of the asymptotic series
 
 
@@ -35,6 +38,14 @@ def exp(x: float) -> float:
     twos = np.floor(bounded * (1 / _LOG_2) + 0.5)
     scale = np.int64(np.int64(np.int32(twos) + 1023) << 52).view(np.float64)
     return _polynomial(_EXP_SERIES, bounded - twos * _LOG_2) * scale * (x > -700.0)
+
+
+@inlined
+def inverse_of_any_event(rate: float) -> float:
+    """1 / (1 − e^−rate), for a positive rate. It has a branch, but no call that would empty the registers."""
+    if rate < 1:
+        return 1 / rate + 0.5 + rate * _polynomial(_BERNOULLI_SERIES, rate * rate)
+    return 1 / (1 - exp(-rate))
 
 
 @inlined
@@ -62,3 +73,29 @@ def digamma_and_log_gamma(x: float) -> tuple[float, float]:
         (shifted - 0.5) * log_shifted - shifted + _HALF_LOG_2_PI + inverse * _polynomial(_STIRLING_SERIES, square)
     )
     return digamma, stirling - log(product)
+
+
+@inlined
+def exp_32(x: np.float32) -> np.float32:
+    """e^x in float32, for x ≤ 0. Below e^−87 it gives 0."""
+    bounded = max(x, np.float32(-87))
+    twos = np.floor(bounded * np.float32(1 / _LOG_2) + np.float32(0.5))
+    rest, total = bounded - twos * np.float32(_LOG_2), np.float32(0)
+    for at in range(len(_EXP_SERIES_32)):
+        total = total * rest + _EXP_SERIES_32[at]
+    scale = np.int32((np.int32(twos) + 127) << 23).view(np.float32)
+    return total * scale * np.float32(x > np.float32(-87))
+
+
+@inlined
+def exp_digamma_32(x: np.float32) -> np.float32:
+    """exp ψ(x) = exp ψ(x + 4) × exp(−1/x − … − 1/(x + 3)). The first has a series in x + 3½ that needs no logarithm."""
+    one, two, three = np.float32(1), np.float32(2), np.float32(3)
+    bounded = min(x, np.float32(1e8))  # beyond which the second factor is 1, and its terms would overflow
+    outer = bounded * (bounded + three)
+    reciprocals = two * (two * bounded + three) * (outer + one) / (outer * (outer + two))
+    middle = x + np.float32(3.5)
+    inverse = one / middle
+    square = inverse * inverse
+    series = np.float32(1 / 24) + square * (np.float32(-37 / 5760) + square * np.float32(10313 / 2903040))
+    return (middle + inverse * series) * exp_32(-reciprocals)

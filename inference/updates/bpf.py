@@ -38,7 +38,9 @@ class BPFUpdates(TwoSided[M]):
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         shape, rate = self.prior(side, "shape", "rate")
-        return {"taste": step("taste", Gamma(shape + statistics["allocated"], rate + statistics["reach"]))}
+        return {
+            "taste": step("taste", Gamma(self.kernels.add(shape, statistics["allocated"]), rate + statistics["reach"]))
+        }
 
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
         stored = self.kernels.count_terms(pairs, users["taste"].geometric_mean, items["taste"].geometric_mean)

@@ -1,6 +1,7 @@
 """GR-ZIPF. Presence is a Poisson factorization too, on the columns (α θ, ξ) and (η β, ζ), so BPF's kernels serve."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -39,11 +40,17 @@ class GRZIPFUpdates(TwoSided[GRZIPF]):
 
     def _presence(self, blocks: Blocks, moment: str) -> Array:
         """(α θ, ξ) or (η β, ζ), shape (n_rows, K + K'), from the "mean" or the "geometric_mean" of each."""
-        taste, weight, community = (getattr(blocks[name], moment) for name in _PRIORS)
-        return self.kernels.xp.hstack([weight[:, None] * taste, community])
+
+        def joined(taste: Array, weight: Array, community: Array) -> Array:
+            return self.kernels.xp.hstack([weight[:, None] * taste, community])
+
+        moments = (getattr(blocks[name], moment) for name in _PRIORS)
+        return self.kernels.map_row_blocks(joined, *moments, width=self.model.factors)
 
     def totals(self, side: Side, own: Blocks) -> Statistics:
-        return {"presence": self.kernels.column_totals(self._presence(own, "mean"))}
+        taste, weight, community = (own[name].mean for name in _PRIORS)
+        totals = self.kernels.column_totals(taste, weight), self.kernels.column_totals(community)
+        return {"presence": self.kernels.xp.concatenate(totals)}
 
     def gather(
         self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, totals: Statistics, shared: Blocks
@@ -51,24 +58,36 @@ class GRZIPFUpdates(TwoSided[GRZIPF]):
         kernels = self.kernels
         count = Count.ONE if self.model.link == "poisson" else Count.POSITIVE
         presence = self._presence(own, "geometric_mean"), self._presence(other, "geometric_mean")
+        means = None if pairs.unknown is None else self._presence(other, "mean")
         return {
             "allocated": kernels.allocate(pairs, own["taste"].geometric_mean, other["taste"].geometric_mean),  # X
             "meetings": kernels.allocate(pairs, *presence, count),  # (T, Y)
             "stored_reach": kernels.sum_over(pairs, other["taste"].mean),
-            "reach": kernels.sum_known(pairs, self._presence(other, "mean"), totals["presence"]),  # (D, Σ E[ζ])
+            "reach": kernels.sum_known(pairs, means, totals["presence"]),  # (D, Σ E[ζ])
         }
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
-        by_taste, by_community = self.kernels.xp.split(statistics["meetings"], [self.model.factors], axis=-1)
-        taste_reach, community_reach = self.kernels.xp.split(statistics["reach"], [self.model.factors], axis=-1)
+        kernels, xp = self.kernels, self.kernels.xp
+        by_taste, by_community = xp.split(statistics["meetings"], [self.model.factors], axis=-1)
+        taste_reach, community_reach = xp.split(statistics["reach"], [self.model.factors], axis=-1)
 
         def take(name: str, events: Array, reach: Array) -> Array:
             shape, rate = self.prior(side, *_PRIORS[name])
             return step(name, Gamma(shape + events, rate + reach))
 
-        reach = statistics["stored_reach"] + own["weight"].mean[:, None] * taste_reach
-        taste = take("taste", statistics["allocated"] + by_taste, reach)
-        weight = take("weight", self.kernels.row_totals(by_taste), self.kernels.row_totals(taste.mean * taste_reach))
+        by_rows, taste_reach = (
+            partial(kernels.map_row_blocks, width=self.model.factors),
+            xp.broadcast_to(taste_reach, by_taste.shape),
+        )
+        shape, rate = self.prior(side, *_PRIORS["taste"])
+        shapes = by_rows(lambda values, met: shape + values + met, statistics["allocated"], by_taste)
+        reach = statistics["stored_reach"], own["weight"].mean[:, None], taste_reach
+        taste = step(
+            "taste", Gamma(shapes, by_rows(lambda stored, weight, known: weight * known + stored + rate, *reach))
+        )
+        weight = take(
+            "weight", kernels.row_totals(by_taste), by_rows(partial(xp.einsum, "rk,rk->r"), taste.mean, taste_reach)
+        )
         return {"taste": taste, "weight": weight, "community": take("community", by_community, community_reach)}
 
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:

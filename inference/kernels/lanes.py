@@ -1,0 +1,189 @@
+"""A row of K floats held in the processor's vector registers, for use inside compiled loops.
+
+Numba's own vectoriser leaves a row of 50 in memory and finishes it one entry at a time. These functions write LLVM's
+vector instructions, which it lowers for any processor. K is the length of the tuple `width`, and so a constant to the
+compiler. After a change here, delete this folder's __pycache__.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+Width = tuple[int, ...]
+Code = tuple[Any, Callable[..., Any]]  # a signature, and what writes the instructions
+_LOOSE = ("reassoc", "contract", "nsz")
+_REGISTER_BYTES, _CACHE_LINE_BYTES = 32, 64
+_INT = ir.IntType(32)
+
+
+class Lanes(types.Type):  # type: ignore[misc]
+    """The registers begin at the entries `firsts`. The last ends with the row, and so may overlap the one before."""
+
+    def __init__(self, dtype: Any, size: int) -> None:
+        self.dtype, self.size, self.entry_bytes = dtype, size, dtype.bitwidth // 8
+        self.step = min(_REGISTER_BYTES // self.entry_bytes, 1 << (size.bit_length() - 1))
+        self.firsts = [min(first, size - self.step) for first in range(0, size, self.step)]
+        self.register = ir.VectorType(ir.FloatType() if self.entry_bytes == 4 else ir.DoubleType(), self.step)
+        super().__init__(f"Lanes({dtype}, {size})")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, ir.ArrayType(lanes.register, len(lanes.firsts)))
+
+
+def _primitive(function: Callable[..., Code]) -> Callable[..., Any]:
+    """`function` is given numba's context and the arguments' types. Compiled loops call the result with values."""
+    return cast(Callable[..., Any], intrinsic(function))
+
+
+def _addresses(context: Any, builder: Any, signature: Any, arguments: Any, lanes: Lanes) -> list[Any]:
+    """Of each register's part of a row. The first two arguments are a contiguous array with K columns, and the row."""
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    row = context.cast(builder, arguments[1], signature.args[1], types.intp)
+    start = builder.gep(array.data, [builder.mul(row, row.type(lanes.size))])
+    return [builder.bitcast(builder.gep(start, [_INT(first)]), lanes.register.as_pointer()) for first in lanes.firsts]
+
+
+def _shuffled(builder: Any, one: Any, other: Any, places: Any) -> Any:
+    return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(_INT, len(places)), list(places)))
+
+
+def _spread(builder: Any, lanes: Lanes, number: Any) -> Any:
+    blank = lanes.register(ir.Undefined)
+    return _shuffled(builder, builder.insert_element(blank, number, _INT(0)), blank, [0] * lanes.step)
+
+
+def _each(builder: Any, work: Callable[..., Any], *rows: Any) -> list[Any]:
+    return [
+        work(*registers)
+        for registers in zip(*(cgutils.unpack_tuple(builder, row, row.type.count) for row in rows), strict=True)
+    ]
+
+
+@_primitive
+def load(typing: Any, array: Any, row: Any, width: Any) -> Code:
+    lanes = Lanes(array.dtype, len(width))
+
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        addresses = _addresses(context, builder, signature, arguments, lanes)
+        return cgutils.pack_array(builder, [builder.load(address, align=lanes.entry_bytes) for address in addresses])
+
+    return lanes(array, row, width), code
+
+
+@_primitive
+def store(typing: Any, array: Any, row: Any, lanes: Any) -> Code:
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for at, address in enumerate(_addresses(context, builder, signature, arguments, lanes)):
+            builder.store(builder.extract_value(arguments[2], at), address, lanes.entry_bytes)
+
+    return types.void(array, row, lanes), code
+
+
+@_primitive
+def prefetch(typing: Any, array: Any, row: Any, width: Any) -> Code:
+    """Start bringing a row into the cache."""
+    lanes, byte = Lanes(array.dtype, len(width)), ir.IntType(8).as_pointer()
+    length = lanes.size * lanes.entry_bytes
+
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start = builder.bitcast(_addresses(context, builder, signature, arguments, lanes)[0], byte)
+        kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in (*range(0, length - 1, _CACHE_LINE_BYTES), length - 1):
+            builder.call(function, [builder.gep(start, [_INT(offset)]), _INT(0), _INT(3), _INT(1)])
+
+    return types.void(array, row, width), code
+
+
+@_primitive
+def zeros(typing: Any, array: Any, width: Any) -> Code:
+    lanes = Lanes(array.dtype, len(width))
+    return lanes(array, width), lambda context, *_: context.get_value_type(lanes)(None)
+
+
+@_primitive
+def times(typing: Any, one: Any, other: Any) -> Code:
+    return one(one, other), lambda _, builder, __, both: cgutils.pack_array(
+        builder, _each(builder, builder.fmul, *both)
+    )
+
+
+@_primitive
+def plus_scaled(typing: Any, sums: Any, weight: Any, row: Any) -> Code:
+    """sums + weight × row."""
+
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        weights = _spread(builder, sums, context.cast(builder, arguments[1], weight, sums.dtype))
+
+        def fused(total: Any, part: Any) -> Any:
+            return builder.fadd(total, builder.fmul(weights, part, flags=_LOOSE), flags=_LOOSE)
+
+        return cgutils.pack_array(builder, _each(builder, fused, arguments[0], arguments[2]))
+
+    return sums(sums, weight, row), code
+
+
+def _products(builder: Any, lanes: Lanes, one: Any, other: Any) -> list[Any]:
+    """Register by register, with 0 where the last one repeats an entry. That is free if `one` changes seldom."""
+    last, repeated = len(lanes.firsts) - 1, -lanes.size % lanes.step
+    places = [lanes.step if lane < repeated else lane for lane in range(lanes.step)]
+    tail = _shuffled(builder, builder.extract_value(one, last), lanes.register(None), places)
+    return _each(builder, partial(builder.fmul, flags=_LOOSE), builder.insert_value(one, tail, last), other)
+
+
+def _across(builder: Any, add: Callable[[Any, Any], Any], register: Any) -> Any:
+    while half := register.type.count // 2:
+        register = add(*(_shuffled(builder, register, register, range(first, first + half)) for first in (0, half)))
+    return builder.extract_element(register, _INT(0))
+
+
+@_primitive
+def dot(typing: Any, one: Any, other: Any) -> Code:
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _across(
+            builder, builder.fadd, reduce(partial(builder.fadd, flags=_LOOSE), _products(builder, one, *arguments))
+        )
+
+    return one.dtype(one, other), code
+
+
+@_primitive
+def pick(typing: Any, one: Any, other: Any, share: Any) -> Code:
+    """An entry, with chances in proportion to one ∘ other if `share` is uniform between 0 and 1.
+
+    The entries are put in order down the first lane, then down the second, so that running sums are made side by side.
+    """
+    depth, step = len(one.firsts), one.step
+    counts = ir.VectorType(ir.IntType(8 * one.entry_bytes), step)
+
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def moved(register: Any, lanes: int) -> Any:
+            return _shuffled(builder, one.register(None), register, range(step - lanes, 2 * step - lanes))
+
+        down = list(accumulate(_products(builder, one, *arguments[:2]), partial(builder.fadd, flags=("contract",))))
+        through = down[-1]  # to become the sum up to the foot of each lane
+        for doubling in range(step.bit_length() - 1):
+            through = builder.fadd(through, moved(through, 2**doubling))
+        point = builder.fmul(
+            context.cast(builder, arguments[2], share, one.dtype), builder.extract_element(through, _INT(step - 1))
+        )
+        rest = builder.fsub(_spread(builder, one, point), moved(through, 1))
+        passed = reduce(builder.add, (builder.zext(builder.fcmp_ordered("<", sums, rest), counts) for sums in down))
+        place = _least(builder, builder.trunc(_across(builder, builder.add, passed), _INT), depth * step - 1)
+        first = _least(builder, builder.mul(builder.urem(place, _INT(depth)), _INT(step)), one.firsts[-1])
+        return builder.add(first, builder.udiv(place, _INT(depth)))
+
+    return types.uint32(one, other, share), code
+
+
+def _least(builder: Any, number: Any, limit: int) -> Any:
+    return builder.select(builder.icmp_unsigned("<", number, _INT(limit)), number, _INT(limit))
