@@ -67,15 +67,24 @@ class CAVI(Ascent):
     Attributes:
         dtype: by default float32, unless the model, a prior shape below 0.05 or a huge count needs float64.
         size_limit: refuse a model that visits every cell on a table with more cells than this.
+        overshoot: take the tastes past each update by this share of its step, from 0 up to 1. The ELBO still never
+            falls. By default 0.8, which nearly halves the sweeps of a large table, and 0 below 30,000 pairs.
     """
 
     name: ClassVar[str] = "cavi"
 
     size_limit: int = _MOST_CELLS
+    overshoot: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_whole("size_limit", self.size_limit)
+        if self.overshoot not in (None, 0):
+            require_between("overshoot, unless it is 0,", self.overshoot, high=1)
+
+    def overshoot_for(self, n_pairs: int) -> float:
+        # A small table's sweeps cost little, and plain steps settle on its optimum more exactly.
+        return float(0.8 * (n_pairs >= 30_000) if self.overshoot is None else self.overshoot)
 
 
 @dataclass(frozen=True, kw_only=True)

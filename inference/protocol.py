@@ -63,6 +63,9 @@ class Updates(ABC, Generic[M]):
     tolerance: ClassVar[float] = 1e-5
     needs_search: ClassVar[bool] = False  # whether `best_start` is more than a random start
     visits_zeros: ClassVar[bool] = False  # whether a sweep costs time for every cell, not only the stored ones
+    # Gamma sites that coordinate ascent may take past their targets. No other block's update may assume that it won't.
+    overshot_sites: ClassVar[tuple[str, ...]] = ()
+    overshoot = 0.0  # by this share of each step, which the driver sets
 
     def __init__(self, model: M, kernels: Kernels) -> None:
         self.model = model

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from zipfact.counts.errors import InputError
-from zipfact.inference.drivers.steps import assigning
+from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.factors import Factor, Point
 from zipfact.inference.kernels.jax_kernels import DevicePairs
 from zipfact.inference.kernels.pairs import Shard
@@ -44,8 +44,7 @@ class Traced:
         self._pairs = [(DevicePairs.of(shard.by_user), DevicePairs.of(shard.by_item)) for shard in shards]
         self._fixed = {site: block for site, block in like.sites().items() if isinstance(block, Point)}
         self._families = {site: type(block) for site, block in like.sites().items() if site not in self._fixed}
-        step = assigning(updates.kernels)
-        self._sweep = jax.jit(lambda *given: self._whole(self._parameters(updates.sweep(*self._read(*given), step))))
+        self._sweep = jax.jit(lambda *given: self._swept(*self._read(*given)))
         self._objective = jax.jit(lambda *given: updates.objective(*self._read(*given)))
 
     def sweeps(self, state: State) -> Iterator[State]:
@@ -57,6 +56,9 @@ class Traced:
 
     def objective(self, state: State) -> Array:
         return self._objective(self._pairs, self._parameters(state))
+
+    def _swept(self, shards: Sequence[Shard], state: State) -> Parameters:
+        return self._whole(self._parameters(self._updates.sweep(shards, state, climbing(self._updates, state))))
 
     def _parameters(self, state: State) -> Parameters:
         blocks = state.sites()

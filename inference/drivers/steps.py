@@ -18,6 +18,20 @@ def assigning(kernels: Kernels) -> Step:
     return lambda site, target: target.prepared(kernels)
 
 
+def climbing(updates: Updates[Any], before: State) -> Step:
+    """The step of coordinate ascent from this state. Going past a target still raises the ELBO, in fewer sweeps."""
+    kernels, sites = updates.kernels, before.sites()
+
+    def step(site: str, target: Factor) -> Factor:
+        if updates.overshoot and site in updates.overshot_sites and isinstance(target, Gamma):
+            target = Gamma(
+                target.shape, kernels.overshot_rate(target.shape, target.rate, sites[site].mean, updates.overshoot)
+            )
+        return target.prepared(kernels)
+
+    return step
+
+
 def drawing(rng: np.random.Generator, pool: Executor | None = None) -> Step:
     def step(site: str, target: Factor) -> Point:
         if isinstance(target, Gamma) and np.size(target.shape) >= _MANY_DRAWS:

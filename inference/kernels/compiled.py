@@ -123,6 +123,16 @@ class CompiledKernels(Kernels):
         self.each(fill, row_blocks(shape))
         return mean, geometric_mean
 
+    def overshot_rate(self, shape: Array, rate: Array, before: Array, share: float) -> Array:
+        out = np.empty(shape.shape, self.dtype)
+
+        def fill(rows: slice) -> None:
+            own_shape, own_rate, own_before = self._flat(rows, shape, shape, rate, before)
+            loops.overshot_rate(own_shape, own_rate, own_before, self.dtype.type(share), out[rows].reshape(-1))
+
+        self.each(fill, row_blocks(shape))
+        return out
+
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
         if np.ndim(shape) == 0:
             return super().gamma_divergence(shape, rate, prior_shape, prior_rate)

@@ -114,6 +114,16 @@ def gamma_moments_32(shape: Array, rate: Array, mean: Array, geometric_mean: Arr
 
 
 @compiled
+def overshot_rate(shape: Array, rate: Array, before: Array, share: Array, out: Array) -> None:
+    """The arrays are flat."""
+    one = np.float32(1)
+    for at in range(len(out)):
+        gap = before[at] * rate[at] / shape[at] - one
+        stretch = one + share * min(abs(gap), one)
+        out[at] = rate[at] * (one / stretch if gap < 0 else stretch)
+
+
+@compiled
 def gamma_divergence(shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> float:
     """The arrays are flat."""
     total = 0.0

@@ -113,6 +113,17 @@ class Kernels:
         """E[x] and exp E[log x]. `rate` broadcasts against `shape`."""
         return shape / rate, self.xp.exp(self.special.digamma(shape)) / rate
 
+    def overshot_rate(self, shape: Array, rate: Array, before: Array, share: float) -> Array:
+        """The rate that takes the mean past shape / rate, by `share` of its step from `before`, or less.
+
+        With the shape right, a mean that is r times the target's costs the ELBO shape × g(r), for g(r) = r − 1 − log r.
+        If the old mean was x times the target's, g(2 − x) ≤ g(x) below 1 and g(1 / x) ≤ g(x) above. So for a share up to
+        1, no entry ends worse than it began.
+        """
+        gap = before * rate / shape - 1  # x − 1
+        stretch = 1 + share * self.xp.minimum(abs(gap), 1)
+        return self.xp.where(gap < 0, rate / stretch, rate * stretch)
+
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
         """Σ KL(Gamma(shape, rate) ‖ Gamma(prior_shape, prior_rate)), in float64."""
         return self.gamma_divergences(shape, rate, prior_shape, prior_rate).sum()

@@ -21,6 +21,8 @@ def noisy_gamma(rng: np.random.Generator, n_rows: int, n_columns: int) -> Gamma:
 
 
 class BPFUpdates(TwoSided[M]):
+    overshot_sites = ("user_taste", "item_taste")
+
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         users, items = ({"taste": noisy_gamma(rng, n_rows, self.model.factors)} for n_rows in counts.shape)
         return State(users, items, {})

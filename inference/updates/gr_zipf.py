@@ -22,6 +22,8 @@ _PRIORS = {
 
 
 class GRZIPFUpdates(TwoSided[GRZIPF]):
+    overshot_sites = ("user_taste", "item_taste", "user_community", "item_community")
+
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         excess = counts.matrix.copy()
         excess.data -= self.model.offset

@@ -19,6 +19,7 @@ from zipfact.models.regional import Regional
 
 class RegionalUpdates(TwoSided[Regional]):
     needs_search: ClassVar[bool] = True
+    overshot_sites = ("user_taste", "item_taste")
     tolerance: ClassVar[float] = 1e-4  # the search has done most of the climb, and what is left changes no ranking
 
     rates: Rates  # over the layout of the table that `start` was given
@@ -47,6 +48,7 @@ class RegionalUpdates(TwoSided[Regional]):
 
     def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
         coarse = RegionalUpdates(replace(self.model, districts=False, neighbourhoods=False), self.kernels.plain())
+        coarse.overshoot = self.overshoot
         found = searched_start(coarse, counts, rng)
         return State.of(self.start(counts, rng).sites() | found.sites())
 
