@@ -6,10 +6,10 @@ Everything on a cluster is a pure task, so Dask can work out again whatever a de
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ Future = Any
 Result = TypeVar("Result")
 
 _SECONDS_FOR_A_WORKER = 60
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 _ONLY_FOR_FITTING = (
     "This needs all of the counts in one process, and these are spread over a cluster, where they can only be fitted. "
     "Read them with zipfact.read (without --scheduler)."
@@ -33,7 +34,10 @@ def require_dask() -> ModuleType:
     try:
         import distributed
     except ImportError:
-        raise InputError('A cluster needs Dask. Install it with pip install "zipfact[dask]".') from None
+        raise InputError(
+            'A cluster needs Dask. Add the dask extra with pip install ".[dask]" in the zipfact folder, or with '
+            'pip install "dask[distributed]" anywhere.'
+        ) from None
     module: ModuleType = distributed
     return module
 
@@ -71,7 +75,7 @@ def sent(client: Client, value: object, worker: str | None = None) -> Future:
     """A value as a task, which the scheduler can give out again. What is scattered is lost with its worker."""
     import dask
 
-    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 EB"}):
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
         # The wrapper keeps Dask from searching the value for tasks.
         return submitted(client, attrgetter("value"), SimpleNamespace(value=value), worker=worker)
 
@@ -109,39 +113,60 @@ def ready_workers(client: Client) -> list[str]:
     return sorted(client.nthreads())
 
 
+class Sums(NamedTuple):
+    """What is known of some users' pairs without them."""
+
+    degrees: NDArray[Any]  # (n_users,): how many pairs each has
+    checksums: NDArray[Any]  # (n_users,), of their items and values
+    n_items: int
+    total: float
+    extremes: tuple[float, float]
+
+    @classmethod
+    def of(cls, block: sparse.csr_array) -> "Sums":
+        mixed = (block.data.astype(float).view(np.uint64) + block.indices.astype(np.uint64)) * _SCRAMBLER
+        running = np.append(np.uint64(0), np.cumsum(mixed ^ (mixed >> 32)))
+        checksums = np.diff(running[block.indptr]).astype(np.uint32)
+        return cls(np.diff(block.indptr), checksums, block.shape[1], float(block.data.sum()), extremes(block))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Sums"]) -> "Sums":
+        degrees, checksums, widths, totals, ranges = zip(*parts, strict=True)
+        least, greatest = zip(*ranges, strict=True)
+        return cls(np.hstack(degrees), np.hstack(checksums), widths[0], sum(totals), (min(least), max(greatest)))
+
+
 class RowsElsewhere:
-    """Stands in for the matrix of `Counts` whose pairs this process does not hold, and knows their sums.
+    """Stands in for the matrix of `Counts` whose pairs this process does not hold. The names are a CSR matrix's."""
 
-    Attributes:
-        indptr: how many pairs come before each user's, as in a CSR matrix.
-    """
-
-    def __init__(self, indptr: NDArray[np.int64], n_items: int, total: float, extremes: tuple[float, float]) -> None:
-        self.indptr, self.shape, self.nnz = indptr, (len(indptr) - 1, n_items), int(indptr[-1])
-        self.total, self.extremes = total, extremes
+    def __init__(self, sums: Sums) -> None:
+        self.sums, self.indptr = sums, np.cumsum(np.append(0, sums.degrees), dtype=np.int64)
+        self.shape, self.nnz = (len(sums.degrees), sums.n_items), int(self.indptr[-1])
 
     def sum(self) -> float:
-        return self.total
+        return self.sums.total
 
 
 class WorkerRows(RowsElsewhere):
     """The pairs as one CSR block on each worker.
 
     Attributes:
-        source: the matrix that a fit keeps, which outlives the cluster.
+        users: the rows of each block.
+        source: the matrix for a fit to keep, which outlives the cluster.
     """
 
-    def __init__(self, client: Client, blocks: list[Future], workers: list[str], source: Any) -> None:
+    def __init__(self, client: Client, blocks: list[Future], workers: list[str], source: Any = None) -> None:
         self.client, self.blocks, self.workers, self.source = client, blocks, workers, source
-        degrees, totals, ranges = zip(*self.each(_sums), strict=True)
-        indptr = np.cumsum(np.concatenate([[0], *degrees]), dtype=np.int64)
-        super().__init__(indptr, source.shape[1], sum(totals), (min(r[0] for r in ranges), max(r[1] for r in ranges)))
-        self.users = [slice(*ends) for ends in pairwise(np.cumsum([0, *map(len, degrees)]).tolist())]
+        parts = self.each(Sums.of)
+        super().__init__(Sums.joined(parts))
+        self.users = [slice(*ends) for ends in pairwise(accumulate((len(part.degrees) for part in parts), initial=0))]
 
     @classmethod
     def of(cls, client: Client, matrix: sparse.csr_array) -> "WorkerRows":
-        shares = dict(zip(ready_workers(client), even_shares(matrix.indptr, len(client.nthreads())), strict=False))
-        return cls(client, [sent(client, matrix[rows], at) for at, rows in shares.items()], list(shares), matrix)
+        with explained():
+            shares = shares_of(client, np.diff(matrix.indptr))
+            blocks = [sent(client, matrix[users], worker) for worker, users in shares.items()]
+        return cls(client, blocks, list(shares), matrix)
 
     def map(self, work: Callable[..., object], *arguments: Any) -> list[Future]:
         """A task beside each block. An argument that is a list has an entry for each block; others go to all."""
@@ -169,11 +194,11 @@ class WorkerRows(RowsElsewhere):
         raise InputError(_ONLY_FOR_FITTING)
 
 
-def even_shares(indptr: NDArray[Any], most: int) -> list[slice]:
-    """Up to `most` runs of users with about equal work."""
-    work = indptr + np.arange(len(indptr))
-    ends = np.unique(np.searchsorted(work, np.linspace(0, work[-1], most + 1)))
-    return [slice(*pair) for pair in pairwise(ends.tolist())]
+def shares_of(client: Client, degrees: NDArray[Any]) -> dict[str, slice]:
+    """A run of users for each worker, with about equal work. Where users are few, some workers get none."""
+    workers, work = ready_workers(client), np.cumsum(np.append(0, degrees + 1))
+    ends = np.unique(np.searchsorted(work, np.linspace(0, work[-1], len(workers) + 1)))
+    return {worker: slice(*pair) for worker, pair in zip(workers, pairwise(ends.tolist()), strict=False)}
 
 
 def each_block(matrix: Any, work: Callable[..., Result], *arguments: object) -> list[Result]:
@@ -186,15 +211,11 @@ def mapped(matrix: Any, work: Callable[..., sparse.csr_array], argument: object)
     if not isinstance(matrix, WorkerRows):
         return work(matrix.tocsr(), argument)
     blocks = matrix.map(work, matrix.blocks, sent(matrix.client, argument))
-    return WorkerRows(matrix.client, blocks, matrix.workers, matrix.source)
+    return WorkerRows(matrix.client, blocks, matrix.workers)
 
 
 def extremes(matrix: Any) -> tuple[float, float]:
     """The least and the greatest stored value: infinity and 0 if there is none."""
     if isinstance(matrix, RowsElsewhere):
-        return matrix.extremes
+        return matrix.sums.extremes
     return float(matrix.data.min(initial=np.inf)), float(matrix.data.max(initial=0))
-
-
-def _sums(block: sparse.csr_array) -> tuple[NDArray[Any], float, tuple[float, float]]:
-    return np.diff(block.indptr), float(block.data.sum()), extremes(block)

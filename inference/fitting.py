@@ -16,6 +16,7 @@ from zipfact.counts.errors import FitWarning, InputError, require_between
 from zipfact.counts.files import FilePath, require_writable
 from zipfact.counts.table import Counts
 from zipfact.inference.checkpoints import describe_request, read_checkpoint, write_checkpoint
+from zipfact.inference.cluster import for_cluster, kept, spread
 from zipfact.inference.custom.fitting import bound_request, custom_start, run_cavi
 from zipfact.inference.custom.model import Bound, Custom
 from zipfact.inference.drivers import ascent, gibbs, stochastic
@@ -38,7 +39,7 @@ _SETTLING_SWEEPS = 20
 
 def fit(
     model: Model | Custom,
-    counts: Counts | Mapping[str, Any],
+    counts: Counts | Mapping[str, Any] | FilePath,
     *,
     method: str | Method | None = None,
     sweeps: int | None = None,
@@ -48,6 +49,7 @@ def fit(
     objective_every: int = 1,
     threads: int | None = None,
     device: Literal["cpu", "gpu"] = "cpu",
+    client: Any = None,
     seed: int = 0,
     progress: bool | None = None,
     checkpoint: FilePath | None = None,
@@ -66,6 +68,8 @@ def fit(
         objective_every: sweeps between evaluations of the objective, which is always evaluated after the last.
         threads: by default one per core. Closed-form methods give the same result for any number.
         device: "gpu" runs cavi on the first GPU that JAX finds.
+        client: a Dask client, to run cavi for BPF, HPF, GR-ZIPF or Regional on its workers. `counts` may then come
+            from `read_shards`, or be the path of a table, which the workers read if it is Parquet.
         progress: show a bar on standard error. By default only on a terminal.
         checkpoint: a file that keeps up with the fit. `load` opens it at any time as the fit so far.
         checkpoint_every: seconds between checkpoints. By default 10, or more if writing one takes over half a second.
@@ -78,10 +82,12 @@ def fit(
     options = {"sweeps": sweeps, "tol": tol, "restarts": restarts, "objective_every": objective_every, "seed": seed}
     require_options(**options)
     threads = thread_count(threads)
+    given = for_cluster(client, model, counts, method, device)
     if isinstance(model, Custom):
-        model, counts, method = bound_request(model, counts, method)
+        model, placed, method = bound_request(model, given, method)
     else:
-        model, counts, method = _completed_request(sized_like(init, model), counts, method, sweeps)
+        model, placed, method = _completed_request(sized_like(init, model), given, method, sweeps)
+    counts = kept(placed)
     require_device(model, method, device)
     if restarts > 1 and isinstance(method, MCMC):
         raise InputError(f"{method.name} has chains, not restarts. Set the number of chains instead.")
@@ -101,13 +107,13 @@ def fit(
             keeper.earlier_seconds, keeper.record = read_checkpoint(path, request, model.site_shapes(counts))
     elif resume or checkpoint_every is not None:
         raise InputError("resume and checkpoint_every need a checkpoint. Name its file with checkpoint=.")
-    for doubt in model.doubts(counts):
+    for doubt in model.doubts(placed):
         warnings.warn(doubt, FitWarning, stacklevel=2)
 
-    seeds = np.random.SeedSequence(int(seed)).spawn(restarts)
+    placed, seeds = spread(placed, client), np.random.SeedSequence(int(seed)).spawn(restarts)
     with thread_pool(threads) as pool, keeper.watching() if keeps_work(model, method) else nullcontext():
         for own in seeds[keeper.record.restarts :]:
-            job = Job(model, counts, sweeps, tol, objective_every, start, threads, pool, own, label, device, keeper)
+            job = Job(model, placed, sweeps, tol, objective_every, start, threads, pool, own, label, device, keeper)
             keeper.end_restart(_run(method, job), is_last=own is seeds[-1])
     assert keeper.record.best is not None
     return as_fit(keeper.record.best)

@@ -11,6 +11,7 @@ from scipy import sparse
 from zipfact.counts.errors import InputError, listing
 from zipfact.counts.files import FilePath
 from zipfact.counts.ids import as_index
+from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts, Kind
 from zipfact.inference.archive import (
     Archive,
@@ -31,6 +32,7 @@ from zipfact.models.base import Model
 from zipfact.models.regional import PLAIN
 
 FORMAT_VERSION = 2
+NEWEST_FORMAT = 3  # only for counts that stay in Parquet, so that any other fit opens in earlier releases too
 _SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
 _ID_TYPES = {str, int, float, bool}
 _CSR_PARTS = ("data", "indices", "indptr")
@@ -56,7 +58,7 @@ def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
     """
     with opened(path) as archive:
         manifest = archive.manifest
-        require_version(path, manifest["format_version"], FORMAT_VERSION)
+        require_version(path, manifest["format_version"], NEWEST_FORMAT)
         fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
         outcome = unpack_outcome(manifest, archive, fitted.site_shapes(counts))
         method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
@@ -67,7 +69,7 @@ def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
 def pack_fit(fit: Fit, arrays: Arrays) -> Manifest:
     """Like every `pack_` function, this adds to `arrays` and returns the rest."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": NEWEST_FORMAT if isinstance(fit.counts.matrix, FileRows) else FORMAT_VERSION,
         **pack_model(fit.model),
         "counts": pack_counts(fit.counts, arrays),
         **pack_outcome(fit, arrays),
@@ -104,7 +106,8 @@ def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: F
 
 
 def pack_counts(counts: Counts, arrays: Arrays) -> Manifest:
-    for name in ("matrix", "unknown"):
+    elsewhere = {"files": counts.matrix.packed(arrays)} if isinstance(counts.matrix, FileRows) else {}
+    for name in ("unknown",) if elsewhere else ("matrix", "unknown"):
         arrays.update({f"{name}/{part}": getattr(getattr(counts, name), part) for part in _CSR_PARTS})
     users, items = counts.users.tolist(), counts.items.tolist()
     for id_ in (*users, *items):
@@ -117,6 +120,7 @@ def pack_counts(counts: Counts, arrays: Arrays) -> Manifest:
         "items": items,
         "user_attributes": counts.user_attributes.to_dict("list"),
         "item_attributes": counts.item_attributes.to_dict("list"),
+        **elsewhere,
     }
 
 
@@ -142,8 +146,9 @@ def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
 
     users, items = ids("users"), ids("items")
     require(packed["kind"] in get_args(Kind) and isinstance(packed["columns"], dict))
+    files = packed.get("files")
     return Counts(
-        matrix=matrix("matrix", float),
+        matrix=matrix("matrix", float) if files is None else FileRows.unpacked(files, archive.array, users, items),
         unknown=matrix("unknown", bool),
         users=users,
         items=items,

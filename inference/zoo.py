@@ -35,6 +35,8 @@ ZOO: dict[type[Model], ClosedForms] = {
 }
 # Those whose cavi is written for the JAX kernels too.
 ON_GPU: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional, AMPZIPF)
+# Those whose cavi a Dask cluster can run, with the users sharded.
+ON_CLUSTER: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional)
 _REGISTERED: dict[type[Model], ClosedForms] = {}
 
 

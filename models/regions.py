@@ -9,13 +9,8 @@ from scipy import sparse
 
 from zipfact.counts.blocks import RowsElsewhere, WorkerRows, each_block
 from zipfact.counts.table import Counts
-from zipfact.models.places import has
 
 _BUSIEST = "busiest_region"
-
-
-def has_regions(counts: Counts) -> bool:
-    return has(counts, "region")
 
 
 def item_regions(counts: Counts) -> tuple[NDArray[np.intp], pd.Index]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from zipfact.counts.blocks import WorkerRows, extremes
 from zipfact.counts.table import Counts
 from zipfact.inference.drivers.steps import assigning, first_state
 from zipfact.inference.job import Job, Outcome, require_finite
@@ -14,7 +15,7 @@ from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.methods import Ascent
 from zipfact.inference.posterior import Factorised
-from zipfact.inference.protocol import State, Updates
+from zipfact.inference.protocol import State, TwoSided, Updates
 from zipfact.models.base import Model
 
 OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
@@ -22,7 +23,7 @@ OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0
 
 def kernels_for(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> CompiledKernels:
     # Rounding a rate moves the objective by that share of its count, so one towering count would drown the rest.
-    towering = job.counts.matrix.data.max(initial=0) > 10 * job.counts.nonzeros
+    towering = extremes(job.counts.matrix)[1] > 10 * job.counts.nonzeros
     return CompiledKernels(method.dtype or (np.float64 if towering else closed_form.precision(job.model)), job.pool)
 
 
@@ -52,7 +53,12 @@ def starting_state(updates: Updates[Any], job: Job, rng: np.random.Generator) ->
 
 
 def climber_for(updates: Updates[Any], counts: Counts) -> "Climber":
-    return Climber(updates, updates.shards(counts))
+    if not isinstance(counts.matrix, WorkerRows):
+        return Climber(updates, updates.shards(counts))
+    from zipfact.inference.drivers.cluster import ClusterClimber
+
+    assert isinstance(updates, TwoSided)
+    return ClusterClimber(updates, counts)
 
 
 class Climber:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.ascent import Climber
+from zipfact.inference.drivers.ascent import climber_for
 from zipfact.inference.factors import Gamma
 from zipfact.inference.protocol import State, Updates
 from zipfact.inference.updates.alignment import matched_orders
@@ -22,7 +22,7 @@ _SWEEPS = 80
 
 def searched_start(updates: Updates[Regional], counts: Counts, rng: np.random.Generator) -> State:
     """The best of some random starts, fewer on a large table, each fitted and then aligned while the ELBO rises."""
-    climber, region = Climber(updates, updates.shards(counts)), updates.model.layout(counts).regions.of_item
+    climber, region = climber_for(updates, counts), updates.model.layout(counts).regions.of_item
 
     def one_start() -> tuple[float, State]:
         best = climber.settled(updates.start(counts, rng), _SWEEPS)

@@ -9,6 +9,7 @@ import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import build_methods, model_and_counts, names_in, read_counts
 from zipfact.cli.checkpointing import checkpointed
+from zipfact.cli.cluster import connected
 from zipfact.cli.output import print_facts, print_fit, print_json, require_output
 from zipfact.cli.pictures import Report, write_report
 
@@ -91,6 +92,9 @@ def fit(
     wide: o.Wide = None,
     threads: o.Threads = None,
     device: o.Device = "cpu",
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run cavi on this Dask cluster, whose workers read Parquet DATA.")
+    ] = None,
     seed: o.Seed = 0,
     report: Report = None,
     as_json: o.AsJson = False,
@@ -107,17 +111,24 @@ def fit(
         raise zf.InputError("Give --init to fit DATA alone from a saved start, or --continue to add it; not both.")
     earlier = None if (saved := init or continued) is None else zf.load(saved)
     names = [method.strip().lower()] if method else []
-    chosen, counts = model_and_counts(flags, names, earlier if continued else None)
-    if not names:
-        names = [earlier.method if earlier and continued else methods_of(chosen)[0]]
-    (built,) = build_methods(names, flags)
-    options = ("sweeps", "tol", "restarts", "objective_every", "threads", "device", "seed")
-    with checkpointed(chosen, built, output, resume, checkpoint_every) as keeping:
-        fitted = zf.fit(
-            chosen, counts, method=built, init=earlier, **{name: flags[name] for name in options}, **keeping
-        )
-        if output is not None:
-            fitted.save(output)
+    with connected(scheduler, model, names, device) as client:
+        chosen, counts = model_and_counts({**flags, "client": client}, names, earlier if continued else None)
+        if not names:
+            names = [earlier.method if earlier and continued else methods_of(chosen)[0]]
+        (built,) = build_methods(names, flags)
+        options = ("sweeps", "tol", "restarts", "objective_every", "threads", "device", "seed")
+        with checkpointed(chosen, built, output, resume, checkpoint_every) as keeping:
+            fitted = zf.fit(
+                chosen,
+                counts,
+                method=built,
+                init=earlier,
+                client=client,
+                **{name: flags[name] for name in options},
+                **keeping,
+            )
+            if output is not None:
+                fitted.save(output)
     print_fit(fitted, output, as_json)
     write_report(fitted, report, seed)
 
