@@ -2,11 +2,15 @@
 
 import warnings
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from zipfact.counts.cells import read_ids, read_numbers, warn_of_twins
+from zipfact.counts.cells import read_ids, read_labels, read_numbers, warn_of_twins
 from zipfact.counts.columns import ATTRIBUTES, NAMES, Table
 from zipfact.counts.errors import InputError, InputWarning, listing
 from zipfact.counts.ids import as_index, find, in_order
@@ -14,6 +18,11 @@ from zipfact.counts.ids import as_index, find, in_order
 _DEGREES = {"lat": 90, "lon": 360}
 # In a long table a district or a neighbourhood may as well be the user's, so only an items table gives them.
 _LISTED = (*ATTRIBUTES, "district", "neighbourhood")
+# The last columns of MovieLens's u.item.
+_GENRES = (
+    *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime", "Documentary", "Drama"),
+    *("Fantasy", "Film-Noir", "Horror", "Musical", "Mystery", "Romance", "Sci-Fi", "Thriller", "War", "Western"),
+)
 
 
 def item_attributes(
@@ -22,6 +31,7 @@ def item_attributes(
     """The catalogue, which is `items` and then those found only in `listed`, and one row of attributes for each."""
     sources = [] if inline is None else [inline]
     if listed is not None:
+        listed = _named_as_movielens(listed)
         roles = listed.roles(dict.fromkeys(("item", *_LISTED)))
         roles.setdefault("item", listed.frame.columns[0])
         if len(roles) == 1 and listed.frame.shape[1] > 1:
@@ -54,6 +64,20 @@ def user_attributes(users: pd.Index, listed: Table) -> tuple[pd.Index, pd.DataFr
     return users, _one_each(_by_id(listed, roles, "user", "home", users), "user", "home", users).to_frame("home")
 
 
+def _named_as_movielens(table: Table) -> Table:
+    """MovieLens's movies.dat and u.item have no header, and are known by their shapes."""
+    frame = table.frame
+    if table.has_header:
+        return table
+    if frame.shape[1] == 3 and (table.separator == "::" or frame.iloc[:, 2].str.contains("|", regex=False).any()):
+        return replace(table, frame=frame.set_axis(["item", "title", "tags"], axis="columns"))
+    flags = frame.iloc[:, -len(_GENRES) :]
+    if frame.columns[-1] == "24" and flags.isin(["0", "1"]).all(axis=None):
+        tags = ["|".join(compress(_GENRES, row)) for row in (flags == "1").to_numpy()]
+        return replace(table, frame=frame.iloc[:, :2].set_axis(["item", "title"], axis="columns").assign(tags=tags))
+    return table
+
+
 def _with_listed(known: pd.Index, listed: Table, column: Hashable, side: str) -> pd.Index:
     ids = read_ids(listed, column, side)[1]
     new = find(known, ids) < 0
@@ -69,17 +93,13 @@ def _by_id(table: Table, roles: Mapping[str, Hashable], side: str, name: str, kn
     """The distinct (position, value) pairs of one attribute, without blanks."""
     codes, ids = read_ids(table, roles[side], side)
     if name in _DEGREES:
-        values = read_numbers(table, roles[name], optional=True)
+        values: NDArray[Any] = read_numbers(table, roles[name], optional=True)
         if (outside := np.abs(values) > _DEGREES[name]).any():
             raise InputError(f"The {name} in {table.row(int(outside.argmax()))} is off the globe. Give it in degrees.")
     else:
-        values = table.frame[roles[name]].map(_as_text, na_action="ignore").to_numpy(dtype=object)
+        values = read_labels(table, roles[name])
     pairs = pd.DataFrame({"position": find(known, ids)[codes], "value": values})
     return pairs[pairs["value"].notna() & (pairs["value"] != "")].drop_duplicates()
-
-
-def _as_text(cell: object) -> str:
-    return "|".join(map(str, cell)) if isinstance(cell, list | tuple) else str(cell)
 
 
 def _one_each(pairs: pd.DataFrame, side: str, name: str, known: pd.Index) -> pd.Series:

@@ -4,31 +4,49 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zipfact.counts.columns import Table
+from zipfact.counts.columns import BLANKS, Table, as_numbers
 from zipfact.counts.errors import InputError, InputWarning
-from zipfact.counts.ids import as_index
-
-_BLANKS = ("", "NA", "NaN", "nan")
+from zipfact.counts.ids import as_index, spelled
 
 
 def read_ids(table: Table, column: Hashable, what: str) -> tuple[NDArray[np.intp], pd.Index]:
     """A code for each row, and the id behind each code."""
-    codes, distinct = pd.factorize(table.frame[column])
-    ids = as_index(distinct)
+    try:
+        codes, distinct = pd.factorize(table.frame[column])
+    except (TypeError, NotImplementedError):
+        raise InputError(
+            f"Column {column!r} of {table.source} holds lists or the like, not ids. Put one {what} on each row."
+        ) from None
+    ids = as_index(distinct.tolist())
+    if table.is_file and table.separator is None:
+        ids = as_index(map(spelled, ids))
     missing = np.append(ids == "", True)[codes]
     if missing.any():
         raise InputError(f"There is no {what} in {table.row(int(missing.argmax()))}. Fill it in or remove the row.")
-    if table.separator is not None:
+    if table.separator:
         broken = np.array(["\n" in id_ for id_ in ids], dtype=bool)[codes]
         if broken.any():
             raise InputError(f"The {what} in {table.row(int(broken.argmax()))} spans lines. Look for a stray quote.")
     return codes, ids
+
+
+def read_labels(table: Table, column: Hashable) -> NDArray[np.object_]:
+    """Text, with "" for a blank and bars between the parts of a list; shape (n_rows,)."""
+
+    def as_text(cell: Any) -> str:
+        if isinstance(cell, list | tuple | np.ndarray):
+            return "|".join(map(str, cell))
+        return "" if pd.isna(cell) else spelled(cell) if table.is_file else str(cell)
+
+    cells = table.frame[column]
+    return np.array(cells if table.separator is not None else [as_text(cell) for cell in cells], dtype=object)
 
 
 def read_numbers(table: Table, column: Hashable, *, optional: bool = False) -> NDArray[np.float64]:
@@ -44,9 +62,8 @@ def read_numbers(table: Table, column: Hashable, *, optional: bool = False) -> N
         text = pd.Series([str(cell) for cell in distinct], dtype=object)
         if not optional:
             _refuse_ambiguous(table, text, codes)
-        parsed = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(dtype=float)
-        numbers = np.append(parsed, np.nan)[codes]
-        blank = np.append(text.isin(_BLANKS), True)[codes]
+        numbers = np.append(as_numbers(text), np.nan)[codes]
+        blank = np.append(text.isin(BLANKS), True)[codes]
     bad = ~np.isfinite(numbers) & ~(blank & optional)
     if bad.any():
         at = int(bad.argmax())
@@ -75,14 +92,13 @@ def read_covariate(table: Table, column: Hashable) -> NDArray[Any]:
     if cells.dtype.kind in "biuf":
         return read_numbers(table, column, optional=True)
     text = cells.astype(object).map(str, na_action="ignore").astype(object)
-    blank = (text.isna() | text.isin(_BLANKS)).to_numpy()
+    blank = (text.isna() | text.isin(BLANKS)).to_numpy()
     codes, distinct = pd.factorize(text[~blank])
-    numeric = pd.to_numeric(pd.Series(distinct, dtype=object).str.replace(",", "."), errors="coerce").notna()
-    if table.separator is None or not numeric.all():
+    if table.separator is None or np.isnan(as_numbers(distinct)).any():
         labels: NDArray[Any] = text.to_numpy(copy=True)
         labels[blank] = None
         return labels
-    _refuse_ambiguous(Table(table.frame[~blank], table.source, table.separator), pd.Series(distinct), codes)
+    _refuse_ambiguous(replace(table, frame=table.frame[~blank]), pd.Series(distinct), codes)
     return read_numbers(table, column, optional=True)
 
 

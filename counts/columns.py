@@ -1,13 +1,17 @@
 """Which column of a long table holds what: by name, else by position."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from zipfact.counts.errors import InputError, listing
 
+BLANKS = ("", "NA", "NaN", "nan")
 RATING_NAMES = ("rating", "ratings", "stars", "star", "score")
 ATTRIBUTES = ("region", "lat", "lon", "tags", "title")
 
@@ -33,6 +37,7 @@ NAMES: Mapping[str, tuple[str, ...]] = {
     "district": ("district",),
     "home": ("home", "homeregion", "homecity", "region", "city"),
 }
+USUAL_NAMES = frozenset(name for names in NAMES.values() for name in names)
 
 _TIME_WORDS = frozenset(
     {
@@ -67,8 +72,27 @@ def is_time_name(name: Hashable) -> bool:
     return bool(_words(name) & _TIME_WORDS)
 
 
+def is_label_name(name: Hashable) -> bool:
+    """Whether a column's numbers would be ids or times, not amounts."""
+    return bool(_words(name) & (_LABEL_WORDS | _TIME_WORDS))
+
+
 def _words(name: Hashable) -> set[str]:
     return {word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(name))}
+
+
+class Layout(NamedTuple):
+    """The rows and columns of a matrix or a wide table, the empty ones too."""
+
+    users: pd.Index
+    items: pd.Index
+    origins: Mapping[str, str]  # where the user, the item and the value were found
+    titles: Sequence[str] | None = None  # of the items
+
+    def table(self, rows: NDArray[Any], columns: NDArray[Any], values: NDArray[Any], source: str) -> "Table":
+        """The long table of some cells. Each array has shape (n_cells,)."""
+        users, items = pd.Categorical.from_codes(rows, self.users), pd.Categorical.from_codes(columns, self.items)
+        return Table(pd.DataFrame({"user": users, "item": items, "value": values}), source, layout=self)
 
 
 @dataclass(frozen=True)
@@ -77,9 +101,15 @@ class Table:
 
     frame: pd.DataFrame
     source: str = "the table"
-    separator: str | None = None  # of the file that it came from
+    separator: str | None = None  # of the text that it came from; "" for a sheet, whose cells are text too
+    is_file: bool = False  # if so its ids are text, whatever their column's type
+    has_header: bool = True
+    layout: Layout | None = None  # of the matrix or the wide table that it came from
 
     def row(self, position: int) -> str:
+        if self.layout is not None:
+            user, item = (self.frame[side].iloc[position] for side in ("user", "item"))
+            return f"the cell of user {user!r} and item {item!r} of {self.source}"
         return f"row {self.frame.index[position]} of {self.source}"
 
     def column(self, wanted: Hashable) -> Hashable:
@@ -107,11 +137,13 @@ class Table:
 
 def long_table_roles(table: Table, **given: Hashable | None) -> dict[str, Hashable]:
     """Find the user and the item, and the value and item attributes where there are any."""
+    if table.layout is not None:
+        return {role: role for role in table.frame.columns}
     found = table.roles({**dict.fromkeys(("user", "item", "value", *ATTRIBUTES)), **given})
     spare = [
         name
         for name in table.frame.columns
-        if name not in found.values() and not _is_row_number(name) and not is_time_name(name)
+        if name not in found.values() and not is_row_number(name) and not is_time_name(name)
     ]
     if "item" not in found and "title" in found and len(spare) <= ("user" not in found):
         found["item"] = found.pop("title")
@@ -120,26 +152,31 @@ def long_table_roles(table: Table, **given: Hashable | None) -> dict[str, Hashab
             if not spare:
                 raise InputError(
                     f"There is no {role} column in {table.source}, only {listing(table.frame.columns)}. It needs a "
-                    "user and an item on each row, separated by commas, semicolons, tabs or bars; name the "
-                    f"column with --{role}-column ({role}_column= in Python)."
+                    "user and an item on each row, separated by commas, semicolons, tabs, bars or ::. Name the column "
+                    f"with --{role}-column ({role}_column= in Python), or say --wide if each column is an item."
                 )
             found[role] = spare.pop(0)
     if "value" not in found:
-        values = (name for name in spare if not _words(name) & _LABEL_WORDS and _holds_amounts(table.frame[name]))
+        values = (name for name in spare if not is_label_name(name) and holds_amounts(table.frame[name]))
         if (name := next(values, None)) is not None:
             found["value"] = name
     return found
 
 
-def _is_row_number(name: Hashable) -> bool:
+def is_row_number(name: Hashable) -> bool:
     """pandas and R write their row numbers under an empty name."""
     return plain(name) in ("", "unnamed0", "index", "id")
 
 
-def _holds_amounts(column: pd.Series) -> bool:
-    """Whether a column of unknown name is mostly numbers, and those are not times."""
+def holds_amounts(column: pd.Series, share: float = 0.5) -> bool:
+    """Whether a column of unknown name is numbers to this share, and those are not times."""
     if column.dtype.kind in "mM":
         return False
-    text = column.head(1000).astype(str).str.replace(",", ".")
-    numbers = pd.to_numeric(text[text != ""], errors="coerce")
-    return bool(numbers.notna().mean() >= 0.5 and numbers.min() < _SMALLEST_TIME)
+    numbers = as_numbers(cell for cell in column.head(1000).dropna() if str(cell) not in BLANKS)
+    return bool((numbers < _SMALLEST_TIME).any() and np.mean(~np.isnan(numbers)) >= share)
+
+
+def as_numbers(cells: Iterable[object]) -> NDArray[np.float64]:
+    """With a point or a comma for the decimal mark, and NaN for what is no number."""
+    text = np.array([str(cell).replace(",", ".") for cell in cells], dtype=object)
+    return np.asarray(pd.to_numeric(text, errors="coerce"), dtype=float)

@@ -1,76 +1,61 @@
-"""Files in and out: delimited text as a grid of cells, and writes that leave no partial file."""
+"""Files in and out: their bytes, and writes that leave no partial file."""
 
-import csv
 import gzip
 import io
 import os
 import secrets
-import zlib
-from collections import Counter
+import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import charset_normalizer
-import pandas as pd
-
 from zipfact.counts.errors import InputError
+from zipfact.counts.limits import require_bytes, require_growth
 
 FilePath = str | os.PathLike[str]
 
-# On a tie the earlier wins: a comma may be a decimal mark, and a bar may join tags.
-_SEPARATORS = ("\t", ";", ",", "|")
-_SAMPLE_CHARACTERS = 60_000
+_CHUNK_BYTES = 1 << 20
 
 
-def read_cells(path: FilePath) -> tuple[pd.DataFrame, str]:
-    """Every non-empty row of a delimited file as stripped text, indexed by row number, and the separator."""
-    text = _read_text(Path(path))
-    sample = text[:_SAMPLE_CHARACTERS]
-    widths = {separator: _row_widths(sample, separator) for separator in _SEPARATORS}
-    separator = max(_SEPARATORS, key=lambda mark: max((n for w, n in widths[mark].items() if w > 1), default=0))
+def read_bytes(path: FilePath) -> bytes:
+    """What a file holds, unpacked if it is gzipped, whatever its name."""
     try:
-        cells = pd.read_csv(
-            io.StringIO(text, newline=None),
-            sep=separator,
-            names=range(max(widths[separator], default=0) or 1),
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-        )
-    except pd.errors.ParserError as error:
-        cause = str(error).rpartition("error: ")[2].strip()
-        raise InputError(f"{path} is not a regular table ({cause}). Check its separators and quotes there.") from None
-    cells = cells.map(str.strip).astype(object)
-    cells.index += 1
-    cells = cells[(cells != "").any(axis="columns")]
-    if cells.empty:
-        raise InputError(f"{path} is empty. It should hold a table with one row per line.")
-    return cells, separator
-
-
-def _row_widths(sample: str, separator: str) -> Counter[int]:
-    rows = csv.reader(io.StringIO(sample, newline=None), delimiter=separator, skipinitialspace=True)
-    return Counter(len(row) for row in rows)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}). Compress or copy it again.") from None
+        require_bytes(path, Path(path).stat().st_size)
+        raw = Path(path).read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
-    readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
-    # Bytes are hardly ever valid UTF-8 by chance, however much likelier another reading's letters look.
-    decoded = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
-    text = "\0" if decoded is None else str(decoded)
-    if "\0" in text:
-        raise InputError(f"{path} is not text. Save it as CSV or TSV, with a name ending in .gz if it is gzipped.")
-    return text
+    if not raw.startswith(b"\x1f\x8b"):
+        return raw
+    packed, unpacked = io.BytesIO(raw), io.BytesIO()
+    with parsing(path, "gzip"), gzip.GzipFile(fileobj=packed) as stream:
+        while unpacked.write(stream.read(_CHUNK_BYTES)):
+            require_growth(path, packed.tell(), unpacked.tell(), "unpack it with gunzip first")
+    return unpacked.getvalue()
+
+
+def zip_members(raw: bytes, path: FilePath) -> list[str]:
+    """The names in a zip archive, which xlsx and npz files are, once its size is found to be within the limits."""
+    if not zipfile.is_zipfile(io.BytesIO(raw)):
+        raise InputError(f"{path} is not text, nor a whole xlsx or npz file. Save or copy it again.")
+    with parsing(path, "zip"), zipfile.ZipFile(io.BytesIO(raw)) as archive:
+        # zipfile never reads past a member's stated size.
+        size = sum(member.file_size for member in archive.infolist())
+        require_growth(path, len(raw), size, "save it as CSV or without compression")
+        return archive.namelist()
+
+
+@contextmanager
+def parsing(path: FilePath, form: str) -> Iterator[None]:
+    """Turn whatever a format's library raises on damaged bytes into a message that names the file."""
+    try:
+        yield
+    except (InputError, MemoryError, ImportError, Warning):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise InputError(f"{path} is not a whole {form} file ({cause!r}). Save or copy it again.") from error
 
 
 def unreadable(path: FilePath, error: OSError) -> InputError:
@@ -80,10 +65,16 @@ def unreadable(path: FilePath, error: OSError) -> InputError:
 def require_writable(path: FilePath) -> None:
     """Refuse a hopeless destination before the work that would be saved there is done."""
     target = Path(path)
-    if target.is_dir():
-        raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: its folder is missing or read-only. Choose another.")
+    try:
+        if target.exists() and not target.is_file():
+            what = "a folder" if target.is_dir() else "not a plain file"
+            raise InputError(f"Cannot write {path}: it is {what}. Give a file name.")
+        # Only trying tells: os.access says yes to root on any disk.
+        tempfile.TemporaryFile(dir=target.resolve().parent).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Choose another name, or a folder that is not missing or read-only."
+        ) from None
 
 
 @contextmanager

@@ -3,63 +3,61 @@
 import warnings
 from collections.abc import Hashable, Iterable
 
+import numpy as np
 import pandas as pd
 
-from zipfact.counts.columns import NAMES, Table, plain
+from zipfact.counts.columns import NAMES, USUAL_NAMES, Table, as_numbers, plain
 from zipfact.counts.errors import InputError, InputWarning, listing
-from zipfact.counts.files import FilePath, read_cells
 
 _ROWS_SEARCHED = 30
-_USUAL_NAMES = frozenset(name for names in NAMES.values() for name in names)
+_COLUMNS_SEARCHED = 60
 
 
-def as_table(
-    source: FilePath | pd.DataFrame, *, names: Iterable[Hashable | None] = (), header: bool | None = None
+def with_header(
+    cells: pd.DataFrame, separator: str, source: str, names: Iterable[Hashable | None], header: bool | None
 ) -> Table:
-    """Open a file or wrap a frame. `names` are columns that the user asked for, which help to find the header.
-
-    Without a header the columns are called 1, 2, 3 and so on.
-    """
-    if isinstance(source, pd.DataFrame):
-        return Table(source)
-    cells, separator = read_cells(source)
-    head = cells.head(1000)
+    """`names` are looked for beside the usual ones. With `header` None, whether there is one is judged."""
+    head = cells.iloc[:1000, :_COLUMNS_SEARCHED]
     filled = (head != "").sum(axis="columns")
     # A title fills one cell; a row of the table fills more, unless the table is a single column.
     candidates = head[filled >= min(2, filled.max())].head(_ROWS_SEARCHED)
-    known = _USUAL_NAMES | {plain(name) for name in names if name is not None}
-    named = candidates.map(lambda cell: plain(cell) in known).sum(axis="columns")
+    known = USUAL_NAMES | {plain(name) for name in names if name is not None}
+    # A column of a file without a header goes by its number, and that must not make a header of a row of numbers.
+    named = candidates.map(lambda cell: plain(cell) in known and not cell.isdigit()).sum(axis="columns")
     first = candidates.index[0]
     if header is not False and named.max() >= min(2, filled.max()):
         first, header = named.idxmax(), True
     elif header is None:
-        header = _starts_with_header(head.loc[first:], bool(named.iloc[0]), str(source))
+        header = _starts_with_header(head.loc[first:], bool(named.iloc[0]), source)
     if not header and first != cells.index[0]:
         warnings.warn(f"Took the text above row {first} of {source} for a title.", InputWarning, stacklevel=2)
 
     cells = cells.loc[first:]
-    cells = cells.loc[:, (cells != "").any()]
+    unsure = cells.columns[cells.iloc[0] == ""]
+    cells = cells.drop(columns=[column for column in unsure if not any(cells[column].to_numpy())])
     if not header:
-        return Table(cells.set_axis([str(at + 1) for at in cells.columns], axis="columns"), str(source), separator)
-    titles = cells.iloc[0].tolist()
-    table = Table(cells.iloc[1:].set_axis(titles, axis="columns"), str(source), separator)
+        numbered = cells.set_axis([str(at + 1) for at in cells.columns], axis="columns")
+        return Table(numbered, source, separator, is_file=True, has_header=False)
+    titles, rows = cells.iloc[0].tolist(), cells.iloc[1:]
+    table = Table(rows.set_axis(titles, axis="columns"), source, separator, is_file=True)
     if titles[-1] == "":
-        at = int((cells.iloc[1:, -1] != "").to_numpy().argmax())
-        raise InputError(
-            f"There are more cells in {table.row(at)} than in its header. Quote any text that holds {separator!r}."
-        )
-    if (repeats := (cells.iloc[1:] == cells.iloc[0]).all(axis="columns")).any():
-        raise InputError(f"The header comes again in {table.row(int(repeats.to_numpy().argmax()))}. Remove that row.")
+        at = int((rows.iloc[:, -1] != "").to_numpy().argmax())
+        quoting = f", or quote any text that holds {separator!r}" if separator else ""
+        raise InputError(f"There are more cells in {table.row(at)} than in its header. Name every column{quoting}.")
+    for at in np.flatnonzero(rows.iloc[:, -1].to_numpy() == titles[-1]).tolist():
+        if rows.iloc[at].tolist()[1:] == titles[1:] and rows.iat[at, 0].lstrip("\ufeff") == titles[0]:
+            raise InputError(f"The header comes again in {table.row(at)}. Remove that row.")
     return table
 
 
 def _starts_with_header(head: pd.DataFrame, has_usual_name: bool, source: str) -> bool:
     """Judge a first row that lacks the usual names by the rows below it."""
-    numeric = head.apply(lambda column: pd.to_numeric(column.str.replace(",", "."), errors="coerce")).notna()
+    head = head.loc[:, (head != "").any()]
+    numeric = head.apply(as_numbers).notna()
     first, rest = head.iloc[0], head.iloc[1:]
     if numeric.iloc[0].any():
-        return False
-    if has_usual_name or (numeric.iloc[1:].mean() > 0.5).any():
+        return _names_numbered_items(first, rest, numeric)
+    if has_usual_name or ((numeric.iloc[1:].sum() > (rest != "").sum() / 2) & (first != "")).any():
         return True
     if ((rest == first) & (first != "")).any(axis=None):
         return False
@@ -68,3 +66,13 @@ def _starts_with_header(head: pd.DataFrame, has_usual_name: bool, source: str) -
         "Give it a header with the usual names, such as user,item; for a file of counts, --header or --no-header "
         "(header= in Python) also settles it."
     )
+
+
+def _names_numbered_items(first: pd.Series, rest: pd.DataFrame, numeric: pd.DataFrame) -> bool:
+    """The header of a wide table may be numbers, but for its corner: that is blank, or says what is below it."""
+    corner, below = first.iloc[0], rest.iloc[:, 0]
+    if len(first) < 3 or rest.empty or numeric.iat[0, 0]:
+        return False
+    is_odd_one_out = len(first) > 4 and numeric.iloc[1:, 0].all()
+    could_be_wide = first.is_unique and below.is_unique
+    return bool(plain(corner) in NAMES["user"] or (could_be_wide and (corner == "" or is_odd_one_out)))

@@ -1,4 +1,4 @@
-"""Users' own ids: their order, their look-up, and their spelling in a spreadsheet."""
+"""Users' own ids: their order, their look-up, and their spelling in files, spreadsheets and terminals."""
 
 import re
 from collections.abc import Hashable, Iterable
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from zipfact.counts.errors import InputError, listing
 
-_FORMULA = re.compile(r"[=+\-@\t\r]")
+# Apostrophes that are already there get one more, so that taking one off always gives the text back.
+_FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")
 _PLAIN_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
@@ -29,6 +30,30 @@ def in_order(ids: Iterable[Hashable]) -> pd.Index:
     return as_index(sorted(as_index(ids).unique(), key=key))
 
 
+def matrix_ids(ids: Iterable[Hashable] | None, size: int, what: str) -> pd.Index:
+    """The ids along one axis of a matrix, by default 0, 1, 2 and so on. `what` is "user" or "item"."""
+    index = as_index(range(size) if ids is None else ids)
+    if len(index) != size:
+        raise InputError(f"The matrix has {size} {what}s but {len(index)} {what} ids were given.")
+    if index.has_duplicates:
+        repeated = listing(index[index.duplicated()].unique())
+        raise InputError(f"The {what} ids {repeated} are given more than once. Give each {what} its own.")
+    return index
+
+
+def spelled(value: object) -> str:
+    """A typed cell as a CSV file would have it."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def printable(text: object, longest: int | None = None) -> str:
+    """A user's text on one line, with nothing in it that a terminal would obey."""
+    line = "".join(letter if letter.isprintable() else " " for letter in str(text))
+    return line if longest is None or len(line) <= longest else line[: longest - 1] + "…"
+
+
 def as_cell(text: str) -> str:
     """Spell text so that a spreadsheet will not run it as a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
@@ -40,8 +65,8 @@ def find(known: pd.Index, wanted: Iterable[Hashable]) -> NDArray[np.intp]:
     positions: NDArray[np.intp] = known.get_indexer(asked)
     missed = np.flatnonzero(positions < 0)
     if missed.size:
-        spelled = {spelling: at for at, id_ in enumerate(known) for spelling in (as_cell(str(id_)), str(id_))}
-        positions[missed] = [spelled.get(str(id_), -1) for id_ in asked[missed]]
+        spellings = {text: at for at, id_ in enumerate(known) for text in (as_cell(str(id_)), spelled(id_), str(id_))}
+        positions[missed] = [spellings.get(str(id_), -1) for id_ in asked[missed]]
     return positions
 
 

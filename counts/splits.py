@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.cells import read_amounts, read_ids
-from zipfact.counts.columns import Table, long_table_roles
+from zipfact.counts.columns import Table
 from zipfact.counts.errors import InputError, InputWarning, listing, require_whole
 from zipfact.counts.files import FilePath
-from zipfact.counts.headers import as_table
 from zipfact.counts.ids import find
-from zipfact.counts.table import Counts, Positions, cell_numbers, subtable
+from zipfact.counts.table import Counts, Positions, cell_numbers, pair_table, subtable
 from zipfact.counts.times import read_times, time_column
 
 Mask = NDArray[np.bool_]  # one entry for each stored pair, in the order of `matrix.data`
@@ -176,9 +175,7 @@ def _cells_of(
     counts: Counts, source: Source, time: str | None = None
 ) -> tuple[Table, dict[str, Hashable], NDArray[np.int64]]:
     """A table of pairs, its columns' roles, and each row's cell number in `counts`: -1 if an id is not there."""
-    table = source if isinstance(source, Table) else as_table(source, names=[*counts.columns.values(), time])
-    as_read = {role: name for role, name in counts.columns.items() if name in table.frame.columns}
-    roles = long_table_roles(table, **as_read)
+    table, roles = pair_table(counts, source, time)
     if time is not None and roles.get("value") == table.column(time):
         del roles["value"]
     user_codes, users = read_ids(table, roles["user"], "user")

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from os import PathLike
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -13,14 +12,19 @@ from scipy import sparse
 from zipfact.counts.attributes import item_attributes, user_attributes
 from zipfact.counts.cells import read_amounts, read_covariate, read_ids, warn_of_twins
 from zipfact.counts.columns import RATING_NAMES, Table, long_table_roles, plain
-from zipfact.counts.errors import InputError, listing, require_choice
+from zipfact.counts.errors import InputError, require_choice
 from zipfact.counts.files import FilePath
-from zipfact.counts.headers import as_table
-from zipfact.counts.ids import as_index, find, in_order, joined, locate
+from zipfact.counts.frames import is_frame
+from zipfact.counts.ids import find, in_order, joined, locate, matrix_ids
+from zipfact.counts.matrices import ANNDATA_AXES, is_matrix
+from zipfact.counts.sources import as_table, is_table
+from zipfact.counts.wide import as_long
 
 Kind = Literal["counts", "ratings", "binary"]
 Repeats = Literal["error", "first", "last"]
 Positions = NDArray[np.integer[Any]]
+
+_COLUMN_OPTIONS = {"user": "user_column", "item": "item_column", "value": "value"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,12 +61,13 @@ class Counts:
         item_column: Hashable | None = None,
         value: Hashable | None = None,
         repeats: Repeats = "error",
+        wide: bool | None = None,
     ) -> "Counts":
-        """From a long DataFrame, whose ids keep their type. The options are those of `read`."""
-        if not isinstance(frame, pd.DataFrame):
-            raise InputError(f"from_frame takes a pandas DataFrame, not {type(frame).__name__}.")
-        counts = _from_table(Table(frame), items, kind, repeats, user=user_column, item=item_column, value=value)
-        return with_users(counts, users)
+        """From a pandas, Polars or Arrow frame, or AnnData. Ids keep their type. The options are those of `read`."""
+        if not is_frame(frame) and not is_matrix(frame):
+            raise InputError(f"from_frame takes a pandas DataFrame or the like, not {type(frame).__name__}. Try read.")
+        columns = {"user_column": user_column, "item_column": item_column, "value": value}
+        return read(frame, items=items, users=users, kind=kind, repeats=repeats, wide=wide, **columns)  # type: ignore[arg-type]
 
     @classmethod
     def from_sparse(
@@ -80,8 +85,8 @@ class Counts:
         if np.ndim(matrix) != 2:
             raise InputError("from_sparse takes a matrix of shape (users, items). For one column use from_values.")
         entries = sparse.coo_array(matrix)
-        people = _given_ids(user_ids, entries.shape[0], "user")
-        catalogue = _given_ids(item_ids, entries.shape[1], "item")
+        people = matrix_ids(user_ids, entries.shape[0], "user")
+        catalogue = matrix_ids(item_ids, entries.shape[1], "item")
         values = entries.data.astype(float)
         if (bad := ~np.isfinite(values) | (values < 0)).any():
             at = bad.argmax()
@@ -90,7 +95,7 @@ class Counts:
                 "Counts and ratings are finite and not negative."
             )
         catalogue, attributes = item_attributes(catalogue, None if items is None else as_table(items))
-        counts = _assemble(entries.row, entries.col, values, people, catalogue, attributes, kind, repeats)
+        counts = assemble(entries.row, entries.col, values, people, catalogue, attributes, kind, repeats)
         return with_users(counts, users)
 
     @classmethod
@@ -110,7 +115,8 @@ class Counts:
         The `covariates`, by default all other columns, become the users' attributes.
         """
         covariates = None if covariates is None else list(covariates)
-        table = as_table(rows, names=[value, *(covariates or ())])
+        # A pandas frame keeps its index, which labels the rows.
+        table = Table(rows) if isinstance(rows, pd.DataFrame) else as_table(rows, names=[value, *(covariates or ())])
         value = table.column(value)
         if table.frame.empty:
             raise InputError(f"There are no rows in {table.source}.")
@@ -133,7 +139,7 @@ class Counts:
 
     @property
     def total(self) -> float:
-        return float(self.matrix.data.sum())
+        return float(self.matrix.sum())
 
     @property
     def known_cells(self) -> int:
@@ -165,7 +171,7 @@ class Counts:
             return known.reindex(range(len(ids))).set_axis(ids)
 
         catalogue = attributes(self.item_attributes, newer.item_attributes, items, new_columns)
-        merged = _assemble(*both(self.matrix.tocoo(), newer.matrix.tocoo()), users, items, catalogue, self.kind, "last")
+        merged = assemble(*both(self.matrix.tocoo(), newer.matrix.tocoo()), users, items, catalogue, self.kind, "last")
         people = attributes(self.user_attributes, newer.user_attributes, users, new_rows)
         rows, columns, _ = both(self.unknown.tocoo(), newer.unknown.tocoo())
         unknown = ~np.isin(rows.astype(np.int64) * len(items) + columns, cell_numbers(merged.matrix))
@@ -178,29 +184,54 @@ class Counts:
 
 
 def read(
-    path: FilePath,
+    path: FilePath | pd.DataFrame,
     *,
     items: FilePath | pd.DataFrame | None = None,
     users: FilePath | pd.DataFrame | None = None,
     kind: Kind | None = None,
-    user_column: str | None = None,
-    item_column: str | None = None,
-    value: str | None = None,
+    user_column: Hashable | None = None,
+    item_column: Hashable | None = None,
+    value: Hashable | None = None,
     repeats: Repeats = "error",
     header: bool | None = None,
+    wide: bool | None = None,
 ) -> Counts:
-    """Read a long table, one (user, item) pair a row, from CSV or TSV, gzipped or not. Ids stay text.
+    """Read a table of counts. Ids from a file stay text, and those from Python keep their type.
 
     Args:
+        path: delimited text, xlsx, Parquet, Matrix Market, SciPy's npz or h5ad, gzipped or not; a 10x folder or a
+            folder of Parquet files; or a pandas, Polars or Arrow frame, a sparse matrix or an AnnData object.
         items: a table of item attributes. An item that appears only there joins the catalogue.
         users: a table with a column home, the region where each user lives. A user who appears only there joins too.
         kind: by default "ratings" if the value column is named like a rating, else "counts".
-        user_column, item_column, value: override the columns found by name or position.
+        user_column, item_column, value: override the columns found by name or position. For AnnData, `value` names
+            a layer to read in place of X.
         repeats: which rating to keep where a pair has several.
         header: whether the file has one, for the rare file where that cannot be told.
+        wide: whether each user is one row and each item one column, for a table where that cannot be told.
     """
-    table = as_table(path, names=(user_column, item_column, value), header=header)
-    return with_users(_from_table(table, items, kind, repeats, user=user_column, item=item_column, value=value), users)
+    given = {"user": user_column, "item": item_column, "value": value}
+    table = as_table(path, names=given.values(), header=header, wide=wide, layer=value)
+    table = as_long(table, wide, zeros=kind == "ratings", **given)
+    return with_users(_from_table(table, items, kind, repeats, **given), users)
+
+
+def read_like(source: object, fitted: Counts, **options: Any) -> Counts:
+    """Read more counts of the kind of `fitted`, from the same columns where it has them. `options` are `read`'s."""
+    given = {role: options.pop(option, None) for role, option in _COLUMN_OPTIONS.items()}
+    table, found = _opened_like(source, fitted, options.get("header"), options.get("wide"), **given)
+    options |= {option: given[role] or found.get(role) for role, option in _COLUMN_OPTIONS.items()}
+    return read(table, kind=fitted.kind, **options)
+
+
+def _opened_like(
+    source: object, fitted: Counts, header: bool | None = None, wide: bool | None = None, **given: Hashable | None
+) -> tuple[Table, dict[str, Any]]:
+    """A table, and by their role those of the columns that `fitted` was read from which it has too."""
+    layer = given.get("value") or (fitted.columns["value"] if fitted.columns.get("user") == ANNDATA_AXES[0] else None)
+    table = as_table(source, names=[*fitted.columns.values(), *given.values()], header=header, wide=wide, layer=layer)
+    shared = () if table.layout is not None else table.frame.columns
+    return table, {role: name for role, name in fitted.columns.items() if name in shared}
 
 
 def with_users(counts: Counts, listed: FilePath | pd.DataFrame | None) -> Counts:
@@ -213,13 +244,18 @@ def with_users(counts: Counts, listed: FilePath | pd.DataFrame | None) -> Counts
     return replace(counts, matrix=matrix, unknown=unknown, users=users, user_attributes=attributes)
 
 
-def locate_pairs(counts: Counts, pairs: FilePath | pd.DataFrame | Iterable[Any]) -> tuple[Positions, Positions]:
-    """Rows and columns of pairs given as a file, a DataFrame or a sequence of (user, item)."""
-    if not isinstance(pairs, str | PathLike | pd.DataFrame):
+def pair_table(counts: Counts, source: object, time: str | None = None) -> tuple[Table, dict[str, Hashable]]:
+    """Another table of the same users and items, with one pair a row, and its columns' roles."""
+    table, found = _opened_like(source, counts, time=time)
+    table = as_long(table, None, zeros=counts.kind == "ratings", **found)
+    return table, long_table_roles(table, **found)
+
+
+def locate_pairs(counts: Counts, pairs: Any) -> tuple[Positions, Positions]:
+    """Rows and columns of pairs given as a table in any form, or a sequence of (user, item)."""
+    if not is_table(pairs):
         pairs = pd.DataFrame(list(pairs), columns=["user", "item"], dtype=object)
-    table = as_table(pairs, names=counts.columns.values())
-    as_fitted = {role: name for role in ("user", "item") if (name := counts.columns.get(role)) in table.frame.columns}
-    roles = long_table_roles(table, **as_fitted)
+    table, roles = pair_table(counts, pairs)
     user_codes, users = read_ids(table, roles["user"], "user")
     item_codes, items = read_ids(table, roles["item"], "item")
     return locate(counts.users, users, "user")[user_codes], locate(counts.items, items, "item")[item_codes]
@@ -253,38 +289,36 @@ def cell_numbers(matrix: sparse.csr_array) -> NDArray[np.int64]:
     return numbers
 
 
-def _given_ids(ids: Iterable[Hashable] | None, size: int, what: str) -> pd.Index:
-    index = as_index(range(size) if ids is None else ids)
-    if len(index) != size:
-        raise InputError(f"The matrix has {size} {what}s but {len(index)} {what} ids were given.")
-    if index.has_duplicates:
-        raise InputError(f"The {what} ids {listing(index[index.duplicated()].unique())} are given more than once.")
-    return index
+def kind_of(table: Table, roles: Mapping[str, Hashable], kind: Kind | None) -> Kind:
+    if kind is None:
+        return "ratings" if plain(roles.get("value", "")) in RATING_NAMES else "counts"
+    if kind == "ratings" and "value" not in roles:
+        raise InputError(f"There is no column of ratings in {table.source}. Name it with --value (value= in Python).")
+    return kind
 
 
 def _from_table(
     table: Table, items: FilePath | pd.DataFrame | None, kind: Kind | None, repeats: Repeats, **given: Hashable | None
 ) -> Counts:
-    roles = long_table_roles(table, **given)
-    if table.frame.empty:
+    roles, layout = long_table_roles(table, **given), table.layout
+    if table.frame.empty and layout is None:
         raise InputError(f"There are no rows in {table.source}. It needs one row for each user and item pair.")
-    if kind is None:
-        kind = "ratings" if plain(roles.get("value", "")) in RATING_NAMES else "counts"
-    if kind == "ratings" and "value" not in roles:
-        raise InputError(f"There is no column of ratings in {table.source}. Name it with --value (value= in Python).")
+    kind = kind_of(table, roles, kind)
     user_codes, user_ids = read_ids(table, roles["user"], "user")
     item_codes, item_ids = read_ids(table, roles["item"], "item")
     values = read_amounts(table, roles["value"]) if "value" in roles else np.ones(len(table.frame))
 
-    users = in_order(user_ids)
+    users, catalogue = (in_order(user_ids), in_order(item_ids)) if layout is None else (layout.users, layout.items)
     listed = None if items is None else as_table(items, names=[roles["item"]])
-    catalogue, attributes = item_attributes(in_order(item_ids), listed, inline=(table, roles))
+    catalogue, attributes = item_attributes(catalogue, listed, inline=(table, roles))
+    if layout is not None and layout.titles is not None and "title" not in attributes:
+        attributes["title"] = pd.Series(layout.titles, layout.items, dtype=object)
     rows, columns = find(users, user_ids)[user_codes], find(catalogue, item_ids)[item_codes]
-    counts = _assemble(rows, columns, values, users, catalogue, attributes, kind, repeats)
-    return replace(counts, columns={role: str(name) for role, name in roles.items()})
+    counts = assemble(rows, columns, values, users, catalogue, attributes, kind, repeats)
+    return replace(counts, columns={role: str(name) for role, name in (layout.origins if layout else roles).items()})
 
 
-def _assemble(
+def assemble(
     rows: Positions,
     columns: Positions,
     values: NDArray[np.float64],

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from os import PathLike
 
 import numpy as np
 import pandas as pd
@@ -10,9 +9,9 @@ from scipy import sparse
 
 from zipfact.counts.errors import InputError, InputWarning, listing, require_whole
 from zipfact.counts.files import FilePath
-from zipfact.counts.headers import as_table
 from zipfact.counts.ids import find
-from zipfact.counts.table import Counts, read, subtable
+from zipfact.counts.sources import is_table
+from zipfact.counts.table import Counts, read_like, subtable
 from zipfact.inference.fit import Fit
 from zipfact.inference.frozen import given_the_rest, sites_of
 from zipfact.inference.threads import thread_pool
@@ -82,20 +81,9 @@ def require_same_axes(fit: Fit, counts: Counts, newcomers: str) -> None:
             )
 
 
-def column_names(table: FilePath | pd.DataFrame, fitted: Counts, header: bool | None = None) -> dict[str, str]:
-    """Options of `read` for those of the fitted table's columns that this one has too."""
-    found = as_table(table, names=fitted.columns.values(), header=header).frame.columns
-    options = {"user": "user_column", "item": "item_column", "value": "value"}
-    return {
-        option: name for role, option in options.items() if (name := fitted.columns.get(role, "")) and name in found
-    }
-
-
 def _as_counts(given: object, fitted: Counts) -> Counts:
-    if isinstance(given, pd.DataFrame):
-        return Counts.from_frame(given, kind=fitted.kind, **column_names(given, fitted))  # type: ignore[arg-type]
-    if isinstance(given, str | PathLike):
-        return read(given, kind=fitted.kind, **column_names(given, fitted))  # type: ignore[arg-type]
+    if is_table(given):
+        return read_like(given, fitted)
     if not isinstance(given, Counts):
         raise InputError(f"The new counts must be Counts, a DataFrame or a file, not {type(given).__name__}.")
     return replace(given, kind="binary", matrix=(given.matrix > 0).astype(float)) if fitted.kind == "binary" else given

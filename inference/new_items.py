@@ -13,8 +13,8 @@ from zipfact.counts.attributes import item_attributes
 from zipfact.counts.cells import read_ids
 from zipfact.counts.errors import InputError, InputWarning, listing, require_whole
 from zipfact.counts.files import FilePath
-from zipfact.counts.headers import as_table
 from zipfact.counts.ids import as_index, find
+from zipfact.counts.sources import as_table
 from zipfact.counts.table import Counts, hide_cells, subtable
 from zipfact.counts.tags import item_tags, tags_in
 from zipfact.inference.factors import Factor

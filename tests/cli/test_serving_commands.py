@@ -1,6 +1,8 @@
+import csv
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pandas as pd
 import pytest
 
 import zipfact as zf
+from zipfact.counts import sources
 
 from served import fitted
 
@@ -108,6 +111,51 @@ def test_a_mistake_gets_one_message_and_changes_no_file(cli, write, tmp_path, co
     assert (status, printed, complaint.count("\n")) == (2, "", 1)
     assert message in complaint
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_every_table_of_a_command_may_be_parquet_or_xlsx(cli, table):
+    tables = {"users": {"user": [5, 0], "region": ["York", None]}, "pool": {"item": range(7)}}
+    tables |= {"block": {"user": [None, 5], "item": [0, 1]}, "pairs": {"user": [5, 0], "item": [0, 1]}}
+    answers = []
+    for form, save in {"csv": "to_csv", "parquet": "to_parquet", "xlsx": "to_excel"}.items():
+        for name, columns in tables.items():
+            getattr(pd.DataFrame(columns).convert_dtypes(), save)(f"{name}.{form}", index=False)
+        lists = table(f"recommend m --users users.{form} --pool pool.{form} --block block.{form}")
+        answers.append((lists.to_csv(), table(f"predict m pairs.{form}").to_csv()))
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_new_users_may_come_as_a_wide_table(cli, write):
+    write("name,0,1\nana,2,\n", "new.csv")
+    assert cli("fold-in", "m", "new.csv", "-o", "m2", "--wide")[0] == 0
+    assert zf.load("m2").counts.to_frame().iloc[-1].tolist() == ["ana", 0, 2]
+
+
+@pytest.mark.parametrize("command", ["fit rows.csv --model zip --value count", "fold-in m rows.csv -o m2"])
+def test_a_table_is_read_once(cli, write, monkeypatch, command):
+    write("who,what,count\nana,0,0\nbo,1,3\ncy,1,2\n", "rows.csv")
+    opened, read = [], sources.read_bytes
+    monkeypatch.setattr(sources, "read_bytes", lambda path: opened.append(path) or read(path))
+    assert (cli(*command.split())[0], len(opened)) == (0, 1)
+
+
+def test_ids_are_neither_formulas_nor_escape_codes_and_can_be_recovered(cli, monkeypatch):
+    ids = ["=1+1", "'=1+1", " @SUM(A1)", "-1", "-1+1", "a\r=1", "\x1b[2J", "[red]x", "'plain", "007"]
+    zf.fit(zf.models.BPF(factors=1), zf.read(pd.DataFrame({"user": ids, "item": ids})), sweeps=2).save("odd")
+    printed = cli("recommend", "odd", "--all", "-n", 1)[1]
+    cells = [row[0] for row in csv.reader(io.StringIO(printed, newline=""))][1:]
+    assert not any(re.match(r"\s*[=+@-]", cell) for cell in cells if cell != "-1")
+    assert sorted(re.sub(r"^'(?='*(\s*[=+@-]|[\t\r\n]))", "", cell) for cell in cells) == sorted(ids)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli("recommend", "odd", "--all")[1].replace("\n", "").isprintable()
+
+
+def test_a_column_name_is_no_escape_code(cli, write):
+    write("user,item,\x1b[2Jn,\x1b[1m\n" + "".join(f"a,x,{n % 4},\x1b{n % 3}\n" for n in range(24)), "rows.csv")
+    for flags in (["describe"], ["fit", "--model", "zip", "--value", "\x1b[2Jn", "--rate-on", "\x1b[1m"]):
+        status, *printed = cli(*flags, "rows.csv")
+        assert status == 0
+        assert "\x1b" not in "".join(printed)
 
 
 def test_a_second_recommend_compiles_nothing(table):

@@ -16,6 +16,9 @@ SPELLINGS = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
+    "double colons": CLEAN.replace(",", "::"),
+    "double colons, no header": CLEAN.partition("\n")[2].replace(",", "::"),
+    "gzip under any name": gzip.compress(CLEAN.encode("utf-16")),
     "semicolons and decimal commas": "user;item;count\nana;café;2,0\nbo;007;1,0\nana;007;3,0\nNA;café;4,0\n",
     "letter case and spaces": CLEAN.replace("user,item,count", " User ID , ITEM,Count ").replace("bo,", " bo , "),
     "title": "Visits, spring 2024\n\n" + CLEAN,
@@ -107,6 +110,7 @@ def test_a_title_without_a_header_is_reported(write):
         (CLEAN + "bo,x,1\n" * 20_000 + "bo,fish, chips,1\n", "line 20006"),
         (CLEAN + 'bo,"x,1\ncy,y,1\n', "quotes"),
         (CLEAN + 'bo,"x,1\ncy,y",1\n', "stray quote"),
+        ('user,item,note\na,x,"fine\nb,y,good\nc,z,"so" good\n', "Lines 2 to 4 .* stray quote"),
         (CLEAN + 'bo,x,"1,234"\n', "thousands"),
         (CLEAN + CLEAN, "header comes again in row 6"),
         ("user,item,count,Count\na,x,1,2\n".replace("Count", "count"), "More than one column"),
@@ -130,6 +134,37 @@ def test_an_items_table_adds_attributes_and_items(write):
     assert list(counts.items) == ["007", "café", "new"]
     assert counts.item_attributes.loc["007"].to_dict() == {"region": "Madison", "lat": 43.07, "title": "Bond's"}
     assert counts.item_attributes["region"].isna().tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '1::"Café" Nights, The (1995)::Comedy|War\n2::Two (1996)::Western\n'.encode("latin-1"),
+        f'1|"""Café"" Nights, The (1995)"|01-Jan-1995||a link{"|0" * 5}|1{"|0" * 11}|1|0\n2|Two|||{"|0" * 18}|1\n',
+    ],
+    ids=["movies.dat", "u.item"],
+)
+def test_movielens_lists_give_titles_and_tags(write, content):
+    attributes = zf.read(write("7::1::5::978300760\n"), items=write(content, "movies")).item_attributes
+    assert attributes["tags"].tolist() == ["Comedy|War", "Western"]
+    assert attributes["title"].iloc[0] == '"Café" Nights, The (1995)'
+
+
+def test_a_list_of_artists_gives_titles(write):
+    artists = write("id\tname\turl\tpictureURL\n51\tAné\ta link\t\n", "artists.dat")
+    counts = zf.read(write("userID\tartistID\tweight\n2\t51\t13883\n"), items=artists)
+    assert counts.item_attributes.to_dict() == {"title": {"51": "Ané"}}
+
+
+def test_a_note_may_span_lines_and_an_id_may_hold_colons(write):
+    assert pairs(zf.read(write('user,item,note\na,db::x,"one,\ntwo"\n'))) == {("a", "db::x"): 1}
+    assert pairs(zf.read(write("a,db::x,1\nb,db::x,2\n"))) == {("a", "db::x"): 1, ("b", "db::x"): 2}
+
+
+def test_numbered_columns_do_not_make_a_header_of_a_row_of_numbers(write):
+    counts = zf.read(write("5,6,1\n1,2,3\n5,2,1\n"), user_column="1", item_column="2")
+    assert counts.nonzeros == 3
+    assert counts.hide(write("5,6\n1,2\n", "pairs.csv")).nonzeros == 1
 
 
 def test_attributes_can_come_with_the_counts_but_must_agree(write):

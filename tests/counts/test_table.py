@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.counts.files import atomic_write
+from zipfact.counts.files import atomic_write, require_writable
 from zipfact.counts.holdout import dense_core, hold_out_cells
 
 from support import masked_counts, small_counts, table
@@ -87,6 +89,18 @@ def test_the_core_is_the_dense_block():
     values[20:32, 5:13] = 1
     core = dense_core(zf.Counts.from_sparse(values), 12, 8)
     assert (list(core.users), list(core.items)) == (list(range(20, 32)), list(range(5, 13)))
+
+
+def test_a_hopeless_destination_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, message in {
+        "": "a folder",
+        "pipe": "not a plain file",
+        "no/file": "No such",
+        "n" * 300: "too long",
+    }.items():
+        with pytest.raises(zf.InputError, match=message):
+            require_writable(tmp_path / name)
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(write, tmp_path):

@@ -10,17 +10,27 @@ from zipfact.cli.options import MODEL_NAMES
 from zipfact.counts.errors import InputError, listing
 
 if TYPE_CHECKING:
+    from zipfact.counts.columns import Table
     from zipfact.inference.methods import Method
 
 # Commands declare their flags as parameters, and hand them on by these names.
 Flags = Mapping[str, Any]
-_READING = ("items", "users", "kind", "user_column", "item_column", "value", "repeats", "header")
+_READING = ("items", "users", "kind", "user_column", "item_column", "value", "repeats", "header", "wide")
 _MODEL = ("factors", "communities", "link", "loss", "exposure", "offset")
 _COLUMN_LISTS = ("rate_on", "zero_on", "categorical")
 _METHOD = ("guide", "chains", "draws", "warmup", "batch", "zeros")
 
 
-def read_counts(flags: Flags) -> "zf.Counts":
+def read_counts(flags: Flags, like: "zf.Counts | None" = None) -> "zf.Counts":
+    """With `like`, of the same kind as those counts, and from the same columns where the table has them."""
+    from zipfact.counts.table import read_like
+
+    if like is not None:
+        return read_like(flags["data"], like, **_given(flags, _READING))
+    if flags.get("client") is not None:
+        from zipfact.counts.shards import read_for
+
+        return read_for(flags["client"], flags["data"], **_given(flags, _READING))
     return zf.read(flags["data"], **_given(flags, _READING))
 
 
@@ -31,6 +41,9 @@ def model_and_counts(
     from zipfact.inference.zoo import model_named
     from zipfact.models.places import has_place
 
+    is_zip = earlier is None and (flags["model"] or "").lower() in ("zip", "zip-regression")
+    if is_zip:
+        flags = {**flags, "data": _opened(flags)}
     if earlier is not None:
         if flags["model"] not in (None, earlier.model.name) or _given(flags, (*_MODEL, *_COLUMN_LISTS, "settings")):
             raise InputError("--continue takes the model and its settings from the saved fit. Leave them out.")
@@ -43,7 +56,7 @@ def model_and_counts(
         if not has_place(counts):
             raise InputError(f"Choose a model with --model ({MODEL_NAMES}), or give the items' places with --items.")
         model = build_model(zf.models.Regional, flags)
-    elif flags["model"].lower() in ("zip", "zip-regression") and _is_plain_table(flags):
+    elif is_zip and _is_plain_table(flags):
         model, counts = _plain_table(flags, methods)
     else:
         model = build_model(model_named(flags["model"].lower()), flags)
@@ -51,16 +64,22 @@ def model_and_counts(
     return model, counts if flags.get("unknown") is None else counts.hide(flags["unknown"])
 
 
+def _opened(flags: Flags) -> "Table":
+    """DATA, for a model whose reading of it depends on its columns."""
+    from zipfact.counts.sources import as_table
+
+    names = [flags[name] for name in ("value", "user_column", "item_column", "offset")]
+    names += [name for option in _COLUMN_LISTS for name in names_in(flags[option])]
+    return as_table(flags["data"], names=names, header=flags["header"], wide=flags.get("wide"), layer=flags["value"])
+
+
 def _is_plain_table(flags: Flags) -> bool:
     """Whether each row is one observation, as for a regression, and not a user and item pair."""
-    from zipfact.counts.headers import as_table
-
     if _given(flags, (*_COLUMN_LISTS, "offset")):
         return True
     if flags["value"] is None or _given(flags, ("user_column", "item_column", "items")):
         return False
-    table = as_table(flags["data"], names=[flags["value"]], header=flags["header"])
-    return len(table.roles({"user": None, "item": None})) < 2
+    return len(flags["data"].roles({"user": None, "item": None})) < 2
 
 
 def _plain_table(flags: Flags, methods: list[str]) -> tuple["zf.Model", "zf.Counts"]:

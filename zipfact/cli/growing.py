@@ -24,18 +24,16 @@ def fold_in(
     value: o.Value = None,
     repeats: o.Repeats = "error",
     header: o.Header = None,
+    wide: o.Wide = None,
     threads: o.Threads = None,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
 ) -> None:
     """Add the new users of DATA to a saved fit, without a refit."""
     flags = dict(locals())
-    from zipfact.inference.folding import column_names
-
     require_output(output, data, users)
     fitted = zf.load(saved)
-    as_fitted = {name: flags[name] or column for name, column in column_names(data, fitted.counts, header).items()}
-    new = read_counts({**flags, **as_fitted, "kind": fitted.counts.kind})
+    new = read_counts(flags, like=fitted.counts)
     _save(fitted, zf.fold_in(fitted, new, returning=returning, threads=threads, seed=seed), output, as_json)
 
 

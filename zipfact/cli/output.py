@@ -1,8 +1,10 @@
 """How results are printed."""
 
+import csv
 import json
 import sys
 from collections.abc import Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,16 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
+    from zipfact.counts.ids import printable
+
     width = max(map(len, facts))
     for name, fact in facts.items():
-        print(f"{name:<{width}}  {fact}")
+        print(f"{name:<{width}}  {printable(fact)}")
 
 
 def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
+    from zipfact.counts.ids import printable
+
     is_regression = isinstance(fitted.model, zf.models.ZIPRegression)
     if not fitted.converged:
         separated = ", unless a column separates the zeros or there are too few of them" if is_regression else ""
@@ -42,25 +48,37 @@ def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
         {**facts, **shown, "seconds": f"{fitted.seconds:.1f}", "saved": output or "no: give -o FILE to keep it"}
     )
     if is_regression:
-        print("\n" + table.to_string(float_format="{:.5g}".format))
+        print("\n" + table.rename(index=printable).to_string(float_format="{:.5g}".format))
 
 
 def write_rows(frame: Any, key: str, as_json: bool, output: Path | None) -> None:
     """CSV in which no text can pass for a spreadsheet's formula; or JSON, with the rows under `key`."""
     from zipfact.counts.files import atomic_write
-    from zipfact.counts.ids import as_cell
 
     if as_json:
         text = json.dumps({key: frame.astype(object).where(frame.notna(), None).to_dict("records")}) + "\n"
     else:
-        texts = [name for name in frame if frame[name].dtype.kind == "O"]
-        spelled = {name: frame[name].map(lambda cell: as_cell(str(cell)), na_action="ignore") for name in texts}
-        text = frame.assign(**spelled).to_csv(index=False, float_format="%.8g", lineterminator="\n")
+        text = _as_csv(frame, for_terminal=output is None and sys.stdout.isatty())
     if output is None:
         sys.stdout.write(text)
     else:
         with atomic_write(output) as stream:
             stream.write(text.encode())
+
+
+def _as_csv(frame: Any, for_terminal: bool) -> str:
+    from zipfact.counts.ids import as_cell, printable
+
+    @cache
+    def spell(text: str) -> str:
+        return as_cell(printable(text) if for_terminal else text)
+
+    texts = [name for name in frame if frame[name].dtype.kind == "O"]
+    frame = frame.assign(**{name: frame[name].map(lambda cell: spell(str(cell)), na_action="ignore") for name in texts})
+    write = partial(frame.to_csv, index=False, float_format="%.8g", lineterminator="\n")
+    text: str = write()
+    # Before Python 3.13 a carriage return is left unquoted, and would start a row with whatever follows it.
+    return str(write(quoting=csv.QUOTE_ALL)) if "\r" in text else text
 
 
 def require_output(output: Path | None, *inputs: Path | None) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zipfact.counts.cells import read_ids, read_numbers
+from zipfact.counts.cells import read_ids, read_labels, read_numbers
 from zipfact.counts.columns import Table
 from zipfact.counts.errors import InputError
-from zipfact.counts.headers import as_table
+from zipfact.counts.sources import as_table
 from zipfact.counts.table import Counts
 
 Point = tuple[float, float]
@@ -31,7 +31,7 @@ def read_users(path: Path, fitted: Counts, region: str | None, near: Point | Non
     table, roles = _opened(path, fitted, "user", "region", "lat", "lon")
     asked: dict[str, Any] = {"users": _ids(table, roles, "user"), "region": region, "near": near}
     if "region" in roles:
-        asked["region"] = [name or region for name in table.frame[roles["region"]]]
+        asked["region"] = [name or region for name in read_labels(table, roles["region"])]
     if with_points and {"lat", "lon"} <= roles.keys():
         points = np.column_stack([read_numbers(table, roles[name], optional=True) for name in ("lat", "lon")])
         blank = np.isnan(points)
@@ -53,7 +53,8 @@ def read_block(path: Path, fitted: Counts) -> dict[str | None, list[str]]:
     if "item" not in roles and table.frame.shape[1] > 1:
         raise InputError(f"There is no column item in {path}. Give it the header item, or user,item.")
     items, blocked = _ids(table, roles, "item"), defaultdict(list)
-    for user, item in zip(table.frame[roles["user"]] if "user" in roles else [""] * len(items), items, strict=True):
+    users = read_labels(table, roles["user"]) if "user" in roles else [""] * len(items)
+    for user, item in zip(users, items, strict=True):
         blocked[user or None].append(item)
     return blocked
 

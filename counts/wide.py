@@ -1,0 +1,140 @@
+"""Wide tables, with a row for each user and a column for each item: telling them from long ones, and melting them."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from zipfact.counts.cells import read_ids
+from zipfact.counts.columns import (
+    BLANKS,
+    USUAL_NAMES,
+    Layout,
+    Table,
+    as_numbers,
+    holds_amounts,
+    is_label_name,
+    is_row_number,
+    plain,
+)
+from zipfact.counts.errors import InputError, InputWarning, listing
+from zipfact.counts.ids import as_index, find, in_order, spelled
+
+# So many columns of numbers without a role are too many for a long table, whatever the others are called.
+_MANY = 10
+_TOTALS = ("total", "totals", "grandtotal", "sum", "all")
+
+
+def as_long(table: Table, wide: bool | None, *, zeros: bool, **given: Hashable | None) -> Table:
+    """The table with one pair a row.
+
+    Args:
+        wide: whether it has a row for each user. By default that is judged, and asked where it could be either.
+        zeros: whether a wide table's zeros are pairs too.
+        given: the columns that were named for the user, the item and the value.
+    """
+    if table.layout is not None:
+        if unused := [name for role, name in given.items() if name not in (None, table.layout.origins[role])]:
+            raise InputError(f"There is no column {listing(unused)} in {table.source}, which is a matrix. Name none.")
+        return table
+    if table.frame.empty:
+        return table
+    if given.get("item") is not None or given.get("value") is not None:
+        if wide:
+            raise InputError("A wide table has no one column of items or of values. Leave out those options.")
+        return table
+    if wide is None:
+        wide = _is_wide(table, given.get("user"))
+    return _melted(table, given.get("user"), zeros) if wide else table
+
+
+def _is_wide(table: Table, given: Hashable | None) -> bool:
+    user, cells = _split(table, given)
+    head = cells.head(200)
+    free = (column for name, column in head.items() if plain(name) not in USUAL_NAMES and not is_label_name(name))
+    numeric = sum(1 for _ in islice(filter(_could_be_item, free), _MANY))
+    named = Table(head.loc[:, ~head.columns.duplicated()]).roles({"item": None, "value": None})
+    is_plainly_long = len(named) == 2 or plain(named.get("item", "")).endswith(("item", "id"))
+    if numeric < (_MANY if is_plainly_long else 2 if table.has_header else 3):
+        return False
+    users = cells.index.to_series() if user is None else table.frame[user]
+    is_unlabelled = user is None and cells.index.dtype.kind == "i" and cells.index.name is None
+    if not (cells.iloc[:, 0] if is_unlabelled else users).is_unique:
+        if numeric > 2 and not named:
+            message = (
+                f"Read {table.source} as one pair a row, and left out some columns of numbers. If each of its columns "
+                "is an item, give --wide (wide=True in Python); if not, --long (wide=False) ends this warning."
+            )
+            warnings.warn(message, InputWarning, stacklevel=2)
+        return False
+    # Numbers under another name may only count the rows of a long table.
+    has_users = not is_unlabelled and (user in table.roles({"user": given}).values() or not holds_amounts(users))
+    is_plainly_wide = (numeric >= _MANY and not is_unlabelled) or (numeric > 2 and has_users and not named)
+    if is_plainly_wide and table.has_header and not is_plainly_long:
+        return True
+    raise InputError(
+        f"Cannot tell whether {table.source} ({listing(table.frame.columns, most=6)}) has a row for each user and a "
+        "column for each item, or one pair a row. Say --wide or --long (wide=True or False in Python), or for one pair "
+        "a row call its columns user, item and count."
+    )
+
+
+def _could_be_item(column: pd.Series) -> bool:
+    return holds_amounts(column, share=0.9) or bool((column.isna() | column.isin(BLANKS)).all())
+
+
+def _split(table: Table, given: Hashable | None) -> tuple[Hashable | None, pd.DataFrame]:
+    """The column of users, or None where they are a frame's index; and the other columns."""
+    frame = table.frame
+    # Further along, a column called customer may as well be an item.
+    user = table.column(given) if given is not None else Table(frame.iloc[:0, :2]).roles({"user": None}).get("user")
+    if user is None:
+        first = frame.iloc[:, 0]
+        if table.separator is None and holds_amounts(first) and not is_row_number(first.name):
+            return None, frame
+        return table.column(first.name), frame.iloc[:, 1:]
+    others = frame.loc[:, frame.columns != user]
+    return user, others.iloc[:, int(frame.columns[0] != user and is_row_number(frame.columns[0])) :]
+
+
+def _melted(table: Table, given: Hashable | None, zeros: bool) -> Table:
+    user, cells = _split(table, given)
+    labels = table if user is not None else replace(table, frame=pd.DataFrame({"user": cells.index}))
+    codes, users = read_ids(labels, "user" if user is None else user, "user")
+    if len(users) < len(codes):
+        at = int(pd.Index(codes).duplicated().argmax())
+        raise InputError(
+            f"User {users[codes[at]]!r} comes again in {table.row(at)}. A wide table has one row for each user, "
+            "with the user's id in its first column."
+        )
+    items = as_index(map(spelled, cells.columns) if table.is_file else cells.columns)
+    if (unfit := items.duplicated() | (items == "")).any():
+        raise InputError(
+            f"The column name {items[unfit][0]!r} of {table.source} is blank or comes twice. "
+            "A wide table needs each item's id above its column, once."
+        )
+    values = cells.to_numpy()
+    _refuse_totals(values, users, "row", table.source)
+    _refuse_totals(values.T, items, "column", table.source)
+    kinds, spellings = pd.factorize(values.ravel())
+    absent = np.append(
+        pd.Index(spellings, dtype=object).isin(BLANKS) | (not zeros and as_numbers(spellings) == 0), True
+    )
+    rows, columns = np.divmod(np.flatnonzero(~absent[kinds]), values.shape[1])
+    origins = {"user": "index" if user is None else str(user) or "first", "item": "each column", "value": "cells"}
+    layout = Layout(in_order(users), in_order(items), origins)
+    places = find(layout.users, users)[rows], find(layout.items, items)[columns]
+    return replace(layout.table(*places, values[rows, columns], table.source), separator=table.separator)
+
+
+def _refuse_totals(values: NDArray[Any], ids: pd.Index, what: str, source: str) -> None:
+    """A pivot table ends in a row and a column of sums, which are no user and no item."""
+    if len(ids) > 1 and plain(ids[-1]) in _TOTALS:
+        amounts = np.nan_to_num(as_numbers(values[:, :20].ravel())).reshape(len(ids), -1)
+        if np.allclose(amounts[:-1].sum(axis=0), amounts[-1]):
+            raise InputError(f"The {what} {ids[-1]!r} of {source} is the sum of the others. Remove it.")

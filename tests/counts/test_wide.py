@@ -1,0 +1,119 @@
+import io
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import zipfact as zf
+
+WIDE = "user,tea,jazz,007\nbo,,0,2.5\nana,3,1,\ncy,0,NA,0\n"
+PAIRS = {("ana", "tea"): 3, ("ana", "jazz"): 1, ("bo", "007"): 2.5}
+
+
+def pairs(counts):
+    return {(user, item): value for user, item, value in counts.to_frame().itertuples(index=False)}
+
+
+def as_frame(**options):
+    return pd.read_csv(io.StringIO(WIDE), **options)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        WIDE,
+        WIDE.replace("user", ""),
+        "Visits by place\n\n" + WIDE.replace(",", ";").replace(".", ","),
+        as_frame().to_csv(),
+        as_frame(index_col=0).to_parquet(),
+        as_frame(index_col=0).rename_axis(None).to_parquet(),
+    ],
+    ids=["plain", "blank corner", "title", "row numbers", "parquet", "parquet's index"],
+)
+def test_a_wide_file_is_recognised(write, content):
+    counts = zf.read(write(content))
+    assert pairs(counts) == PAIRS
+    assert (list(counts.users), counts.columns["item"]) == (["ana", "bo", "cy"], "each column")
+    assert counts.hide(write(content)).unknown.nnz == 3
+
+
+def test_a_wide_frame_is_recognised():
+    indexed = as_frame(index_col=0)
+    for frame in (
+        as_frame(),
+        indexed,
+        indexed.rename_axis(None),
+        indexed.rename_axis("who"),
+        pl.from_pandas(as_frame()),
+    ):
+        assert pairs(zf.Counts.from_frame(frame)) == PAIRS
+
+
+def test_a_frame_of_bare_numbers_has_its_index_for_users():
+    cells = np.array([[1, 0, 2, 0], [0, 3, 0, 0], [1, 1, 0, 0]])
+    assert np.array_equal(zf.read(pd.DataFrame(cells), wide=True).matrix.toarray(), cells)
+
+
+def test_among_ratings_a_zero_is_data_and_a_blank_is_not(write):
+    zeros = {("bo", "jazz"): 0, ("cy", "tea"): 0, ("cy", "007"): 0}
+    assert pairs(zf.read(write(WIDE), kind="ratings")) == PAIRS | zeros
+
+
+def test_words_that_name_roles_are_items_among_many(write):
+    words = [*"abcdefghijk", "book", "customer", "time"]
+    counts = zf.read(write(f"doc,{','.join(words)}\n" + "".join(f"{doc}{',1' * len(words)}\n" for doc in range(3))))
+    assert (counts.shape, counts.total) == ((3, 14), 42)
+
+
+@pytest.mark.parametrize(
+    ("content", "wide", "long"),
+    [
+        ("user,tea,jazz\nana,3,1\nbo,4,2\n", 10, 3),
+        ("user,10,20\nana,3,1\nbo,4,2\n", 10, 3),
+        ("customer,book,toy,game\nana,3,1,1\nbo,4,2,1\n", 12, 3),
+        (",who,what,times\n0,5,7,1\n1,5,8,2\n", 28, 3),
+        ("who,1,2,3\nana,4,5,6\n", 15, 7),
+    ],
+)
+def test_a_table_that_could_be_either_is_asked_about(write, content, wide, long):
+    path = write(content)
+    with pytest.raises(zf.InputError, match="--wide or --long"):
+        zf.read(path)
+    assert [zf.read(path, wide=answer).total for answer in (True, False)] == [wide, long]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "user,item,count,price,size\n1,5,2,9,9\n2,6,1,9,9\n",
+        "userID,artistID,times,price\n1,5,2,9\n2,6,1,9\n",
+        "who,what,count\n1,5,2\n2,6,1\n",
+        "who,what,times\n1,5,2\n1,6,1\n",
+        "1,5,2,881250949\n2,6,1,881250950\n",
+    ],
+)
+def test_a_long_table_of_numbers_is_not_asked_about(write, content):
+    assert zf.read(write(content)).total == 3
+
+
+def test_a_wide_table_with_a_user_twice_is_never_read_in_silence(write):
+    path = write(WIDE.replace(",,", ",1,").replace("NA", "1").replace("1,\n", "1,1\n") + "ana,1,1,1\n")
+    with pytest.warns(zf.InputWarning, match="--wide"):
+        zf.read(path)
+    with pytest.raises(zf.InputError, match="'ana' comes again in row 5"):
+        zf.read(path, wide=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (WIDE.replace("2.5", "many"), "'many' in the cell of user 'bo' and item '007'"),
+        (WIDE.replace("jazz", "tea"), "'tea' .* comes twice"),
+        (WIDE + "Grand Total,3,1,2.5\n", "row 'Grand Total' .* is the sum"),
+        ("user,a,b,All\nana,1,2,3\nbo,,4,4\n", "column 'All' .* is the sum"),
+    ],
+)
+def test_a_bad_wide_table_is_refused(write, content, message):
+    with pytest.raises(zf.InputError, match=message):
+        zf.read(write(content), wide=True)
