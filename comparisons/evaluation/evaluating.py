@@ -1,7 +1,7 @@
 """`evaluate`: hold pairs out, choose settings on what is left, and score models beside baselines."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -21,7 +21,6 @@ from zipfact.counts.table import Counts
 from zipfact.inference.fitting import checked_request, fit, require_counts
 from zipfact.inference.methods import Method
 from zipfact.models.base import FactorModel, Model, require_model
-from zipfact.models.cells import Floats
 
 Models = Model | str | Iterable[Model | str] | Mapping[str, Model | str]
 _BASELINES = {"popularity", "visitor popularity", *ratings.BASELINES}
@@ -87,7 +86,8 @@ def evaluate(
     if split == "ratings":
         if held_out is not None or share is not None or by != "expected":
             raise InputError("--held-out, --share and --by do not apply to the split 'ratings'. Use --split random.")
-        return _cross_validated(named, counts, sizes, notes, n, 5 if folds is None else folds, options | {"seed": seed})
+        folds = ratings.USUAL_FOLDS if folds is None else folds
+        return ratings.evaluate_ratings(named, counts, sizes, notes, n, folds, options | {"seed": seed})
     if folds is not None:
         raise InputError("--folds is only for --split ratings. Add that, or leave it out.")
 
@@ -211,51 +211,6 @@ def _with_rating_errors(result: Evaluation, task: Task) -> Evaluation:
         errors[name] = {"mae": np.abs(answer - held.data).mean(), "rmse": np.sqrt(np.mean((mean - held.data) ** 2))}
     ranking, rest = result.table.drop(columns="seconds"), result.table["seconds"]
     return replace(result, table=ranking.join(pd.DataFrame(errors).T).join(rest))
-
-
-def _cross_validated(
-    models: Mapping[str, Model | str],
-    counts: Counts,
-    sizes: list[int],
-    notes: list[str],
-    n: int,
-    folds: int,
-    options: Mapping[str, Any],
-) -> Evaluation:
-    """The number of factors is chosen anew within each training part, so that no tested rating has a say in it."""
-    if counts.kind != "ratings":
-        raise InputError(f"The split 'ratings' needs ratings, not {counts.kind}. Read the data with --kind ratings.")
-    tried: dict[str, list[pd.Series]] = defaultdict(list)
-
-    def tuned(name: str, model: FactorModel, train: Counts, scale: Floats) -> ratings.Predictor:
-        best, table = ratings.choose_factors(model, train, sizes, folds=1, **options)
-        tried[name].append(table["mae"])
-        return ratings.model_learner(replace(model, factors=best), counts, **options)(train, scale)
-
-    learners: dict[str, ratings.Learner] = {}
-    for name, model in models.items():
-        if isinstance(model, str):
-            raise InputError(f"{name} predicts no ratings. Leave it out, or rank with --split random.")
-        if isinstance(model, FactorModel) and sizes:
-            model = replace(model, factors=sizes[-1])
-        learners[name] = ratings.model_learner(model, counts, **options)
-        if isinstance(model, FactorModel) and len(sizes) > 1:
-            learners[name] = partial(tuned, name, model.for_counts(counts))
-    table = ratings.cross_validate(learners | ratings.BASELINES, counts, folds=folds, n=n, seed=options["seed"])
-    validation = {name: pd.DataFrame(errors).mean().rename("mae").reset_index() for name, errors in tried.items()}
-    how = f"in {folds} folds" if folds > 1 else "of which a fifth was held out"
-    about = (
-        f"Split ratings: {counts.nonzeros:,} ratings {how}. Recall is of held-out top ratings among the first {n}, "
-        f"against up to {ratings.RIVALS:,} unrated items."
-    )
-    return Evaluation(
-        table=table.rename_axis("model"),
-        split="ratings",
-        n=n,
-        settings={name: {"factors": sizes[int(one["mae"].argmin())]} for name, one in validation.items()},
-        validation=validation,
-        notes=[*notes, about],
-    )
 
 
 def _about(task: Task, n: int) -> list[str]:

@@ -1,6 +1,7 @@
 """How well held-out ratings are predicted: MAE, RMSE, and the recall at N of Cremonesi, Koren and Turrin."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from zipfact.comparisons.evaluation.result import Evaluation
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.splits import Split, split_at
 from zipfact.counts.table import Counts, Positions
@@ -22,7 +24,7 @@ from zipfact.models.observations import answer_at
 from zipfact.serving.predicting import posterior_means
 
 RIVALS = 1_000  # the unrated items that a held-out top rating is ranked among
-_USUAL_FOLDS = 5
+USUAL_FOLDS = 5
 _CHUNK_CELLS = 2_000_000
 
 
@@ -41,6 +43,51 @@ Learner = Callable[[Counts, Floats], Predictor]
 class FactorChoice(NamedTuple):
     best: int
     table: pd.DataFrame
+
+
+def evaluate_ratings(
+    models: Mapping[str, Model | str],
+    counts: Counts,
+    sizes: list[int],
+    notes: list[str],
+    n: int,
+    folds: int,
+    options: Mapping[str, Any],
+) -> Evaluation:
+    """The number of factors is chosen anew within each training part, so that no tested rating has a say in it."""
+    if counts.kind != "ratings":
+        raise InputError(f"The split 'ratings' needs ratings, not {counts.kind}. Read the data with --kind ratings.")
+    tried: dict[str, list[pd.Series]] = defaultdict(list)
+
+    def tuned(name: str, model: FactorModel, train: Counts, scale: Floats) -> Predictor:
+        best, table = choose_factors(model, train, sizes, folds=1, **options)
+        tried[name].append(table["mae"])
+        return model_learner(replace(model, factors=best), counts, **options)(train, scale)
+
+    learners: dict[str, Learner] = {}
+    for name, model in models.items():
+        if isinstance(model, str):
+            raise InputError(f"{name} predicts no ratings. Leave it out, or rank with --split random.")
+        if isinstance(model, FactorModel) and sizes:
+            model = replace(model, factors=sizes[-1])
+        learners[name] = model_learner(model, counts, **options)
+        if isinstance(model, FactorModel) and len(sizes) > 1:
+            learners[name] = partial(tuned, name, model.for_counts(counts))
+    table = cross_validate(learners | BASELINES, counts, folds=folds, n=n, seed=options["seed"])
+    validation = {name: pd.DataFrame(errors).mean().rename("mae").reset_index() for name, errors in tried.items()}
+    how = f"in {folds} folds" if folds > 1 else "of which a fifth was held out"
+    about = (
+        f"Split ratings: {counts.nonzeros:,} ratings {how}. Recall is of held-out top ratings among the first {n}, "
+        f"against up to {RIVALS:,} unrated items."
+    )
+    return Evaluation(
+        table=table.rename_axis("model"),
+        split="ratings",
+        n=n,
+        settings={name: {"factors": sizes[int(one["mae"].argmin())]} for name, one in validation.items()},
+        validation=validation,
+        notes=[*notes, about],
+    )
 
 
 def choose_factors(
@@ -65,7 +112,7 @@ def cross_validate(
     require_whole("n", n)
     require_whole("seed", seed, least=0)
     scale = np.unique(counts.matrix.data)
-    if len(scale) < 2 or counts.nonzeros < max(folds, _USUAL_FOLDS):
+    if len(scale) < 2 or counts.nonzeros < max(folds, USUAL_FOLDS):
         raise InputError(
             f"There are too few ratings to evaluate: {counts.nonzeros:,}, with {len(scale)} different values. "
             "Read the data with --kind ratings, and use no more folds than there are ratings."
@@ -89,7 +136,7 @@ def cross_validate(
 
 
 def splits(counts: Counts, folds: int, seed: int) -> Iterator[Split]:
-    fold_of_pair = np.random.default_rng(seed).permutation(counts.nonzeros) % (folds if folds > 1 else _USUAL_FOLDS)
+    fold_of_pair = np.random.default_rng(seed).permutation(counts.nonzeros) % (folds if folds > 1 else USUAL_FOLDS)
     return (split_at(counts, fold_of_pair == fold) for fold in range(folds))
 
 
