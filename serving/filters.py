@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.errors import InputError, listing, require_between
+from zipfact.counts.frames import is_frame
 from zipfact.counts.ids import as_index, locate
 from zipfact.counts.table import Counts, Positions, locate_pairs
 from zipfact.counts.tags import item_tags, tags_in
@@ -54,7 +55,7 @@ def stored_pairs(matrix: sparse.csr_array) -> sparse.csr_array:
 
 def blocked(counts: Counts, block: Block) -> tuple[Positions, sparse.csr_array]:
     """The items that are blocked for everyone, and a table of those that are blocked for one user."""
-    if isinstance(block, pd.DataFrame):
+    if is_frame(block):
         for_all, (rows, columns) = np.empty(0, int), locate_pairs(counts, block)
     else:
         by_user = block if isinstance(block, Mapping) else {None: () if block is None else block}

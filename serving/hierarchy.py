@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from zipfact.counts.errors import InputError, InputWarning, require_between, require_whole
+from zipfact.counts.ids import printable
 from zipfact.inference.fit import Fit
-from zipfact.serving.text import printable
 from zipfact.serving.user_types import Tags, Types
 
 EPSILON = 1 / 3

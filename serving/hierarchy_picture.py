@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
 
-from zipfact.serving.text import shortened
+from zipfact.counts.ids import printable
 
 _INK, _BORDER, _FILL, _ARROW = "#1c2430", "#2a6fb5", "#eaf2fb", "#8792a2"
 _FONT, _LONGEST_LABEL = 10, 28
@@ -24,7 +24,7 @@ def picture(graph: Any, title: str) -> Figure:
     axes.set_axis_off()
     plain: dict[str, Any] = {"fontsize": _FONT, "color": _INK, "va": "center", "parse_math": False, "usetex": False}
     labels = {
-        node: axes.text(0, 0, "\n".join(shortened(tag, _LONGEST_LABEL) for tag in tags), ha="center", **plain)
+        node: axes.text(0, 0, "\n".join(printable(tag, _LONGEST_LABEL) for tag in tags), ha="center", **plain)
         for node, tags in graph.nodes(data="tags")
     }
     width = max(label.get_window_extent().width for label in labels.values()) / figure.dpi + 4 * _PADDING

@@ -1,7 +1,6 @@
 """Predictions for given pairs, with intervals."""
 
 from collections.abc import Hashable, Iterable
-from os import PathLike
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,7 @@ import pandas as pd
 from zipfact.counts.columns import Table
 from zipfact.counts.errors import require_between, require_choice, require_whole
 from zipfact.counts.files import FilePath
-from zipfact.counts.headers import as_table
+from zipfact.counts.sources import as_table, is_table
 from zipfact.counts.table import Positions, locate_pairs
 from zipfact.inference.fit import Fit
 from zipfact.inference.folding import require_fit
@@ -73,9 +72,7 @@ def predict(
         return {"prediction": prediction, "low": interval[0], "high": interval[1]}
 
     if isinstance(model, ZIPRegression):
-        table = (
-            as_table(pairs, names=model.columns) if isinstance(pairs, str | PathLike) else Table(pd.DataFrame(pairs))
-        )
+        table = as_table(pairs, names=model.columns) if is_table(pairs) else Table(pd.DataFrame(pairs))
         rows: Positions = np.arange(len(table.frame))
         labels = table.frame.index if table.separator is None else rows + 1
         return pd.DataFrame({"row": labels, **summarise(model.designs(table), rows, np.zeros_like(rows))})

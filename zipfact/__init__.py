@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from zipfact.comparisons.comparing import Comparison, compare
     from zipfact.comparisons.evaluation.evaluating import evaluate
     from zipfact.comparisons.evaluation.result import Evaluation
+    from zipfact.counts.shards import read_shards
     from zipfact.counts.table import Counts, read
     from zipfact.inference.custom.model import Custom
     from zipfact.inference.factors import Bernoulli, Beta, Categorical, Dirichlet, Gamma, Multinomial, Normal
     from zipfact.inference.fit import Fit
     from zipfact.inference.fitting import fit
     from zipfact.inference.folding import fold_in
+    from zipfact.inference.keeping import Interrupted
     from zipfact.inference.new_items import add_items
     from zipfact.inference.saving import load
     from zipfact.models.base import Model
@@ -51,6 +53,7 @@ __all__ = [
     "Gamma",
     "InputError",
     "InputWarning",
+    "Interrupted",
     "Model",
     "Multinomial",
     "Normal",
@@ -79,6 +82,7 @@ __all__ = [
     "plots",
     "predict",
     "read",
+    "read_shards",
     "recommend",
     "similar_items",
     "similar_users",
@@ -98,12 +102,14 @@ _NAMES_IN = {
     "comparisons.comparing": ["Comparison", "compare"],
     "comparisons.evaluation.evaluating": ["evaluate"],
     "comparisons.evaluation.result": ["Evaluation"],
+    "counts.shards": ["read_shards"],
     "counts.table": ["Counts", "read"],
     "inference.custom.model": ["Custom"],
     "inference.factors": ["Bernoulli", "Beta", "Categorical", "Dirichlet", "Gamma", "Multinomial", "Normal"],
     "inference.fit": ["Fit"],
     "inference.fitting": ["fit"],
     "inference.folding": ["fold_in"],
+    "inference.keeping": ["Interrupted"],
     "inference.new_items": ["add_items"],
     "inference.saving": ["load"],
     "models.base": ["Model"],

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from zipfact.serving.text import shortened
+from zipfact.counts.ids import printable
 
 INK, MUTED, RULE = "#1c2430", "#5b6675", "#dfe3e9"
 MODEL, DATA, ALARM = "#2a6fb5", "#b9c1cc", "#c8501e"
@@ -83,7 +83,7 @@ def coloured(names: Iterable[Any]) -> list[tuple[Any, str]]:
 
 def label(text: object) -> str:
     """A user's text on one line of bounded length."""
-    line = shortened(text, _LONGEST_LABEL)
+    line = printable(text, _LONGEST_LABEL)
     return f" {line}" if line.startswith("_") else line  # a legend would leave it out
 
 

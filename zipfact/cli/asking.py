@@ -9,7 +9,6 @@ import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.output import print_json, write_rows
 from zipfact.cli.pictures import Plot, require_plot, write_plot
-from zipfact.serving.text import printable
 
 Epsilon = Annotated[float | None, Option(help="How loosely one tag includes another, from 0 to 1.  [default: 1/3]")]
 MaxTags = Annotated[int | None, Option(help="Keep this many tags, those on the most items.  [default: 50]")]
@@ -26,6 +25,8 @@ def tags(
     as_json: o.AsJson = False,
 ) -> None:
     """Print the hierarchy of tags in a fit of nnm, and what each type of user likes."""
+    from zipfact.counts.ids import printable
+
     require_plot(plot, saved)
     fitted = zf.load(saved)
     hierarchy = zf.tag_hierarchy(fitted, **_given(epsilon=epsilon, max_tags=max_tags))
@@ -90,6 +91,8 @@ def ask(
 
 def _show(question: "zf.Question", reply: str | None = None) -> None:
     """On standard error, so that the recommendations can be piped."""
+    from zipfact.counts.ids import printable
+
     lines = [question.text, *(f"  {key}  {tag}" for key, tag in _menu(question).items())]
     lines.append(f"{_hint(question)}: {reply or ''}")
     print("", *map(printable, lines), sep="\n", end="" if reply is None else "\n", file=sys.stderr, flush=True)

@@ -54,13 +54,14 @@ def evaluate(
     value: o.Value = None,
     repeats: o.Repeats = "error",
     header: o.Header = None,
+    wide: o.Wide = None,
     threads: o.Threads = None,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
 ) -> None:
     """Measure how well models recommend held-out pairs, beside popularity and visitor popularity."""
     flags = dict(locals())
-    from zipfact.counts.headers import as_table
+    from zipfact.counts.sources import as_table
     from zipfact.models.places import has_place
 
     names, split = names_in((models or "").lower()), split and split.strip().lower()
@@ -101,6 +102,7 @@ def study(
     value: o.Value = None,
     repeats: o.Repeats = "error",
     header: o.Header = None,
+    wide: o.Wide = None,
     threads: o.Threads = None,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
