@@ -195,8 +195,8 @@ def test_demo(cli, monkeypatch, with_pyro):
     status, printed, _ = cli("demo")
     assert status == 0
     assert "venue-" in printed
-    assert "The means of cavi agree with those of numpyro-nuts" in printed
-    assert ("The means of pyro-svi" in printed) == with_pyro
+    for method in ("cavi", "gibbs", "numpyro-svi", *["pyro-svi"] * with_pyro):
+        assert f"The means of {method} agree with those of numpyro-nuts" in printed
     assert ("once the pyro extra is installed" in printed) != with_pyro
 
 

@@ -18,23 +18,16 @@ from support import MODELS, each_model, small_counts
 PLANTED = {"bpf": zf.models.BPF(factors=2), "gr-zipf": zf.models.GRZIPF(factors=2, communities=2)}
 
 
-@pytest.mark.parametrize(
-    ("name", "methods"),
-    [
-        ("bpf", ["cavi", "svi", "numpyro-svi"]),
-        pytest.param("gr-zipf", ["cavi", "svi", "numpyro-svi"], marks=pytest.mark.slow),
-        pytest.param("bpf", ["pyro-svi", "pyro-nuts"], marks=pytest.mark.slow),
-        pytest.param("gr-zipf", ["pyro-svi", "pyro-nuts"], marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
+# The quick run has the demo's comparison, which is held to the same thresholds.
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PLANTED)
+@pytest.mark.parametrize("methods", [["cavi", "svi", "numpyro-svi"], ["pyro-svi", "pyro-nuts"]], ids=str)
 def test_on_planted_data_every_method_agrees_with_nuts(name, methods):
     counts = zf.simulate(PLANTED[name], users=30, items=20).counts
     comparison = zf.compare(PLANTED[name], counts, methods=[*methods, "numpyro-nuts"])
     assert comparison.table["correlation"].min() >= 0.9
     assert comparison.table["error_in_sds"].max() < 0.5
     assert comparison.core is None
-    assert json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["methods"][methods[0]]["r_hat"] is None
 
 
 @pytest.mark.slow
@@ -102,6 +95,7 @@ def test_a_large_table_is_cut_to_its_core_for_nuts_only_and_the_output_says_so()
     assert comparison.core == (120, 80)
     assert {fit.counts.shape for fit in comparison.fits.values()} == {(120, 80)}
     assert "dense core of 120 × 80" in str(comparison)
+    assert json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["methods"]["cavi"]["r_hat"] is None
     assert zf.compare(model, counts, methods=["cavi", zf.methods.Gibbs(draws=10, warmup=5)]).core is None
 
 

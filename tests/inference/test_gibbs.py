@@ -1,6 +1,7 @@
 """Geweke's test: redrawing the data, then the sites, must leave the prior as it is."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -21,13 +22,18 @@ BLANK.user_attributes["home"] = ["Leeds", "York", "Leeds"]
 BLANK.item_attributes[["district", "neighbourhood"]] = "centre"
 
 
+@cache
+def shapes_and_priors(model):
+    return sorted(model.site_shapes(BLANK).items()), getattr(model, "gamma_priors", {})
+
+
 def from_prior(model, rng):
-    sites = {}
+    sites, (shapes, gamma_priors) = {}, shapes_and_priors(model)
     # HPF's rates come before the tastes that depend on them.
-    for site, shape in sorted(model.site_shapes(BLANK).items()):
+    for site, shape in shapes:
         side = site.partition("_")[0]
-        if site in getattr(model, "gamma_priors", ()):
-            sites[site] = rng.gamma(model.gamma_priors[site][0], 1 / model.gamma_priors[site][1], shape)
+        if site in gamma_priors:
+            sites[site] = rng.gamma(gamma_priors[site][0], 1 / gamma_priors[site][1], shape)
         elif site == "gate_chance":
             sites[site] = rng.random(shape)
         elif site == "user_gate":

@@ -123,7 +123,7 @@ def test_the_predictive_distribution_is_the_likelihood(model):
     np.testing.assert_allclose(found, oracles.cell_log_likelihoods(model, sites, counts), atol=1e-12)
 
 
-@each_model(without=VARIANTS)
+@each_model(without=VARIANTS, slow=["hpf", "amp-zipf"])
 def test_simulation_is_seeded_and_matches_its_truth(model):
     counts, truth = zf.simulate(model, users=150, items=100, seed=0)
     assert {site: truth[site].shape for site in model.sites} == model.for_counts(counts).site_shapes(counts)
