@@ -33,7 +33,7 @@ docs: .venv/dev-installed
 	$(BIN)/mkdocs build --strict
 
 bench: .venv/bench-installed
-	$(BIN)/python benchmarks/hpf_against_hpfrec.py
+	$(BIN)/python benchmarks/peers.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -47,5 +47,5 @@ $(BIN)/python:
 	touch $@ .venv/core-installed
 
 .venv/bench-installed: .venv/core-installed
-	$(INSTALL) hpfrec
+	$(INSTALL) hpfrec cornac implicit scikit-learn
 	touch $@
