@@ -7,7 +7,8 @@ import pandas as pd
 
 from zipfact.counts.errors import require_whole
 from zipfact.inference.fit import Fit
-from zipfact.inference.job import draws_that_fit
+from zipfact.inference.job import draws_that_fit, latent_size
+from zipfact.inference.limits import MOST_REPEATS, require_memory
 from zipfact.inference.posterior import Draws
 from zipfact.models.base import FactorModel
 
@@ -47,6 +48,8 @@ def to_arviz(fit: Fit, draws: int | None, seed: int) -> Any:
         }
     else:
         wanted = 1 if posterior.is_point else draws or draws_that_fit(fit.model, fit.counts, 1000)
+        require_whole("draws", wanted, most=MOST_REPEATS)
+        require_memory(16 * wanted * latent_size(fit.model, fit.counts), "These draws", "Ask for fewer.")
         drawn = list(posterior.draws(wanted, np.random.default_rng(seed)))
         groups = {"posterior": {site: np.array([[sites[site] for sites in drawn]]) for site in fit.model.sites}}
     tree = from_dict(

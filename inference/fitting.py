@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
+from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -121,7 +122,7 @@ def fit(
 
 def keeps_work(model: Model, method: Method) -> bool:
     """Whether the fit can write checkpoints, and hand over its work on Ctrl-C."""
-    return isinstance(method, Ascent | Gibbs) and not isinstance(model, Bound)
+    return not isinstance(method, PyroSVI | PyroNUTS) and not isinstance(model, Bound)
 
 
 def _checkpoint_path(model: Model, method: Method, checkpoint: FilePath, every: float | None) -> Path:
@@ -183,9 +184,10 @@ def _run(method: Method, job: Job) -> Outcome:
         from zipfact.inference.generic.with_pyro import run_nuts, run_svi
     else:
         from zipfact.inference.generic.with_numpyro import run_nuts, run_svi
-    summed = replace(job, model=job.model.continuous(), start=job.start or _searched_start(job))
-    outcome = run_nuts(method, summed) if isinstance(method, NUTS) else run_svi(method, summed)
-    return outcome if summed.model is job.model else with_indicators(outcome, job)
+    # In a context of its own the search finds no keeper: it is short beside these methods, and so is not recorded.
+    start = job.start or (None if job.keeper.record.position else Context().run(_searched_start, job))
+    summed = replace(job, model=job.model.continuous(), start=start)
+    return with_indicators(run_nuts(method, summed) if isinstance(method, NUTS) else run_svi(method, summed), job)
 
 
 def _searched_start(job: Job) -> Mapping[str, Factor] | None:

@@ -47,7 +47,7 @@ class Position(NamedTuple):
     objective: list[float]
     sites: Mapping[str, Factor]
     arrays: Mapping[str, NDArray[Any]] = {}  # whatever else the driver needs
-    streams: Mapping[str, Any] = {}  # each from `stream_state`
+    streams: Mapping[str, Any] = {}  # the states of random generators
 
 
 @dataclass
@@ -177,21 +177,11 @@ class Keeper:
             raise damaged(self.path)
         return position.arrays[name]
 
-    def stream(self, position: Position, name: str) -> np.random.Generator:
+    def rewind(self, rng: np.random.Generator, position: Position, name: str) -> None:
         try:
-            seed, state = position.streams[name]
-            bits = np.random.PCG64(np.random.SeedSequence(seed["entropy"], **seed["spawning"]))
-            bits.state = state
+            rng.bit_generator.state = position.streams[name]
         except (LookupError, TypeError, ValueError, OverflowError):
             raise damaged(self.path) from None
-        return np.random.Generator(bits)
-
-
-def stream_state(rng: np.random.Generator) -> list[Any]:
-    """In plain values. The streams that it will spawn depend on its seed and on how many it has spawned."""
-    seed: Any = rng.bit_generator.seed_seq
-    spawning = {"spawn_key": seed.spawn_key, "n_children_spawned": seed.n_children_spawned}
-    return [{"entropy": seed.entropy, "spawning": spawning}, rng.bit_generator.state]
 
 
 def _shape(block: Factor) -> tuple[int, ...]:

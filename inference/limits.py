@@ -16,6 +16,7 @@ from zipfact.models.simulation import MOST_SEED
 MOST_LATENT_VALUES = 2_000_000_000
 MOST_SWEEPS = 1_000_000_000
 MOST_RESTARTS = 10_000
+MOST_REPEATS = 1_000_000  # of a check's or a diagnostic's draws, simulations or runs
 # The least that a sweep holds for each latent value is four float32 numbers, so a fit that could run is never refused.
 _BYTES_PER_VALUE = 16
 # Roughly what one core takes per cell and sweep; it only sets the estimate in a message.

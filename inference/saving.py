@@ -35,6 +35,8 @@ FORMAT_VERSION = 2
 NEWEST_FORMAT = 3  # only for counts that stay in Parquet, so that any other fit opens in earlier releases too
 _SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
 _ID_TYPES = {str, int, float, bool}
+_NUMBERS = {int, float, type(None)}
+_CELLS = _ID_TYPES | _NUMBERS
 _CSR_PARTS = ("data", "indices", "indptr")
 # Of a factor's parameters, by name. The others may be any finite number.
 _POSITIVE = ("shape", "rate", "yes", "no", "concentration")
@@ -141,7 +143,9 @@ def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
         return unpacked
 
     def attributes(name: str, index: pd.Index) -> pd.DataFrame:
-        require(all(isinstance(column, list) for column in packed[name].values()))
+        for attribute, column in packed[name].items():
+            is_number = name == "item_attributes" and attribute in ("lat", "lon")
+            require(isinstance(column, list) and set(map(type, column)) <= (_NUMBERS if is_number else _CELLS))
         return pd.DataFrame(packed[name], index=index)
 
     users, items = ids("users"), ids("items")
@@ -175,7 +179,8 @@ def pack_outcome(outcome: Outcome | Fit, arrays: Arrays, folder: str = "") -> Ma
 
 def unpack_outcome(packed: Manifest, archive: Archive, shapes: Shapes, folder: str = "") -> Outcome:
     objective, name, converged = archive.array(f"{folder}objective"), packed["objective_name"], packed["converged"]
-    require(objective.ndim == 1 and len(objective) and name.isprintable() and isinstance(converged, bool))
+    require(objective.ndim == 1 and len(objective) and not np.isnan(objective).any())
+    require(name.isprintable() and isinstance(converged, bool))
     return Outcome(_unpack_posterior(packed["posterior"], archive, shapes, folder), objective, name, converged)
 
 

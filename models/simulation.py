@@ -1,5 +1,6 @@
 """Counts whose truth is known: from a model's own program, or from planted cities."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ from scipy import sparse
 
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.table import Counts
-from zipfact.models.base import Model, require_model
+from zipfact.models.base import MOST_FACTORS, Model, require_model
 from zipfact.models.cells import Grid
 
 MOST_CELLS = 50_000_000
+MOST_VALUES = 200_000_000
 MOST_SEED = 2**63 - 1
 
 
@@ -27,13 +29,14 @@ def simulate(model: Model, *, users: int, items: int, seed: int = 0) -> Simulati
 
     The truth holds each latent site, and under "expected" the expected counts, shape (users, items).
     """
-    import jax
-    from numpyro import handlers
-
     require_model(model)
     _require_size(users, items, seed)
     blank = model.blank_table(users, items)
     model = model.for_counts(blank)
+    _require_values(sum(math.prod(shape) for shape in model.site_shapes(blank).values()), "factors")
+    import jax
+    from numpyro import handlers
+
     with jax.enable_x64(True):
         trace = handlers.trace(handlers.seed(model.program("numpyro"), seed)).get_trace(blank, observed=False)
     drawn = {name: np.asarray(site["value"]) for name, site in trace.items()}
@@ -56,7 +59,8 @@ def simulate_cities(
     """
     _require_size(users, items, seed)
     require_whole("cities", cities, least=2, most=items)
-    require_whole("tastes", tastes)
+    require_whole("tastes", tastes, most=MOST_FACTORS)
+    _require_values((users + items) * tastes, "tastes")
     rng = np.random.default_rng(seed)
 
     def factors(n_rows: int) -> NDArray[np.float64]:
@@ -79,5 +83,10 @@ def _require_size(users: int, items: int, seed: int) -> None:
     require_whole("users", users)
     require_whole("items", items)
     require_whole("seed", seed, least=0, most=MOST_SEED)
-    if users * items > MOST_CELLS:
+    if int(users) * int(items) > MOST_CELLS:
         raise InputError(f"Simulation draws every cell, up to {MOST_CELLS:,}. Ask for fewer users or items.")
+
+
+def _require_values(size: int, setting: str) -> None:
+    if size > MOST_VALUES:
+        raise InputError(f"Simulation draws up to {MOST_VALUES:,} latent values, not {size:,}. Use fewer {setting}.")

@@ -1,4 +1,4 @@
-"""Save a small fit of each model that has none. Existing fixtures are never rewritten."""
+"""Save a small fit of each model that has none in this format. Existing fixtures are never rewritten."""
 
 import numpy as np
 
@@ -23,6 +23,9 @@ CASES = [
     ("zip", "numpyro-svi"),
     ("zip", "em"),
     ("nnm", "cavi"),
+    ("regional", "gibbs"),
+    ("zipf-item", "svi"),
+    ("zipf-item", "numpyro-svi"),
     ("regional-full", None),
     ("zip-regression", None),
 ]
@@ -31,7 +34,7 @@ OTHERS = {"zip-regression": (REGRESSION, ROWS), "regional-full": (FULL_REGIONAL,
 
 for name, method in CASES:
     path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
-    if not list(path.parent.glob(f"v*-{path.name.partition('-')[2]}")):
+    if not path.exists():
         model, counts = OTHERS.get(name) or (MODELS[name], masked_counts())
         fit = zf.fit(model, counts, method=method, sweeps=20)
         fit.save(path)

@@ -10,7 +10,7 @@ from zipfact.counts.errors import InputError
 from zipfact.inference.drivers.ascent import starting_state
 from zipfact.inference.drivers.steps import drawing
 from zipfact.inference.job import Job, Outcome, draws_that_fit, require_finite
-from zipfact.inference.keeping import Position, Snapshot, stream_state
+from zipfact.inference.keeping import Position, Snapshot
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.methods import Gibbs
@@ -63,15 +63,15 @@ def _run_chain(
 ) -> None:
     """Fill `stored`, of shapes (n_kept, ...), with the draw of each sweep that has a place."""
     keeper, sweeps = job.keeper, max(places)
-    state = starting_state(updates := closed_form(job.model, DrawingKernels(rng, job.pool)), job, rng)
+    updates = closed_form(job.model, DrawingKernels(rng, job.pool))
+    state = starting_state(updates, job, rng)
     position = keeper.take_position(before=sweeps + 1)
     filled = sum(sweep <= position.sweep for sweep in places)
     if position.sweep:
-        assert isinstance(updates.kernels, DrawingKernels)
-        rng = updates.kernels.rng = keeper.stream(position, "chain")
+        keeper.rewind(rng, position, "chain")
         for name, values in stored.items():
             values[:filled] = keeper.array(position, name, values[:filled].shape)
-    step = drawing(rng)
+    step = drawing(rng, job.pool)
     state = state.map(step)  # which leaves a Point as it is
 
     def draw_of(state: State) -> dict[str, Array]:
@@ -81,7 +81,7 @@ def _run_chain(
     def snapshot(sweep: int, state: State, filled: int) -> Snapshot:
         so_far = {name: values[:filled] for name, values in stored.items()}
         sites = {site: state.sites()[site] for site in job.model.sites}
-        record = replace(keeper.record, position=Position(sweep, [], sites, so_far, {"chain": stream_state(rng)}))
+        record = replace(keeper.record, position=Position(sweep, [], sites, so_far, {"chain": rng.bit_generator.state}))
         if record.chains is not None:
             return Snapshot(record.chains, record)
         shown = so_far if filled else {name: np.array([value]) for name, value in draw_of(state).items()}

@@ -12,7 +12,7 @@ from zipfact.inference.drivers.ascent import Climber, climb, kernels_for, starti
 from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
 from zipfact.inference.factors import Factor
 from zipfact.inference.job import Job, Outcome
-from zipfact.inference.keeping import Keeper, Position, stream_state
+from zipfact.inference.keeping import Keeper, Position
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.methods import SVI
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided, Updates
@@ -127,7 +127,7 @@ class Stochastic:
             for name, total in totals.items():
                 totals[name] = keeper.array(position, f"totals/{side}/{name}", np.shape(total))
         self.sweeps, self.steps = position.sweep, int(keeper.array(position, "steps", ()))
-        self.rng = keeper.stream(position, "steps")
+        keeper.rewind(self.rng, position, "steps")
         if self.samples_zeros and self.method.heap:
             cells = position.arrays["heap"]
             self._set_heap(
@@ -142,7 +142,7 @@ class _Walker(Climber):
         self._walk, shard = walk, walk.shard
         self._streams: dict[str, Any] = {}
         if rng is not None:
-            self._streams["objective"] = stream_state(rng)
+            self._streams["objective"] = rng.bit_generator.state
             shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
         super().__init__(walk.updates, [shard])
 
@@ -152,7 +152,7 @@ class _Walker(Climber):
 
     def position(self, sweep: int, objective: list[float], state: State) -> Position:
         sites = {site: state.sites()[site] for site in self.updates.model.sites}
-        streams = {**self._streams, "steps": stream_state(self._walk.rng)}
+        streams = {**self._streams, "steps": self._walk.rng.bit_generator.state}
         return Position(sweep, objective, sites, self._walk.running_sums(), streams)
 
 
@@ -177,7 +177,10 @@ def run(closed_form: type[Updates[Any]], method: SVI, job: Job) -> Outcome:
     sweeps = job.sweeps or (_LARGE_TABLE_SWEEPS if estimated else updates.sweeps)
     job, method = replace(job, sweeps=sweeps), replace(method, hold=sweeps // 2 if method.hold is None else method.hold)
     walk = Stochastic(updates, method, job.counts, starting_state(updates, job, rng), rng)
-    if (position := job.keeper.record.position) is not None:
+    position = job.keeper.record.position
+    if position and estimated:
+        job.keeper.rewind(rng, position, "objective")
+    walker = _Walker(walk, rng if estimated else None)
+    if position:
         walk.resume(job.keeper, position)
-        rng = job.keeper.stream(position, "objective") if estimated else walk.rng
-    return climb(_Walker(walk, rng if estimated else None), iter(walk.sweep, None), job)
+    return climb(walker, iter(walk.sweep, None), job)

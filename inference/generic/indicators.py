@@ -9,6 +9,8 @@ from zipfact.inference.posterior import Draws, Factorised
 
 def with_indicators(outcome: Outcome, job: Job) -> Outcome:
     """Draw them given each draw of the rest. A point estimate gets their probabilities."""
+    if job.model.continuous() is job.model:
+        return outcome
     import jax
 
     posterior, rng = outcome.posterior, np.random.default_rng(job.seed)

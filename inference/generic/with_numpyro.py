@@ -1,6 +1,7 @@
-"""SVI and NUTS in NumPyro, in float64. Python owns the outer loops, so progress shows and Ctrl-C is heard."""
+"""SVI and NUTS in NumPyro, in float64. Python owns the outer loops, so progress shows and work is kept."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,13 @@ from numpyro.infer.util import log_density
 
 from zipfact.inference.factors import Point
 from zipfact.inference.generic import guides
+from zipfact.inference.generic.indicators import with_indicators
 from zipfact.inference.job import Job, Outcome
+from zipfact.inference.keeping import Position, Snapshot
 from zipfact.inference.methods import NUTS, GenericSVI
 from zipfact.inference.mixing import chains_outcome
-from zipfact.inference.posterior import Factorised, Posterior
-from zipfact.models.namespace import bind
+from zipfact.inference.posterior import Draws, Factorised, Posterior
+from zipfact.models.namespace import Array, bind
 
 _STRETCH = 25
 
@@ -33,25 +36,59 @@ def _initialiser(job: Job) -> Any:
     return guides.initialiser(job, bind("numpyro"), biject_to, normal)
 
 
+def _is_key(leaf: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _leaves(state: Any) -> dict[str, Array]:
+    plain = (jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state))
+    return {f"state/{at}": leaf for at, leaf in enumerate(plain)}
+
+
+def _resumed(job: Job, position: Position, fresh: Any) -> Any:
+    """NumPyro's state as the checkpoint has it, if there is one."""
+    if not position.sweep:
+        return fresh
+    likes, structure = jax.tree.flatten(fresh)
+    saved = (job.keeper.array(position, name, like.shape) for name, like in _leaves(fresh).items())
+    leaves = (jax.random.wrap_key_data(one) if _is_key(like) else one for one, like in zip(saved, likes, strict=True))
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _snapshot(job: Job, outcome: Outcome, position: Position) -> Snapshot:
+    served = with_indicators(outcome._replace(converged=False), replace(job, model=job.keeper.model))
+    return Snapshot(served, replace(job.keeper.record, position=position))
+
+
 def run_svi(method: GenericSVI, job: Job) -> Outcome:
     guides.require_guide_fits(method, job)
     steps = job.sweeps or guides.STEPS
-    with jax.enable_x64(True), job.progress(steps) as advance:
+    position = job.keeper.take_position(before=steps)
+    with jax.enable_x64(True), job.progress(steps, position.sweep) as advance:
         program = _bound_program(job)
         guide = guides.guide_class(autoguide, method)(program, init_loc_fn=_initialiser(job))
         adam = optim.Adam(lambda step: method.learning_rate * guides.DECAY ** (step / steps), *guides.BETAS)
         svi = infer.SVI(program, guide, adam, infer.Trace_ELBO(method.particles))
         fit_key, draw_key = jax.random.split(jax.random.key(job.integer_seed))
         # Outside jit, setting up compiles hundreds of operations one by one.
-        state, update = jax.jit(svi.init)(fit_key), jax.jit(svi.update)
-        losses = []
-        for _ in range(steps):
+        state, update = _resumed(job, position, jax.jit(svi.init)(fit_key)), jax.jit(svi.update)
+        losses = position.objective
+
+        def outcome(state: Any) -> Outcome:
+            posterior = _posterior(method, job, guide, svi.get_params(state), draw_key)
+            return guides.svi_outcome(method, job, posterior, losses)
+
+        def snapshot(step: int, state: Any) -> Snapshot:
+            return _snapshot(job, outcome(state), Position(step, losses, {}, _leaves(state)))
+
+        for step in range(position.sweep + 1, steps + 1):
             state, loss = update(state)
             losses.append(float(loss))
             guides.require_finite_loss(losses[-1])
             advance(1)
-        posterior = _posterior(method, job, guide, svi.get_params(state), draw_key)
-    return guides.svi_outcome(method, job, posterior, losses)
+            if step < steps:
+                job.keeper.offer(snapshot, step, state)
+        return outcome(state)
 
 
 def _posterior(method: GenericSVI, job: Job, guide: Any, parameters: Any, key: Any) -> Posterior:
@@ -67,7 +104,9 @@ def _posterior(method: GenericSVI, job: Job, guide: Any, parameters: Any, key: A
 
 def run_nuts(method: NUTS, job: Job) -> Outcome:
     warmup, draws = method.lengths(job.sweeps)
-    with jax.enable_x64(True), job.progress(method.chains * (warmup + draws)) as advance:
+    length, chains = warmup + draws, method.chains
+    position = job.keeper.take_position(before=length)
+    with jax.enable_x64(True), job.progress(chains * length, chains * position.sweep) as advance:
         program = _bound_program(job)
         kernel = infer.NUTS(
             program,
@@ -75,7 +114,7 @@ def run_nuts(method: NUTS, job: Job) -> Outcome:
             max_tree_depth=method.max_tree_depth,
             init_strategy=_initialiser(job),
         )
-        keys = jax.random.split(jax.random.PRNGKey(job.integer_seed), method.chains)
+        keys = jax.random.split(jax.random.PRNGKey(job.integer_seed), chains)
         states = list(map(jax.jit(lambda key: kernel.init(key, warmup, None, (), {})), keys))
 
         def transition(state: Any, _: None) -> tuple[Any, Any]:
@@ -98,12 +137,27 @@ def run_nuts(method: NUTS, job: Job) -> Outcome:
                 state, record = stretch(state)
                 return state, jax.device_get(record)
 
-        records = []
-        for done in range(0, warmup + draws, _STRETCH):
+        def blank(like: Any) -> Array:
+            return np.zeros((chains, draws, *like.shape[1:]), like.dtype)
+
+        def snapshot(done: int, states: Any, latest: Any) -> Snapshot:
+            so_far = jax.tree.map(lambda values: values[:, : max(done - warmup, 0)], stored)
+            sites, statistics = so_far if done > warmup else jax.tree.map(lambda values: values[:, -1:], latest)
+            outcome = Outcome(Draws(sites, statistics), statistics["lp"].mean(axis=0), "log_joint", False)
+            return _snapshot(job, outcome, Position(done, [], {}, _leaves((states, so_far))))
+
+        # The sites and the statistics, each of shape (n_chains, n_draws, ...). The warm-up is not kept.
+        stored = jax.tree.map(blank, stretch.out_info[1])
+        filled = jax.tree.map(lambda values: values[:, : max(position.sweep - warmup, 0)], stored)
+        states, so_far = _resumed(job, position, (states, filled))
+        jax.tree.map(np.copyto, filled, so_far)
+        for first in range(position.sweep, length, _STRETCH):
             states, made = map(list, zip(*(job.pool.map if job.pool else map)(run_stretch, states), strict=True))
-            records.append(jax.tree.map(lambda *chains: np.stack(chains), *made))
-            advance(method.chains * min(_STRETCH, warmup + draws - done))
-    sites, statistics = jax.tree.map(
-        lambda *parts: np.concatenate(parts, 1)[:, warmup : warmup + draws].copy(), *records
-    )
-    return chains_outcome(job, sites, statistics)
+            latest, done = jax.tree.map(lambda *each: np.stack(each), *made), min(first + _STRETCH, length)
+            sampled = np.arange(max(first, warmup), done)
+            for values, new in zip(jax.tree.leaves(stored), jax.tree.leaves(latest), strict=True):
+                values[:, sampled - warmup] = new[:, sampled - first]
+            advance(chains * (done - first))
+            if done < length:
+                job.keeper.offer(snapshot, done, states, latest)
+    return chains_outcome(job, *stored)

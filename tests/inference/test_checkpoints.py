@@ -4,6 +4,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,14 +127,33 @@ def test_so_does_one_whose_objective_is_estimated_from_a_sample(every_checkpoint
     assert_all_resume_exactly(checkpoints, *TASKS["amp-zipf"], **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "method", "sweeps"),
+    [
+        ("zip", "numpyro-svi", 3),
+        pytest.param("regional-full", "numpyro-svi", 3, marks=pytest.mark.slow),
+        pytest.param("zip", zf.methods.NumPyroNUTS(chains=2, warmup=30, draws=35), None, marks=pytest.mark.slow),
+    ],
+    ids=["svi", "svi with gates", "nuts"],
+)
+def test_so_does_one_by_numpyro(name, method, sweeps, every_checkpoint):
+    checkpoints = every_checkpoint(*TASKS[name], method=method, sweeps=sweeps)
+    assert len(checkpoints) == 3
+    assert_all_resume_exactly(checkpoints[name != "zip" : 2], *TASKS[name], method=method, sweeps=sweeps)
+
+
+def test_so_does_one_that_overshoots(every_checkpoint):
+    options = {"method": zf.methods.CAVI(overshoot=0.8), "sweeps": 8, "tol": 0}
+    for name in ("hpf", "regional-full"):
+        assert_all_resume_exactly(every_checkpoint(*TASKS[name], **options)[::2], *TASKS[name], **options)
+
+
 @pytest.mark.parametrize("name", ["bpf", "regional"])
-def test_resuming_repeats_no_sweep(name, every_checkpoint):
-    checkpoints = every_checkpoint(*TASKS[name], sweeps=4, tol=0)
+def test_resuming_repeats_no_sweep(name, every_checkpoint, path):
+    checkpoints = [Path(copy).read_bytes() for copy in every_checkpoint(*TASKS[name], sweeps=4, tol=0)]
     for done in (1, len(checkpoints) - 2, len(checkpoints)):
-        shutil.copy(checkpoints[done - 1], checkpoints[0].rpartition("-")[0])
-        kept = [shutil.copy(one, f"{one}-kept") for one in checkpoints]
+        path.write_bytes(checkpoints[done - 1])
         assert len(every_checkpoint(*TASKS[name], sweeps=4, tol=0, resume=True)) == len(checkpoints) - done
-        checkpoints = [shutil.move(one, one.removesuffix("-kept")) for one in kept]
 
 
 def test_at_the_end_the_checkpoint_holds_the_result(path):

@@ -1,10 +1,14 @@
 import io
-import json
+import os
+import pickle
+import struct
+import tracemalloc
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
+from archives import rewrite, rewrite_array, rewrite_manifest
 
 import zipfact as zf
 from zipfact.inference.zoo import ZOO
@@ -54,8 +58,9 @@ def test_fits_saved_by_earlier_releases_give_the_answers_they_gave(path):
     np.testing.assert_allclose(expected_counts(zf.load(path)), np.loadtxt(path.with_suffix(".txt"), ndmin=2), rtol=1e-5)
 
 
-def test_every_model_has_such_a_fixture():
-    assert {type(zf.load(path).model) for path in FIXTURES} == set(ZOO)
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_every_model_has_such_a_fixture_in_each_format(version):
+    assert {type(zf.load(path).model) for path in FIXTURES if path.name.startswith(version)} == set(ZOO)
 
 
 def test_a_cut_or_flipped_file_is_refused_or_harmless(saved):
@@ -73,24 +78,130 @@ def test_a_cut_or_flipped_file_is_refused_or_harmless(saved):
         assert np.array_equal(expected_counts(back), wanted)
 
 
-def rewrite(path, name, content):
-    with zipfile.ZipFile(path) as archive:
-        members = {member: archive.read(member) for member in archive.namelist()}
-    with zipfile.ZipFile(path, "w") as archive:
-        for member, old in members.items():
-            archive.writestr(member, content(old) if member == name else old)
+def assert_refused(path, message="damaged"):
+    with pytest.raises(zf.InputError, match=f"{path}.*{message}"):
+        zf.load(path)
 
 
-@pytest.mark.parametrize(("change", "message"), [({"format_version": 99}, "newer"), ({"model": "mine"}, "model=")])
-def test_a_newer_or_foreign_file_is_refused_by_name(saved, change, message):
-    rewrite(saved, "zipfact.json", lambda old: json.dumps(json.loads(old) | change))
-    with pytest.raises(zf.InputError, match=message):
-        zf.load(saved)
+@pytest.mark.parametrize(
+    ("keys", "value", "message"),
+    [
+        ("format_version", 99, "newer"),
+        ("format_version", 0, "damaged"),
+        ("format_version", 1.5, "damaged"),
+        ("model", "mine", "model="),
+        ("model", "os.system", "model="),
+        ("settings sharpness", 1, "'sharpness'.*Upgrade"),
+        ("settings __class__", "int", "'__class__'"),
+        ("settings factors", 10**9, "damaged: factors"),
+        ("settings factors", 3, "damaged"),
+        ("posterior families user_taste", "eval", "damaged"),
+        ("posterior form", "pickle", "damaged"),
+        ("counts users", [0] * 6, "damaged"),
+        ("counts users", "abcdef", "damaged"),
+        ("counts users", [[user] for user in range(6)], "damaged"),
+        ("counts kind", "stars", "damaged"),
+        ("counts item_attributes region", ["Leeds"], "damaged"),
+        ("counts item_attributes lat", ["north"] * 8, "damaged"),
+        ("method", "\x1b[2J", "damaged"),
+        ("converged", "yes", "damaged"),
+    ],
+    ids=str,
+)
+def test_a_manifest_that_is_newer_foreign_or_wrong_is_refused_by_name(saved, keys, value, message):
+    rewrite_manifest(saved, keys.split(), value)
+    assert_refused(saved, message)
 
 
-@pytest.mark.parametrize("array", [np.array([print], dtype=object), np.ones((3, 3))], ids=["pickle", "wrong shape"])
-def test_a_member_that_is_not_what_it_should_be_is_refused(saved, array):
-    np.save(buffer := io.BytesIO(), array)
-    rewrite(saved, "factors/user_taste/shape.npy", lambda _: buffer.getvalue())
-    with pytest.raises(zf.InputError, match="damaged"):
-        zf.load(saved)
+@pytest.mark.parametrize(
+    ("name", "array"),
+    [
+        ("factors/user_taste/shape", np.ones((3, 3))),
+        ("factors/user_taste/shape", np.full((6, 2), "1")),
+        ("factors/user_taste/shape", lambda old: old.astype(complex)),
+        ("factors/user_taste/shape", lambda old: old * np.nan),
+        ("factors/item_taste/rate", lambda old: old * np.inf),
+        ("factors/item_taste/rate", lambda old: old * 0),
+        ("objective", np.ones(0)),
+        ("objective", lambda old: old * np.nan),
+        ("matrix/data", lambda old: -old),
+        ("matrix/indices", lambda old: old + 1),
+        ("matrix/indices", lambda old: old * 0),
+        ("matrix/indptr", lambda old: np.r_[0, 10**6, old[2:]]),
+        ("unknown/indptr", np.array([0, 10**6, 0, 0, 0, 0, 0])),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_array_that_is_not_what_it_should_be_is_refused(saved, name, array):
+    rewrite_array(saved, name, array)
+    assert_refused(saved)
+
+
+def test_a_file_from_a_machine_of_the_other_byte_order_opens(saved):
+    wanted = zf.recommend(zf.load(saved))
+    for name in ("matrix/indices", "factors/user_taste/shape"):
+        rewrite_array(saved, name, lambda old: old.astype(old.dtype.newbyteorder()))
+    assert zf.recommend(zf.load(saved)).equals(wanted)
+
+
+def test_loading_runs_nothing(saved, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    rewrite_array(saved, "objective", np.array([Trap()]))
+    assert_refused(saved)
+    saved.write_bytes(pickle.dumps(Trap()))
+    assert_refused(saved)
+    assert not (tmp_path / "sprung").exists()
+    pickle.loads(saved.read_bytes())
+    assert (tmp_path / "sprung").exists()
+
+
+def test_files_of_other_programs_are_refused_by_name(tmp_path):
+    np.savez(tmp_path / "m.npz", factors=np.ones(3))
+    for path in (tmp_path / "m.npz", ROOT / "examples" / "visits.csv"):
+        assert_refused(path, "not a zipfact model")
+    assert_refused(tmp_path, "Check the path")
+
+
+def padded(path, compression=zipfile.ZIP_DEFLATED):
+    rewrite(path, "zipfact.json", lambda old: old + b" " * 40_000_000, compression)
+
+
+def padded_in_secret(path):
+    padded(path)
+    content = bytearray(path.read_bytes())
+    struct.pack_into("<I", content, content.index(b"PK\1\2") + 24, 1000)  # the unpacked size of the first member
+    path.write_bytes(content)
+
+
+def with_a_huge_header(path):
+    header = {"descr": "<f8", "fortran_order": False, "shape": (10**9,)}
+    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
+    rewrite(path, "objective.npy", lambda _: buffer.getvalue())
+
+
+@pytest.mark.parametrize(
+    "inflate",
+    [
+        padded,
+        padded_in_secret,
+        with_a_huge_header,
+        lambda path: rewrite(path, "zipfact.json", bytes, zipfile.ZIP_BZIP2),
+        lambda path: rewrite(path, "zipfact.json", lambda _: b"[" * 100_000),
+    ],
+)
+def test_a_small_file_that_would_take_much_memory_is_refused_in_little(saved, inflate):
+    inflate(saved)
+    tracemalloc.start()
+    assert_refused(saved)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2e6
+
+
+def test_a_fit_whose_attributes_would_shrink_like_that_still_comes_back(tmp_path):
+    items = pd.DataFrame({"item": range(8), "title": "a" * 5_000_000})
+    zf.fit(MODELS["bpf"], zf.Counts.from_sparse(table(), items=items)).save(tmp_path / "m")
+    assert zf.load(tmp_path / "m").counts.item_attributes["title"].str.len().sum() == 40_000_000

@@ -15,52 +15,64 @@ if TYPE_CHECKING:
 _STOPPED_BY_CTRL_C = 130  # as shells report it
 
 
-@contextmanager
-def checkpointed(
-    model: "zf.Model", method: "Method", output: Path | None, resume: bool, every: float | None
-) -> Iterator[dict[str, Any]]:
-    """Yield the options for `zipfact.fit`. The body fits and saves; the checkpoint is removed only if it does both."""
+def fit_and_save(
+    model: "zf.Model", counts: "zf.Counts", method: "Method", output: Path | None, **options: Any
+) -> "zf.Fit":
+    """`options` are those of `zipfact.fit`, but for the checkpoint."""
     from zipfact.inference.fitting import keeps_work
 
-    is_asked = resume or every is not None
+    is_asked = options["resume"] or options["checkpoint_every"] is not None
     if output is None and is_asked:
         raise zf.InputError("--resume and --checkpoint-every need -o MODEL, beside which the checkpoint is kept.")
     path = Path(f"{output}.checkpoint") if output and (is_asked or keeps_work(model, method)) else None
-    if path and resume and not path.exists():
-        warnings.warn(f"There is no checkpoint {path}, so the fit starts from the beginning.", zf.InputWarning, 2)
-    was_set_aside = path is not None and not resume and _set_aside(path)
+    if path and options["resume"] and not path.exists():
+        warnings.warn(f"There is no checkpoint {path}, so the fit starts anew.", zf.InputWarning, stacklevel=2)
+    with _set_aside(None if options["resume"] else path):
+        try:
+            fitted = zf.fit(model, counts, method=method, checkpoint=path, **options)
+            if output is not None:
+                _save(fitted, output, path)
+        except KeyboardInterrupt:
+            if path:
+                message = _whereabouts(path) or "No checkpoint had been written."
+            else:
+                message = (
+                    f"Nothing was kept: {f'{method.name} has no checkpoints' if output else 'that needs -o MODEL'}."
+                )
+            print(f"Stopped. {message}", file=sys.stderr)
+            sys.exit(_STOPPED_BY_CTRL_C)
+    if path:
+        path.unlink(missing_ok=True)
+    return fitted
+
+
+def _save(fitted: "zf.Fit", output: Path, checkpoint: Path | None) -> None:
     try:
-        yield {"checkpoint": path, "checkpoint_every": every, "resume": resume}
-    except KeyboardInterrupt:
-        if path and path.exists():
-            message = f"The fit so far is in {path}, which serves as a MODEL. The same command with --resume ends it."
-        elif path:
-            message = "This run had not written a checkpoint."
-        else:
-            message = f"Nothing was kept: {f'{method.name} has no checkpoints' if output else 'that needs -o MODEL'}."
-        print(f"Stopped. {message}", file=sys.stderr)
-        sys.exit(_STOPPED_BY_CTRL_C)
-    else:
-        if path:
-            path.unlink(missing_ok=True)
-            was_set_aside = False
-    finally:
-        if path and was_set_aside and not path.exists():  # nothing took its place, as when a setting was refused
-            _aside(path).replace(path)
+        fitted.save(output)
+    except zf.InputError as error:
+        raise zf.InputError(f"{error} {_whereabouts(checkpoint)}".rstrip()) from None
 
 
-def _aside(path: Path) -> Path:
-    return path.with_name(f"{path.name}.old")
+def _whereabouts(path: Path | None) -> str:
+    if path is None or not path.exists():
+        return ""
+    return f"The fit so far is in {path}, which serves as a MODEL. To finish it, run the same command with --resume."
 
 
-def _set_aside(path: Path) -> bool:
+@contextmanager
+def _set_aside(path: Path | None) -> Iterator[None]:
     """Forgetting --resume must not cost the work that it would have resumed."""
-    if not path.is_file():
-        return False
-    path.replace(_aside(path))
+    if path is None or not path.is_file():
+        yield
+        return
+    aside = path.replace(path.with_name(f"{path.name}.old"))
     warnings.warn(
-        f"Without --resume the fit starts anew. The checkpoint of an unfinished one is now {_aside(path)}.",
+        f"Without --resume the fit starts anew. If it gets under way, the earlier checkpoint is kept as {aside}.",
         zf.InputWarning,
         stacklevel=2,
     )
-    return True
+    try:
+        yield
+    finally:
+        if not path.exists():  # nothing has taken its place, as when a setting was refused
+            aside.replace(path)

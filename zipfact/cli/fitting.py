@@ -8,10 +8,22 @@ from typer import Option
 import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import build_methods, model_and_counts, names_in, read_counts
-from zipfact.cli.checkpointing import checkpointed
+from zipfact.cli.checkpointing import fit_and_save
 from zipfact.cli.cluster import connected
 from zipfact.cli.output import print_facts, print_fit, print_json, require_output
 from zipfact.cli.pictures import Report, write_report
+
+_FIT_OPTIONS = (
+    "sweeps",
+    "tol",
+    "restarts",
+    "objective_every",
+    "threads",
+    "device",
+    "seed",
+    "resume",
+    "checkpoint_every",
+)
 
 
 def describe(
@@ -116,19 +128,8 @@ def fit(
         if not names:
             names = [earlier.method if earlier and continued else methods_of(chosen)[0]]
         (built,) = build_methods(names, flags)
-        options = ("sweeps", "tol", "restarts", "objective_every", "threads", "device", "seed")
-        with checkpointed(chosen, built, output, resume, checkpoint_every) as keeping:
-            fitted = zf.fit(
-                chosen,
-                counts,
-                method=built,
-                init=earlier,
-                client=client,
-                **{name: flags[name] for name in options},
-                **keeping,
-            )
-            if output is not None:
-                fitted.save(output)
+        options = {name: flags[name] for name in _FIT_OPTIONS}
+        fitted = fit_and_save(chosen, counts, built, output, init=earlier, client=client, **options)
     print_fit(fitted, output, as_json)
     write_report(fitted, report, seed)
 
