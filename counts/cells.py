@@ -3,8 +3,9 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,9 @@ def read_ids(table: Table, column: Hashable, what: str) -> tuple[NDArray[np.intp
         broken = np.array(["\n" in id_ for id_ in ids], dtype=bool)[codes]
         if broken.any():
             raise InputError(f"The {what} in {table.row(int(broken.argmax()))} spans lines. Look for a stray quote.")
+    if table.is_file:
+        # Ids that differ in case may well be two, but not those that differ only in how a letter is encoded.
+        warn_of_twins((id_ for id_ in ids if not id_.isascii()), column, partial(unicodedata.normalize, "NFC"))
     return codes, ids
 
 
@@ -68,7 +72,7 @@ def read_numbers(table: Table, column: Hashable, *, optional: bool = False) -> N
     if bad.any():
         at = int(bad.argmax())
         raise InputError(
-            f"Column {column!r} has {str(cells.iloc[at])!r} in {table.row(at)}, which is not a finite number. "
+            f"{_holder(table, column)} {str(cells.iloc[at])!r} in {table.row(at)}, which is not a finite number. "
             "Correct it or remove the row."
         )
     return numbers
@@ -80,7 +84,7 @@ def read_amounts(table: Table, column: Hashable) -> NDArray[np.float64]:
     if (amounts < 0).any():
         at = int((amounts < 0).argmax())
         raise InputError(
-            f"Column {column!r} has the negative value {amounts[at]:g} in {table.row(at)}. "
+            f"{_holder(table, column)} the negative value {amounts[at]:g} in {table.row(at)}. "
             "Counts and ratings start at 0: correct it or remove the row."
         )
     return amounts
@@ -102,17 +106,25 @@ def read_covariate(table: Table, column: Hashable) -> NDArray[Any]:
     return read_numbers(table, column, optional=True)
 
 
-def warn_of_twins(labels: Iterable[str], column: Hashable) -> None:
+def _folded(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().strip(" .")
+
+
+def warn_of_twins(labels: Iterable[str], column: Hashable, likeness: Callable[[str], str] = _folded) -> None:
     """Labels are taken as typed, but "York" beside "york" is more likely a slip than two places."""
     seen: dict[str, str] = {}
     for label in labels:
-        twin = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().strip(" ."), label)
+        twin = seen.setdefault(likeness(label), label)
         if twin != label:
             message = (
                 f"Column {column!r} has both {twin!r} and {label!r}, which are kept apart. Spell them alike to merge."
             )
             warnings.warn(message, InputWarning, stacklevel=2)
             return
+
+
+def _holder(table: Table, column: Hashable) -> str:
+    return f"Column {column!r} has" if table.layout is None else "There is"
 
 
 def _refuse_ambiguous(table: Table, text: pd.Series, codes: NDArray[np.intp]) -> None:

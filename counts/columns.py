@@ -178,5 +178,5 @@ def holds_amounts(column: pd.Series, share: float = 0.5) -> bool:
 
 def as_numbers(cells: Iterable[object]) -> NDArray[np.float64]:
     """With a point or a comma for the decimal mark, and NaN for what is no number."""
-    text = np.array([str(cell).replace(",", ".") for cell in cells], dtype=object)
+    text = np.array([str(cell).replace(",", ".").replace("−", "-") for cell in cells], dtype=object)
     return np.asarray(pd.to_numeric(text, errors="coerce"), dtype=float)

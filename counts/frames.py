@@ -11,7 +11,7 @@ import pandas as pd
 from zipfact.counts.columns import NAMES, Table, plain
 from zipfact.counts.errors import InputError, InputWarning, listing
 from zipfact.counts.files import FilePath, parsing, unreadable
-from zipfact.counts.limits import FREE_BYTES, MOST_GROWTH, require_bytes, require_growth, require_pairs
+from zipfact.counts.limits import FREE_BYTES, MOST_GROWTH, require_growth, require_pairs
 
 PARQUET_MARK = b"PAR1"
 
@@ -75,8 +75,10 @@ def read_parquet(
         claims = [about.row_group(at) for at in groups]
         rows = sum(claim.num_rows for claim in claims)
         require_pairs(path, rows, max(FREE_BYTES, MOST_GROWTH * size))
-        require_growth(path, size, sum(claim.total_byte_size for claim in claims), "save it without compression")
-        require_bytes(path, rows * about.num_columns)
+        # Runs of one value take no room in the stated sizes, so each value counts for two bits at least.
+        values = sum(claim.column(at).num_values for claim in claims for at in range(claim.num_columns))
+        unpacked = max(values // 4, sum(claim.total_byte_size for claim in claims))
+        require_growth(path, size, unpacked, "save it as CSV")
         # A text that is stored once for many rows must not be copied for each.
         texts = [column.path for column in about.schema if column.physical_type == "BYTE_ARRAY"]
         arrow = parquet.ParquetFile(source, metadata=about, read_dictionary=texts).read_row_groups(groups)

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, time
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from zipfact.counts.columns import USUAL_NAMES, plain
 from zipfact.counts.errors import InputError, InputWarning, listing
 from zipfact.counts.files import FilePath, parsing
 from zipfact.counts.ids import spelled
@@ -71,7 +72,7 @@ def text_grid(text: str, path: FilePath, separator: str | None = None) -> tuple[
 
 
 def sheet_grid(raw: bytes, path: FilePath) -> pd.DataFrame:
-    """The first visible sheet of an xlsx file that is not empty."""
+    """The first visible sheet of an xlsx file that has a usual header, else the first that is not empty."""
     import openpyxl
 
     with parsing(path, "xlsx"), warnings.catch_warnings():
@@ -79,26 +80,24 @@ def sheet_grid(raw: bytes, path: FilePath) -> pd.DataFrame:
         book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True, keep_links=False)
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         sheets = [sheet for sheet in sheets if any(_sheet_rows(sheet, path))]
+        sheets.sort(key=lambda sheet: not _has_usual_header(sheet, path))
         rows = dict(_sheet_rows(sheets[0], path)) if sheets else {}
     if len(sheets) > 1:
         first, *others = (sheet.title for sheet in sheets)
-        message = f"Read only the sheet {first!r} of {path}, not {listing(others)}. Move another first to read it."
+        message = f"Read only the sheet {first!r} of {path}, not {listing(others)}. Save another on its own to read it."
         warnings.warn(message, InputWarning, stacklevel=2)
     cells = np.array(list(zip_longest(*rows.values(), fillvalue="")), dtype=object, ndmin=2).T
     return _tidied(cells, np.array(list(rows)), path)
 
 
 def _tidied(cells: NDArray[Any], numbers: NDArray[Any], path: FilePath) -> pd.DataFrame:
-    """Spellings are far fewer than cells, so only they are stripped. `cells` has shape (n_rows, n_columns)."""
-    codes, spellings = pd.factorize(cells.ravel("F"))
-    stripped = np.array([cell.strip() for cell in spellings], dtype=object)
-    codes = codes.reshape(cells.shape[::-1])
-    kept = np.flatnonzero((stripped != "")[codes].any(axis=0))
-    if not len(kept):
+    """`cells` has shape (n_rows, n_columns), and `numbers` are those of its rows."""
+    cells = np.frompyfunc(str.strip, 1, 1)(cells)
+    kept = (cells[:, :1] != "").any(axis=1)
+    kept[~kept] = (cells[~kept] != "").any(axis=1)
+    if not kept.any():
         raise InputError(f"{path} is empty. It should hold a table with one row per line.")
-    if len(kept) < len(cells) or (stripped != spellings).any():
-        cells = stripped[codes[:, kept]].T
-    return pd.DataFrame(cells, index=numbers[kept], dtype=object, copy=False)
+    return pd.DataFrame(cells if kept.all() else cells[kept], index=numbers[kept], dtype=object, copy=False)
 
 
 def _sample(text: str) -> str:
@@ -154,6 +153,10 @@ def _sheet_rows(sheet: Any, path: FilePath) -> Iterator[tuple[int, list[str]]]:
             require_filled(path, n_rows, width, 100 * filled)  # a wide table may leave most cells blank
             if any(row):
                 yield number, row
+
+
+def _has_usual_header(sheet: Any, path: FilePath) -> bool:
+    return any(len(USUAL_NAMES.intersection(map(plain, row))) > 1 for _, row in islice(_sheet_rows(sheet, path), 30))
 
 
 def _cell_text(cell: Any) -> str:

@@ -27,9 +27,11 @@ def with_header(
     first = candidates.index[0]
     if header is not False and named.max() >= min(2, filled.max()):
         first, header = named.idxmax(), True
+    elif header is not False and (row := _header_naming_users(candidates)) is not None:
+        first, header = row, True
     elif header is None:
         header = _starts_with_header(head.loc[first:], bool(named.iloc[0]), source)
-    if not header and first != cells.index[0]:
+    if first != cells.index[0] and (not header or _has_data_above(head, first)):
         warnings.warn(f"Took the text above row {first} of {source} for a title.", InputWarning, stacklevel=2)
 
     cells = cells.loc[first:]
@@ -48,6 +50,17 @@ def with_header(
         if rows.iloc[at].tolist()[1:] == titles[1:] and rows.iat[at, 0].lstrip("\ufeff") == titles[0]:
             raise InputError(f"The header comes again in {table.row(at)}. Remove that row.")
     return table
+
+
+def _header_naming_users(head: pd.DataFrame) -> int | None:
+    """Above a wide table only the users' column, the first or the last, has a usual name. A title is narrower."""
+    filled = (head != "").sum(axis="columns")
+    for row in head.index[filled > filled.cummax().shift(fill_value=0)]:
+        cells = head.loc[row][head.loc[row] != ""]
+        for column in cells.index[[0, -1]]:
+            if plain(cells[column]) in NAMES["user"] and (head[column] == cells[column]).sum() == 1:
+                return int(row)
+    return None
 
 
 def _starts_with_header(head: pd.DataFrame, has_usual_name: bool, source: str) -> bool:
@@ -69,10 +82,14 @@ def _starts_with_header(head: pd.DataFrame, has_usual_name: bool, source: str) -
 
 
 def _names_numbered_items(first: pd.Series, rest: pd.DataFrame, numeric: pd.DataFrame) -> bool:
-    """The header of a wide table may be numbers, but for its corner: that is blank, or says what is below it."""
-    corner, below = first.iloc[0], rest.iloc[:, 0]
-    if len(first) < 3 or rest.empty or numeric.iat[0, 0]:
+    """The header of a wide table may be numbers, but for its corner: that is blank, or text above numbered users."""
+    if len(first) < 3 or rest.empty or not first.is_unique or not rest.iloc[:, 0].is_unique:
         return False
-    is_odd_one_out = len(first) > 4 and numeric.iloc[1:, 0].all()
-    could_be_wide = first.is_unique and below.is_unique
-    return bool(plain(corner) in NAMES["user"] or (could_be_wide and (corner == "" or is_odd_one_out)))
+    return bool(first.iloc[0] == "" or (len(first) > 4 and not numeric.iat[0, 0] and numeric.iloc[1:, 0].all()))
+
+
+def _has_data_above(head: pd.DataFrame, header: int) -> bool:
+    """Whether a row above the header fills the same columns, and has a cell that comes again below it."""
+    above, below = head[head.index < header], head[head.index > header]
+    alike = above[((above != "") == (head.loc[header] != "")).all(axis="columns")]
+    return any(alike[column].isin(below[column]).any() for column in head.columns[head.loc[header] != ""])

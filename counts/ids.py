@@ -1,6 +1,7 @@
 """Users' own ids: their order, their look-up, and their spelling in files, spreadsheets and terminals."""
 
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable
 
 import numpy as np
@@ -65,9 +66,15 @@ def find(known: pd.Index, wanted: Iterable[Hashable]) -> NDArray[np.intp]:
     positions: NDArray[np.intp] = known.get_indexer(asked)
     missed = np.flatnonzero(positions < 0)
     if missed.size:
-        spellings = {text: at for at, id_ in enumerate(known) for text in (as_cell(str(id_)), spelled(id_), str(id_))}
-        positions[missed] = [spellings.get(str(id_), -1) for id_ in asked[missed]]
+        texts = [_composed(id_) for id_ in known]
+        spellings = {as_cell(text): at for at, text in enumerate(texts)} | {text: at for at, text in enumerate(texts)}
+        positions[missed] = [spellings.get(_composed(id_), -1) for id_ in asked[missed]]
     return positions
+
+
+def _composed(id_: Hashable) -> str:
+    """Some systems write é as e and an accent."""
+    return unicodedata.normalize("NFC", str(id_))
 
 
 def joined(known: pd.Index, more: pd.Index) -> tuple[pd.Index, NDArray[np.intp]]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from zipfact.counts.cells import read_ids
 from zipfact.counts.columns import (
     BLANKS,
+    NAMES,
     USUAL_NAMES,
     Layout,
     Table,
@@ -20,6 +21,7 @@ from zipfact.counts.columns import (
     holds_amounts,
     is_label_name,
     is_row_number,
+    is_time_name,
     plain,
 )
 from zipfact.counts.errors import InputError, InputWarning, listing
@@ -27,6 +29,7 @@ from zipfact.counts.ids import as_index, find, in_order, spelled
 
 # So many columns of numbers without a role are too many for a long table, whatever the others are called.
 _MANY = 10
+_TICKS = (*map(plain, BLANKS), "true", "false", "yes", "no")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "all")
 
 
@@ -54,17 +57,21 @@ def as_long(table: Table, wide: bool | None, *, zeros: bool, **given: Hashable |
 
 
 def _is_wide(table: Table, given: Hashable | None) -> bool:
+    """A wide table has each user once, and columns of numbers that have no role in a long one."""
     user, cells = _split(table, given)
-    head = cells.head(200)
-    free = (column for name, column in head.items() if plain(name) not in USUAL_NAMES and not is_label_name(name))
-    numeric = sum(1 for _ in islice(filter(_could_be_item, free), _MANY))
-    named = Table(head.loc[:, ~head.columns.duplicated()]).roles({"item": None, "value": None})
-    is_plainly_long = len(named) == 2 or plain(named.get("item", "")).endswith(("item", "id"))
-    if numeric < (_MANY if is_plainly_long else 2 if table.has_header else 3):
-        return False
-    users = cells.index.to_series() if user is None else table.frame[user]
     is_unlabelled = user is None and cells.index.dtype.kind == "i" and cells.index.name is None
-    if not (cells.iloc[:, 0] if is_unlabelled else users).is_unique:
+    if is_unlabelled:  # read as a long table, it would have its users in the first column
+        users, head = cells.iloc[:, 0], cells.iloc[:200, 1:]
+    else:
+        users, head = cells.index.to_series() if user is None else table.frame[user], cells.iloc[:200]
+    free = (column for name, column in head.items() if plain(name) not in USUAL_NAMES and not is_label_name(name))
+    numeric = len(list(islice(filter(_could_be_item, free), _MANY)))
+    named = replace(table, frame=head).roles({"item": None, "value": None})
+    is_plainly_long = len(named) == 2 or plain(named.get("item", "")).endswith(("item", "id"))
+    has_names = table.has_header and not isinstance(cells.columns, pd.RangeIndex)
+    if numeric < (_MANY if is_plainly_long else 2 if has_names else 3):
+        return False
+    if not users.is_unique:
         if numeric > 2 and not named:
             message = (
                 f"Read {table.source} as one pair a row, and left out some columns of numbers. If each of its columns "
@@ -72,10 +79,11 @@ def _is_wide(table: Table, given: Hashable | None) -> bool:
             )
             warnings.warn(message, InputWarning, stacklevel=2)
         return False
-    # Numbers under another name may only count the rows of a long table.
-    has_users = not is_unlabelled and (user in table.roles({"user": given}).values() or not holds_amounts(users))
-    is_plainly_wide = (numeric >= _MANY and not is_unlabelled) or (numeric > 2 and has_users and not named)
-    if is_plainly_wide and table.has_header and not is_plainly_long:
+    # Times, or numbers under another name, may only mark the rows of a long table.
+    marks_rows = users.dtype.kind == "M" or is_time_name(users.name) or holds_amounts(users)
+    has_users = given is not None or plain(users.name) in NAMES["user"] or not marks_rows
+    is_plainly_wide = numeric >= _MANY or (numeric > 2 and has_users and not named)
+    if is_plainly_wide and has_names and _could_be_item(head.iloc[:, 0]) and not (is_plainly_long or is_unlabelled):
         return True
     raise InputError(
         f"Cannot tell whether {table.source} ({listing(table.frame.columns, most=6)}) has a row for each user and a "
@@ -85,17 +93,23 @@ def _is_wide(table: Table, given: Hashable | None) -> bool:
 
 
 def _could_be_item(column: pd.Series) -> bool:
-    return holds_amounts(column, share=0.9) or bool((column.isna() | column.isin(BLANKS)).all())
+    """Whether a column holds numbers, or nothing but ticks and blanks."""
+    return holds_amounts(column, share=0.9) or all(plain(cell) in _TICKS for cell in column.head(1000).dropna())
 
 
 def _split(table: Table, given: Hashable | None) -> tuple[Hashable | None, pd.DataFrame]:
     """The column of users, or None where they are a frame's index; and the other columns."""
     frame = table.frame
-    # Further along, a column called customer may as well be an item.
-    user = table.column(given) if given is not None else Table(frame.iloc[:0, :2]).roles({"user": None}).get("user")
+    user = table.roles({"user": given}).get("user")
+    if given is None and user is not None and user not in frame.columns[:2] and _could_be_item(frame[user]):
+        user = None  # an item that happens to be called customer
     if user is None:
         first = frame.iloc[:, 0]
-        if table.separator is None and holds_amounts(first) and not is_row_number(first.name):
+        if (
+            table.separator is None
+            and (first.dtype.kind == "b" or holds_amounts(first))
+            and not is_row_number(first.name)
+        ):
             return None, frame
         return table.column(first.name), frame.iloc[:, 1:]
     others = frame.loc[:, frame.columns != user]

@@ -61,7 +61,9 @@ def fold_in(
         found = given_the_rest(fit, "user", part, np.arange(len(rows)), seed, pool)
     order = np.arange(merged.shape[0])
     order[rows] = old.shape[0] + np.arange(len(rows))
-    return replace(fit, counts=merged, posterior=fit.posterior.extended(found).take(dict.fromkeys(sites, order)))
+    posterior = fit.posterior.extended(found).take(dict.fromkeys(sites, order))
+    affinity = fit.affinity and fit.affinity.with_users(model, merged, posterior, rows)
+    return replace(fit, counts=merged, posterior=posterior, affinity=affinity)
 
 
 def require_fit(fit: object) -> None:

@@ -57,8 +57,10 @@ def test_a_number_shown_with_leading_zeros_keeps_them(tmp_path):
 
 
 def test_sheets_that_are_not_read_are_named(write):
-    path = write(workbook(May=[["user", "item"], ["a", "x"]], June=[["user", "item"], ["b", "y"]]))
-    with pytest.warns(zf.InputWarning, match="only the sheet 'May' .* not 'June'"):
+    path = write(
+        workbook(Notes=[["From the shop"]], May=[["user", "item"], ["a", "x"]], June=[["user", "item"], ["b", "y"]])
+    )
+    with pytest.warns(zf.InputWarning, match="only the sheet 'May' .* not 'June', 'Notes'"):
         assert zf.read(path).total == 1
 
 
@@ -69,6 +71,7 @@ FRAMES = {
     "grouped": lambda rows: pd.DataFrame(rows).groupby(["user", "item"]).sum(),
     "polars": pl.DataFrame,
     "polars categories": lambda rows: pl.DataFrame(rows).cast({"user": pl.Categorical}),
+    "polars with a struct": lambda rows: pl.DataFrame(rows).with_columns(notes=pl.struct(by=pl.lit("me"))),
     "lazy": pl.LazyFrame,
     "arrow": pa.table,
     "batch": pa.record_batch,

@@ -61,9 +61,9 @@ def h5ad():
     return stream.getvalue()
 
 
-def constant_parquet():
-    stream, rows = io.BytesIO(), pa.table({"user": pa.nulls(2**20, pa.int8())})
-    parquet.write_table(pa.concat_tables([rows] * 40), stream)
+def constant_parquet(millions, columns):
+    stream, rows = io.BytesIO(), pa.table({str(at): pa.nulls(10**6, pa.int8()) for at in range(columns)})
+    parquet.write_table(pa.concat_tables([rows] * millions), stream)
     return stream.getvalue()
 
 
@@ -81,7 +81,8 @@ BOMBS = {
     ),
     "padding": (lambda: b"a," * 50_000 + b"\na" * 100_000, "nearly empty"),
     "h5ad": (h5ad, "over 200 times its size"),
-    "parquet": (constant_parquet, "claims 41,943,040 entries"),
+    "parquet": (lambda: constant_parquet(40, 1), "claims 40,000,000 entries"),
+    "wide parquet": (lambda: constant_parquet(1, 130), "over 200 times its size"),
 }
 
 

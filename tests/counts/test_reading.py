@@ -53,6 +53,7 @@ def test_gzip_and_a_name_like_a_pattern(write):
         "a,x\na,x\nb,y\n",
         "user,item,timestamp\na,x,5\na,x,6\nb,y,7\n",
         "user,item,visitDate\na,x,20240101\na,x,20240102\nb,y,20240101\n",
+        "a,x,1,member\na,x,1,member\nb,y,1,guest\n",
         "a,x,881250949\na,x,881250950\nb,y,881250951\n",
         "user,item,review_id,comment\na,x,7,good\na,x,8,bad\nb,y,9,fine\n",
     ],
@@ -129,10 +130,10 @@ def test_a_cut_gzip_is_refused(write):
 
 
 def test_an_items_table_adds_attributes_and_items(write):
-    items = write("Item;Region;Lat;Name\n007;Madison;43,07;Bond's\nnew;Leeds;;\n", "items.csv")
+    items = write("Item;Region;Lat;Name\n007;Madison;−43,07;Bond's\nnew;Leeds;;\n", "items.csv")
     counts = zf.read(write(CLEAN), items=items)
     assert list(counts.items) == ["007", "café", "new"]
-    assert counts.item_attributes.loc["007"].to_dict() == {"region": "Madison", "lat": 43.07, "title": "Bond's"}
+    assert counts.item_attributes.loc["007"].to_dict() == {"region": "Madison", "lat": -43.07, "title": "Bond's"}
     assert counts.item_attributes["region"].isna().tolist() == [False, True, False]
 
 
@@ -165,6 +166,18 @@ def test_numbered_columns_do_not_make_a_header_of_a_row_of_numbers(write):
     counts = zf.read(write("5,6,1\n1,2,3\n5,2,1\n"), user_column="1", item_column="2")
     assert counts.nonzeros == 3
     assert counts.hide(write("5,6\n1,2\n", "pairs.csv")).nonzeros == 1
+
+
+def test_a_row_of_data_above_the_header_is_reported(write):
+    with pytest.warns(zf.InputWarning, match="above row 2"):
+        zf.read(write("bo,x,5\n" + CLEAN))
+
+
+def test_an_accent_may_be_written_apart_from_its_letter(write):
+    apart = "user,item\nana,cafe\u0301\n"
+    assert ("ana", "café") not in pairs(zf.read(write(CLEAN)).hide(write(apart, "pairs.csv")))
+    with pytest.warns(zf.InputWarning, match="kept apart"):
+        zf.read(write(apart + "bo,café\n"))
 
 
 def test_attributes_can_come_with_the_counts_but_must_agree(write):

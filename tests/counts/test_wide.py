@@ -24,12 +24,13 @@ def as_frame(**options):
     [
         WIDE,
         WIDE.replace("user", ""),
-        "Visits by place\n\n" + WIDE.replace(",", ";").replace(".", ","),
+        "Visits;by place\n\n" + WIDE.replace(",", ";").replace(".", ","),
+        as_frame().iloc[:, ::-1].to_csv(index=False),
         as_frame().to_csv(),
         as_frame(index_col=0).to_parquet(),
         as_frame(index_col=0).rename_axis(None).to_parquet(),
     ],
-    ids=["plain", "blank corner", "title", "row numbers", "parquet", "parquet's index"],
+    ids=["plain", "blank corner", "title", "users last", "row numbers", "parquet", "parquet's index"],
 )
 def test_a_wide_file_is_recognised(write, content):
     counts = zf.read(write(content))
@@ -55,6 +56,13 @@ def test_a_frame_of_bare_numbers_has_its_index_for_users():
     assert np.array_equal(zf.read(pd.DataFrame(cells), wide=True).matrix.toarray(), cells)
 
 
+def test_ticks_count_one_in_a_frame_and_are_refused_in_a_file(write):
+    ticks = pd.get_dummies(pd.Series([*"abca"], index=[*"wxyz"]))
+    assert pairs(zf.read(ticks)) == dict.fromkeys(zip("wxyz", "abca", strict=True), 1)
+    with pytest.raises(zf.InputError, match="'True' in the cell of user 'w'"):
+        zf.read(write(ticks.to_csv()))
+
+
 def test_among_ratings_a_zero_is_data_and_a_blank_is_not(write):
     zeros = {("bo", "jazz"): 0, ("cy", "tea"): 0, ("cy", "007"): 0}
     assert pairs(zf.read(write(WIDE), kind="ratings")) == PAIRS | zeros
@@ -73,6 +81,7 @@ def test_words_that_name_roles_are_items_among_many(write):
         ("user,10,20\nana,3,1\nbo,4,2\n", 10, 3),
         ("customer,book,toy,game\nana,3,1,1\nbo,4,2,1\n", 12, 3),
         (",who,what,times\n0,5,7,1\n1,5,8,2\n", 28, 3),
+        ("date,who,what,times\n2024-01-01,5,7,1\n2024-01-02,5,8,2\n", 28, 3),
         ("who,1,2,3\nana,4,5,6\n", 15, 7),
     ],
 )
@@ -95,6 +104,11 @@ def test_a_table_that_could_be_either_is_asked_about(write, content, wide, long)
 )
 def test_a_long_table_of_numbers_is_not_asked_about(write, content):
     assert zf.read(write(content)).total == 3
+
+
+def test_a_small_long_frame_of_bare_numbers_is_not_asked_about():
+    for frame in (pd.DataFrame([[1, 5, 1], [2, 6, 1]]), pd.DataFrame({"who": [1, 2], "what": [5, 6]})):
+        assert pairs(zf.read(frame)) == {(1, 5): 1, (2, 6): 1}
 
 
 def test_a_wide_table_with_a_user_twice_is_never_read_in_silence(write):
