@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from zipfact.counts.files import FilePath
 from zipfact.counts.table import Counts
+from zipfact.inference.affinity import Affinity
 from zipfact.inference.custom.model import Bound
 from zipfact.inference.posterior import Posterior
 from zipfact.models.base import Model
@@ -26,6 +27,7 @@ class Fit:
             "elbo_estimate", which is noisy; or "log_joint", the mean over the chains at each draw.
         converged: the objective had stopped rising or, for MCMC, the chains agree (R-hat at most 1.05).
         seconds: time taken, compiling included.
+        affinity: for `Regional` with tags, each user's liking for single tags, if there is any.
     """
 
     model: Model
@@ -37,6 +39,7 @@ class Fit:
     converged: bool
     seconds: float
     seed: int
+    affinity: Affinity | None = None
 
     def to_frames(self) -> dict[str, pd.DataFrame]:
         """The posterior mean of each site, labelled with the user's ids.
@@ -67,3 +70,8 @@ class Fit:
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
         return f"Fit({self.model.name} by {self.method}, {self.objective_name} {self.objective[-1]:.6g}, {state})"
+
+
+def served_inputs(fit: Fit) -> dict[str, Any]:
+    """The model's fixed inputs, with what was learnt after the fit. Checks of the posterior leave that out."""
+    return fit.model.inputs(fit.counts) | (fit.affinity.inputs(fit.counts) if fit.affinity else {})

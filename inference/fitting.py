@@ -16,6 +16,7 @@ import numpy as np
 from zipfact.counts.errors import FitWarning, InputError, require_between
 from zipfact.counts.files import FilePath, require_writable
 from zipfact.counts.table import Counts
+from zipfact.inference.affinity import Affinity, learnt_affinity
 from zipfact.inference.checkpoints import describe_request, read_checkpoint, write_checkpoint
 from zipfact.inference.cluster import for_cluster, kept, spread
 from zipfact.inference.custom.fitting import bound_request, custom_start, run_cavi
@@ -95,9 +96,15 @@ def fit(
     start = _start(model, counts, init)
     label = f"{model.name} by {method.name}" if (sys.stderr.isatty() if progress is None else progress) else None
 
-    def as_fit(outcome: Outcome) -> Fit:
-        seconds = keeper.earlier_seconds + time.perf_counter() - began
-        return Fit(model=model, counts=counts, method=method.name, seconds=seconds, seed=int(seed), **outcome._asdict())
+    def as_fit(outcome: Outcome, affinity: Affinity | None = None) -> Fit:
+        known: dict[str, Any] = {
+            "model": model,
+            "counts": counts,
+            "method": method.name,
+            "seed": int(seed),
+            "affinity": affinity,
+        }
+        return Fit(**known, seconds=time.perf_counter() - began, **outcome._asdict())
 
     keeper = Keeper(model, as_fit)
     if checkpoint is not None:
@@ -105,7 +112,8 @@ def fit(
         request = describe_request(model, counts, method, start, device=device, **options)
         keeper = Keeper(model, as_fit, path, partial(write_checkpoint, path, request), checkpoint_every)
         if resume and path.exists():
-            keeper.earlier_seconds, keeper.record = read_checkpoint(path, request, model.site_shapes(counts))
+            earlier_seconds, keeper.record = read_checkpoint(path, request, model.site_shapes(counts))
+            began -= earlier_seconds
     elif resume or checkpoint_every is not None:
         raise InputError("resume and checkpoint_every need a checkpoint. Name its file with checkpoint=.")
     for doubt in model.doubts(placed):
@@ -117,7 +125,7 @@ def fit(
             job = Job(model, placed, sweeps, tol, objective_every, start, threads, pool, own, label, device, keeper)
             keeper.end_restart(_run(method, job), is_last=own is seeds[-1])
     assert keeper.record.best is not None
-    return as_fit(keeper.record.best)
+    return as_fit(keeper.record.best, learnt_affinity(model, placed, keeper.record.best.posterior))
 
 
 def keeps_work(model: Model, method: Method) -> bool:

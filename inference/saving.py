@@ -13,6 +13,7 @@ from zipfact.counts.files import FilePath
 from zipfact.counts.ids import as_index
 from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts, Kind
+from zipfact.inference.affinity import Affinity
 from zipfact.inference.archive import (
     Archive,
     Arrays,
@@ -31,8 +32,8 @@ from zipfact.inference.zoo import ZOO
 from zipfact.models.base import Model
 from zipfact.models.regional import PLAIN
 
-FORMAT_VERSION = 2
-NEWEST_FORMAT = 3  # only for counts that stay in Parquet, so that any other fit opens in earlier releases too
+FORMAT_VERSION = 3
+NEWEST_FORMAT = FORMAT_VERSION
 _SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
 _ID_TYPES = {str, int, float, bool}
 _NUMBERS = {int, float, type(None)}
@@ -60,23 +61,41 @@ def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
     """
     with opened(path) as archive:
         manifest = archive.manifest
-        require_version(path, manifest["format_version"], NEWEST_FORMAT)
+        require_version(path, manifest["format_version"], FORMAT_VERSION)
         fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
         outcome = unpack_outcome(manifest, archive, fitted.site_shapes(counts))
         method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
         require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
-        return Fit(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **outcome._asdict())
+        fit = Fit(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **outcome._asdict())
+        return (
+            replace(fit, affinity=_unpack_affinity(manifest["affinity"], archive, fit))
+            if "affinity" in manifest
+            else fit
+        )
 
 
 def pack_fit(fit: Fit, arrays: Arrays) -> Manifest:
     """Like every `pack_` function, this adds to `arrays` and returns the rest."""
     return {
-        "format_version": NEWEST_FORMAT if isinstance(fit.counts.matrix, FileRows) else FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         **pack_model(fit.model),
         "counts": pack_counts(fit.counts, arrays),
         **pack_outcome(fit, arrays),
         **{name: getattr(fit, name) for name in ("method", "seconds", "seed")},
+        **(_pack_affinity(fit.affinity, arrays) if fit.affinity else {}),
     }
+
+
+def _pack_affinity(affinity: Affinity, arrays: Arrays) -> Manifest:
+    arrays["affinity"] = affinity.values
+    return {"affinity": {"shape": affinity.shape, "tags": affinity.tags.tolist()}}
+
+
+def _unpack_affinity(packed: Manifest, archive: Archive, fit: Fit) -> Affinity:
+    shape, tags, values = float(packed["shape"]), pd.Index(packed["tags"], dtype=object), archive.array("affinity")
+    require(0 < shape < np.inf and tags.is_unique and tags.isin(fit.model.axes(fit.counts)["tag"]).all())
+    require(values.shape == (fit.counts.shape[0], len(tags) + 1) and _within(values, 0, np.inf))
+    return Affinity(shape, tags, values)
 
 
 def pack_model(model: Model) -> Manifest:
@@ -89,8 +108,8 @@ def pack_model(model: Model) -> Manifest:
 def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: FilePath) -> Model:
     name, settings = manifest["model"], manifest["settings"]
     require(isinstance(name, str) and isinstance(settings, dict))
-    if manifest["format_version"] == 1 and name == "regional":
-        settings = {**PLAIN, **settings}  # format 1 knew no other parts
+    if manifest["format_version"] < 3 and name == "regional":
+        settings = {**PLAIN, "affinity": False, **settings}  # format 1 knew no other parts, and format 2 no affinity
     model = given or next((member for member in ZOO if member.name == name), None)
     if model is None:
         raise InputError(f"{path} holds the model {name[:80]!r}, which this zipfact lacks. Pass it to load as model=.")

@@ -41,6 +41,12 @@ class Cells:
         picked: Floats = per_user[self.of_users(np.arange(len(per_user))), column_of_item[self.items]]
         return picked
 
+    def mix(self, per_user: Floats, row_of_item: NDArray[Any], weights: Any) -> Floats:
+        """per_user[u] · weights[row_of_item[i]] in each cell, for sparse weights."""
+        parts = weights[row_of_item[self.items]].tocoo()
+        terms = parts.data * per_user[self.users[parts.row], parts.col]
+        return np.bincount(parts.row, terms, len(self.users)).astype(per_user.dtype)
+
     def either(self, user_key: NDArray[Any], item_key: NDArray[Any], same: Floats, different: Floats) -> Floats:
         """same[i] where user_key[u] equals item_key[i], else different[i]."""
         return np.where(
@@ -64,6 +70,10 @@ class Grid(Cells):
 
     def dot(self, user_factors: Floats, item_factors: Floats) -> Floats:
         return user_factors[self.users] @ item_factors[self.items].T
+
+    def mix(self, per_user: Floats, row_of_item: NDArray[Any], weights: Any) -> Floats:
+        mixed: Floats = per_user[self.users] @ weights[row_of_item[self.items]].T
+        return mixed
 
     def of_users(self, values: NDArray[Any]) -> NDArray[Any]:
         return values[self.users, None]

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from zipfact.counts.errors import InputError, listing, require_between, require_whole
-from zipfact.counts.table import Counts
+from zipfact.counts.table import Counts, Positions
 from zipfact.counts.tags import item_tags
 from zipfact.models.base import FactorModel, Model
 from zipfact.models.cells import Cells, Floats, Sites
@@ -51,6 +51,8 @@ class Regional(FactorModel):
         popularity: p.
         visitors: v, the item's pull on locals and on visitors.
         tags: tag_it ~ Poisson(β_i·τ_t), which ties tastes together across regions.
+        affinity: with tags, a step after the fit learns each user's liking for single tags, if that predicts the pairs
+            better. It is a further factor of taste in recommendations and predictions.
         stars: the rate above only sets whether a pair is present; its value is `value_offset` + Poisson(ν θ_u·β_i).
         user_shape: by default the square root of `factors` / 20, up to 1.
         user_rate: by default such that a user's θ sums to 1.
@@ -71,6 +73,7 @@ class Regional(FactorModel):
     popularity: bool = True
     visitors: bool = True
     tags: bool | None = None
+    affinity: bool = True
     stars: bool | None = None
     user_shape: float | None = None
     user_rate: float | None = None
@@ -98,7 +101,7 @@ class Regional(FactorModel):
         require_whole("neighbourhood_size", self.neighbourhood_size)
         if self.value_offset not in (None, 0):
             require_between("value_offset", self.value_offset)
-        for part in PLAIN:
+        for part in (*PLAIN, "affinity"):
             if not isinstance(getattr(self, part), bool | None):
                 raise InputError(f"{part} must be True or False, not {getattr(self, part)!r}.")
 
@@ -138,7 +141,8 @@ class Regional(FactorModel):
             "tag_taste": (self.tag_shape,) * 2,
             "star_scale": (1.0, 1.0),
         }
-        return {site: prior for site, prior in priors.items() if site in self.sites}
+        sites = self.sites
+        return {site: prior for site, prior in priors.items() if site in sites}
 
     @property
     def finer_levels(self) -> tuple[str, ...]:
@@ -266,7 +270,16 @@ class Regional(FactorModel):
     def taste_at(self, sites: Sites, cells: Cells) -> Floats:
         """p_i θ_u·β_i: how much the user would take to the item, wherever it stood."""
         taste = super().taste_at(sites, cells)
+        if "user_affinity" in sites:
+            taste = taste * cells.mix(sites["user_affinity"], sites["item_tag_set"], sites["tag_sets"])
         return taste * cells.of_items(sites["item_popularity"]) if self.popularity else taste
+
+    def offer(self, sites: Sites, items: Positions, role: int) -> Floats:
+        """p_i v_i,role β_i for these items, shape (n_items, K)."""
+        offer = sites["item_taste"][items].astype(float)
+        if self.popularity:
+            offer *= sites["item_popularity"][items, None]
+        return offer * sites["item_pull"][items, role, None] if self.visitors else offer
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
         """g_uc e_uc h_ud f_uz."""

@@ -7,7 +7,7 @@ import pandas as pd
 
 from zipfact.counts.errors import InputError, require_choice
 from zipfact.counts.ids import as_index, locate
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.frozen import sources_of_taste
 from zipfact.inference.quantities import Quantity
 from zipfact.models.base import Model
@@ -34,14 +34,13 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
     model, counts, quantity = fit.model, fit.counts, fit.model.quantity(by)
     (row,), (column,) = locate(counts.users, [user], "user"), locate(counts.items, [item], "item")
     past = counts.matrix[[row]].indices
-    terms = []
+    terms, inputs = [], served_inputs(fit)
     if into == "factors":
         for sites, _, order in aligned(fit, fit.posterior.for_means()):
-            by_factor, other = _by_factor(model, quantity, sites, row, column)
+            by_factor, other = _by_factor(model, quantity, {**sites, **inputs}, row, column)
             terms.append(np.append(by_factor[order], other))
         labels: list[tuple[str, Hashable]] = [("factor", factor) for factor in range(len(terms[0]) - 1)]
     else:
-        inputs = model.inputs(counts)
         for sites, evidence in zip(fit.posterior.for_means(), sources_of_taste(fit, row), strict=True):
             by_factor, other = _by_factor(model, quantity, {**sites, **inputs}, row, column)
             terms.append(np.append(shares(evidence, axis=0) @ by_factor, other))

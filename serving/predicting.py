@@ -10,7 +10,7 @@ from zipfact.counts.errors import require_between, require_choice, require_whole
 from zipfact.counts.files import FilePath
 from zipfact.counts.sources import as_table, is_table
 from zipfact.counts.table import Positions, locate_pairs
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.folding import require_fit
 from zipfact.inference.picking import picking
 from zipfact.inference.quantities import Quantity, View
@@ -83,7 +83,7 @@ def predict(
         answers = {name: answer_at(model.scale, chances, quantile) for name, quantile in quantiles.items()}
         each = {f"p_{answer:.15g}": chances[:, place] for place, answer in enumerate(model.scale)}
         return labelled(fit.counts, rows, columns, **answers, **each)
-    return labelled(fit.counts, rows, columns, **summarise(model.inputs(fit.counts), rows, columns))
+    return labelled(fit.counts, rows, columns, **summarise(served_inputs(fit), rows, columns))
 
 
 def posterior_means(fit: Fit, quantity: Quantity, rows: Positions, columns: Positions) -> Floats:
@@ -94,4 +94,4 @@ def posterior_means(fit: Fit, quantity: Quantity, rows: Positions, columns: Posi
         chunks = zip(np.split(cells.users, cuts), np.split(cells.items, cuts), strict=True)
         return np.concatenate([quantity(sites, Cells(*chunk)) for chunk in chunks])
 
-    return View.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), rows, columns).mean(in_chunks)
+    return View.of_pairs(fit.model, fit.posterior, served_inputs(fit), rows, columns).mean(in_chunks)

@@ -5,7 +5,7 @@ import pandas as pd
 
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.inference.factors import Point
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.folding import require_fit
 from zipfact.inference.posterior import Factorised, Posterior
 from zipfact.inference.quantities import restricted
@@ -69,7 +69,7 @@ def recommend(
         require_whole("seed", seed, least=0)
     model, counts, posterior = fit.model, fit.counts, fit.posterior
     quantity = model.quantity(by)
-    inputs: Sites = model.inputs(counts)
+    inputs: Sites = served_inputs(fit)
     rows = positions(counts.users, users, "user")
     eligible = eligible_items(counts, pool, tags)
     for_all, barred = blocked(counts, block)

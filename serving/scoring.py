@@ -84,6 +84,7 @@ class Product:
     of_users: tuple[Floats, ...] = ()
     of_items: tuple[Floats, ...] = ()
     picks: tuple[tuple[Floats, Positions], ...] = ()
+    mixes: tuple[tuple[Floats, Positions, Any], ...] = ()
     eithers: tuple[tuple[Positions, Positions, Floats, Floats], ...] = ()
 
     def __mul__(self, other: Any) -> "Product":
@@ -95,7 +96,7 @@ class Product:
 
     def __add__(self, other: Any) -> "Product":
         """Two matrix products add up to one with the columns of both."""
-        if not all(_is_whole(term) and not term.picks and not term.eithers for term in (self, other)):
+        if not all(_is_whole(term) and not (term.picks or term.mixes or term.eithers) for term in (self, other)):
             self._refuse()
         users, items = (np.arange(len(factors)) for factors in self.dots[0])
         left, right = np.hstack([self._left(users), other._left(users)]), [self._right(items), other._right(items)]
@@ -129,8 +130,13 @@ class Product:
             (user_key, item_key[columns].astype(np.int32), same[columns].astype(dtype), other[columns].astype(dtype))
             for user_key, item_key, same, other in self.eithers
         ]
+        mixes = []
+        for per_user, row_of_item, shares in self.mixes:
+            row, firsts = _groups([row_of_item[columns]], columns)
+            mixes.append((per_user, row, shares[row_of_item[firsts]]))
 
         def block(rows: Positions) -> TileScores:
+            mixed = [(np.ascontiguousarray(per_user[rows] @ shares.T, dtype), row) for per_user, row, shares in mixes]
             left, weights = self._left(rows), np.ones((len(rows), len(members)), dtype)
             for per_user, column_of_item in self.picks:
                 weights *= per_user[rows].take(column_of_item[members], axis=1)
@@ -139,6 +145,8 @@ class Product:
                 scores: Floats = left @ right[run].T
                 if self.picks:
                     weigh(scores, weights, group[run])
+                for by_row, row in mixed:
+                    weigh(scores, by_row, row[run])
                 for user_key, item_key, same, other in eithers:
                     weigh_by_match(scores, user_key[rows].astype(np.int32), item_key[run], same[run], other[run])
                 return scores
@@ -162,6 +170,9 @@ class _Tracer(Grid):
 
     def pick(self, per_user: Floats, column_of_item: NDArray[Any]) -> Any:
         return Product(picks=((per_user, column_of_item),))
+
+    def mix(self, per_user: Floats, row_of_item: NDArray[Any], weights: Any) -> Any:
+        return Product(mixes=((per_user, row_of_item, weights),))
 
     def either(self, user_key: NDArray[Any], item_key: NDArray[Any], same: Floats, different: Floats) -> Any:
         return Product(eithers=((user_key, item_key, same, different),))

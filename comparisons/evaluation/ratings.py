@@ -14,7 +14,7 @@ from zipfact.comparisons.evaluation.result import Evaluation
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.splits import Split, split_at
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.fitting import checked_request, fit, require_counts
 from zipfact.inference.quantities import View
 from zipfact.models.base import FactorModel, Model
@@ -147,7 +147,7 @@ def model_learner(model: Model, counts: Counts, **fit_options: Any) -> Learner:
 
     def learn(train: Counts, scale: Floats) -> Predictor:
         fitted = fit(model, train, **fit_options)
-        inputs, items = model.inputs(fitted.counts), np.arange(train.shape[1])
+        inputs, items = served_inputs(fitted), np.arange(train.shape[1])
         return Predictor(
             partial(predictions, fitted, scale),
             lambda rows: View.of_grid(model, fitted.posterior, inputs, rows, items).mean(model.expected_at),

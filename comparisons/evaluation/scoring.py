@@ -10,7 +10,7 @@ from zipfact.comparisons.evaluation.metrics import accuracy, overlap, rank_corre
 from zipfact.comparisons.evaluation.tasks import Question, Task
 from zipfact.counts.errors import InputError
 from zipfact.counts.table import Positions
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.quantities import View
 from zipfact.models.cells import Cells, Floats
 from zipfact.serving.scoring import scorer
@@ -32,7 +32,7 @@ class Recommender(NamedTuple):
     @classmethod
     def of(cls, fit: Fit, by: str = "expected") -> "Recommender":
         """With the scores that `recommend` ranks by."""
-        served = scorer(fit.model, fit.posterior, fit.model.inputs(fit.counts), fit.model.quantity(by))
+        served = scorer(fit.model, fit.posterior, served_inputs(fit), fit.model.quantity(by))
 
         def among(items: Positions) -> UserScores:
             block = served(items)
@@ -106,7 +106,7 @@ def _agreement_with_values(
         return {}
     lists, rows, columns, values, predicted = (pairs[name].to_numpy() for name in pairs)
     if (fit := recommender.fit) is not None:
-        predicted = View(fit.posterior, fit.model.inputs(fit.counts), Cells(rows, columns)).mean(fit.model.value_at)
+        predicted = View(fit.posterior, served_inputs(fit), Cells(rows, columns)).mean(fit.model.value_at)
     at_home = task.places.region[columns] == task.places.home[rows]
     measures = {}
     for suffix, part in (

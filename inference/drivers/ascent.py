@@ -8,12 +8,12 @@ import numpy as np
 
 from zipfact.counts.blocks import WorkerRows, extremes
 from zipfact.counts.table import Counts
-from zipfact.inference.drivers.steps import assigning, first_state
+from zipfact.inference.drivers.steps import assigning, climbing, first_state
 from zipfact.inference.job import Job, Outcome, require_finite
 from zipfact.inference.keeping import Position, Snapshot, keeper_of
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
-from zipfact.inference.methods import Ascent
+from zipfact.inference.methods import CAVI, Ascent
 from zipfact.inference.posterior import Factorised
 from zipfact.inference.protocol import State, TwoSided, Updates
 from zipfact.models.base import Model
@@ -30,15 +30,16 @@ def kernels_for(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Co
 def run(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> Outcome:
     kernels = kernels_for(closed_form, method, job)
     if job.device == "cpu":
-        return _run(closed_form(job.model, kernels), job)
+        return _run(closed_form(job.model, kernels), method, job)
     from zipfact.inference.drivers.device import on_gpu
     from zipfact.inference.kernels.jax_kernels import JaxKernels
 
     with on_gpu():
-        return _run(closed_form(job.model, JaxKernels(kernels.dtype)), job)
+        return _run(closed_form(job.model, JaxKernels(kernels.dtype)), method, job)
 
 
-def _run(updates: Updates[Any], job: Job) -> Outcome:
+def _run(updates: Updates[Any], method: Ascent, job: Job) -> Outcome:
+    updates.overshoot = method.overshoot_for(job.counts.nonzeros) if isinstance(method, CAVI) else 0.0
     climber = climber_for(updates, job.counts)
     return climb(climber, climber.sweeps(starting_state(updates, job, np.random.default_rng(job.seed))), job)
 
@@ -124,9 +125,8 @@ class Climber:
 
 def ascending(updates: Updates[Any], shards: Sequence[Shard], state: State) -> Iterator[State]:
     """The state after each sweep, without end."""
-    step = assigning(updates.kernels)
     while True:
-        state = updates.sweep(shards, state, step)
+        state = updates.sweep(shards, state, climbing(updates, state))
         yield state
 
 

@@ -24,9 +24,8 @@ def climbing(updates: Updates[Any], before: State) -> Step:
 
     def step(site: str, target: Factor) -> Factor:
         if updates.overshoot and site in updates.overshot_sites and isinstance(target, Gamma):
-            target = Gamma(
-                target.shape, kernels.overshot_rate(target.shape, target.rate, sites[site].mean, updates.overshoot)
-            )
+            # In place, so that the caller, who still holds the target, does not keep one more array of this size.
+            target.rate = kernels.overshot_rate(target.shape, target.rate, sites[site].mean, updates.overshoot)
         return target.prepared(kernels)
 
     return step

@@ -33,7 +33,7 @@ class Pairs:
             values = matrix.data.astype(dtype)
         return cls(
             matrix.indptr.astype(np.uint64),
-            matrix.indices.astype(np.uint32),
+            matrix.indices.astype(np.int32, copy=False).view(np.uint32),  # shared with the matrix, where it can be
             values,
             matrix.shape[1],
             cls.of(unknown, dtype) if unknown is not None and unknown.nnz else None,

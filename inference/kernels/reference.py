@@ -117,8 +117,8 @@ class Kernels:
         """The rate that takes the mean past shape / rate, by `share` of its step from `before`, or less.
 
         With the shape right, a mean that is r times the target's costs the ELBO shape × g(r), for g(r) = r − 1 − log r.
-        If the old mean was x times the target's, g(2 − x) ≤ g(x) below 1 and g(1 / x) ≤ g(x) above. So for a share up to
-        1, no entry ends worse than it began.
+        If the old mean was x times the target's, g(2 − x) ≤ g(x) below 1 and g(1 / x) ≤ g(x) above. So for a share up
+        to 1, no entry ends worse than it began.
         """
         gap = before * rate / shape - 1  # x − 1
         stretch = 1 + share * self.xp.minimum(abs(gap), 1)

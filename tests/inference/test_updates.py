@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import zipfact as zf
 from zipfact.inference.drivers.ascent import levelled_off
-from zipfact.inference.drivers.steps import assigning
+from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.factors import Point
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.reference import Kernels
@@ -43,6 +43,36 @@ def test_compiled_sweeps_on_two_shards_equal_reference_sweeps_on_one(model):
     plain, whole, wanted = swept(model, masked_counts(), Kernels())
     assert_same(state, wanted)
     assert updates.objective(shards, state) == pytest.approx(plain.objective(whole, wanted), rel=1e-11)
+
+
+def overshot_objectives(model, share, kernels):
+    updates, state = begin(model, masked_counts(), kernels)
+    updates.overshoot, shards, objectives = share, updates.shards(masked_counts()), []
+    for _ in range(25):
+        state = updates.sweep(shards, state, climbing(updates, state))
+        objectives.append(updates.objective(shards, state))
+    return np.array(objectives)
+
+
+@each_model("cavi", having="item_shape")
+def test_overshooting_never_lowers_the_elbo(model):
+    found = overshot_objectives(model, 0.99, CompiledKernels(np.float64))
+    assert_never_falls(found, 1e-12)
+    np.testing.assert_allclose(found, overshot_objectives(model, 0.99, Kernels()), rtol=1e-9)
+    assert found[0] != overshot_objectives(model, 0, Kernels())[0]
+
+
+def test_overshooting_by_more_than_the_step_would_lower_it():
+    assert np.diff(overshot_objectives(MODELS["bpf"], 3, Kernels())).min() < -1
+
+
+def test_a_large_table_overshoots_unless_told_not_to():
+    counts, model = small_counts(400, 200), zf.models.BPF(factors=3)
+    default, asked, plain = (
+        zf.fit(model, counts, method=zf.methods.CAVI(overshoot=share), sweeps=3).objective[-1]
+        for share in (None, 0.8, 0)
+    )
+    assert default == asked != plain
 
 
 @each_model("gibbs")
