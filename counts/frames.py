@@ -75,9 +75,9 @@ def read_parquet(
         claims = [about.row_group(at) for at in groups]
         rows = sum(claim.num_rows for claim in claims)
         require_pairs(path, rows, max(FREE_BYTES, MOST_GROWTH * size))
-        # Runs of one value take no room in the stated sizes, so each value counts for two bits at least.
+        # Runs of one value take no room in the stated sizes, so each value counts for a byte at least.
         values = sum(claim.column(at).num_values for claim in claims for at in range(claim.num_columns))
-        unpacked = max(values // 4, sum(claim.total_byte_size for claim in claims))
+        unpacked = max(values, sum(claim.total_byte_size for claim in claims))
         require_growth(path, size, unpacked, "save it as CSV")
         # A text that is stored once for many rows must not be copied for each.
         texts = [column.path for column in about.schema if column.physical_type == "BYTE_ARRAY"]

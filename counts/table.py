@@ -346,7 +346,8 @@ def assemble(
     else:
         dropped = values == 0
     kept = ~dropped
-    matrix = sparse.csr_array((values[kept], (rows[kept], columns[kept])), shape=shape)
+    narrow = sparse.get_index_dtype(maxval=max(shape))  # the kernels share 32-bit indices, and copy wider ones
+    matrix = sparse.csr_array((values[kept], (rows[kept].astype(narrow), columns[kept].astype(narrow))), shape=shape)
     if kind == "binary":
         matrix.data[:] = 1.0
     return Counts(

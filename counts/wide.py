@@ -64,7 +64,7 @@ def _is_wide(table: Table, given: Hashable | None) -> bool:
         users, head = cells.iloc[:, 0], cells.iloc[:200, 1:]
     else:
         users, head = cells.index.to_series() if user is None else table.frame[user], cells.iloc[:200]
-    free = (column for name, column in head.items() if plain(name) not in USUAL_NAMES and not is_label_name(name))
+    free = (column for name, column in head.items() if not _has_role(name))
     numeric = len(list(islice(filter(_could_be_item, free), _MANY)))
     named = replace(table, frame=head).roles({"item": None, "value": None})
     is_plainly_long = len(named) == 2 or plain(named.get("item", "")).endswith(("item", "id"))
@@ -92,6 +92,11 @@ def _is_wide(table: Table, given: Hashable | None) -> bool:
     )
 
 
+def _has_role(name: Hashable) -> bool:
+    """Whether a long table would have a column of this name. It has review_id and week, but not id7 and week 7."""
+    return plain(name) in USUAL_NAMES or (is_label_name(name) and plain(name).isalpha())
+
+
 def _could_be_item(column: pd.Series) -> bool:
     """Whether a column holds numbers, or nothing but ticks and blanks."""
     return holds_amounts(column, share=0.9) or all(plain(cell) in _TICKS for cell in column.head(1000).dropna())
@@ -105,11 +110,7 @@ def _split(table: Table, given: Hashable | None) -> tuple[Hashable | None, pd.Da
         user = None  # an item that happens to be called customer
     if user is None:
         first = frame.iloc[:, 0]
-        if (
-            table.separator is None
-            and (first.dtype.kind == "b" or holds_amounts(first))
-            and not is_row_number(first.name)
-        ):
+        if table.separator is None and _could_be_item(first) and not is_row_number(first.name):
             return None, frame
         return table.column(first.name), frame.iloc[:, 1:]
     others = frame.loc[:, frame.columns != user]
@@ -135,11 +136,9 @@ def _melted(table: Table, given: Hashable | None, zeros: bool) -> Table:
     values = cells.to_numpy()
     _refuse_totals(values, users, "row", table.source)
     _refuse_totals(values.T, items, "column", table.source)
-    kinds, spellings = pd.factorize(values.ravel())
-    absent = np.append(
-        pd.Index(spellings, dtype=object).isin(BLANKS) | (not zeros and as_numbers(spellings) == 0), True
-    )
-    rows, columns = np.divmod(np.flatnonzero(~absent[kinds]), values.shape[1])
+    spelling_of, spellings = pd.factorize(values.ravel())
+    present = ~pd.Index(spellings, dtype=object).isin(BLANKS) & (zeros or as_numbers(spellings) != 0)
+    rows, columns = np.divmod(np.flatnonzero(np.append(present, False)[spelling_of]), values.shape[1])
     origins = {"user": "index" if user is None else str(user) or "first", "item": "each column", "value": "cells"}
     layout = Layout(in_order(users), in_order(items), origins)
     places = find(layout.users, users)[rows], find(layout.items, items)[columns]

@@ -82,7 +82,7 @@ BOMBS = {
     "padding": (lambda: b"a," * 50_000 + b"\na" * 100_000, "nearly empty"),
     "h5ad": (h5ad, "over 200 times its size"),
     "parquet": (lambda: constant_parquet(40, 1), "claims 40,000,000 entries"),
-    "wide parquet": (lambda: constant_parquet(1, 130), "over 200 times its size"),
+    "wide parquet": (lambda: constant_parquet(1, 40), "over 200 times its size"),
 }
 
 

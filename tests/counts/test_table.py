@@ -24,6 +24,7 @@ def test_repeats_add_up_zeros_go_and_the_matrix_is_untouched():
     matrix = sparse.csr_array((values.copy(), columns.copy(), [0, 4]), shape=(1, 3))
     counts = zf.Counts.from_sparse(matrix)
     assert (counts.matrix.indices.tolist(), counts.matrix.data.tolist()) == ([0, 2], [0.33, 3])
+    assert counts.matrix.indices.dtype == zf.read(counts.to_frame()).matrix.indices.dtype == np.int32
     assert np.array_equal(matrix.data, values)
     assert np.array_equal(matrix.indices, columns)
 

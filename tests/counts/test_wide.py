@@ -60,12 +60,17 @@ def test_ticks_count_one_in_a_frame_and_are_refused_in_a_file(write):
     ticks = pd.get_dummies(pd.Series([*"abca"], index=[*"wxyz"]))
     assert pairs(zf.read(ticks)) == dict.fromkeys(zip("wxyz", "abca", strict=True), 1)
     with pytest.raises(zf.InputError, match="'True' in the cell of user 'w'"):
-        zf.read(write(ticks.to_csv()))
+        zf.read(write(ticks.to_csv(index_label="user")))
 
 
 def test_among_ratings_a_zero_is_data_and_a_blank_is_not(write):
     zeros = {("bo", "jazz"): 0, ("cy", "tea"): 0, ("cy", "007"): 0}
     assert pairs(zf.read(write(WIDE), kind="ratings")) == PAIRS | zeros
+
+
+@pytest.mark.parametrize("items", ["id1,id2,id3", "week 1,week 2,week 3", "7,8,9"])
+def test_items_may_be_named_like_ids_times_or_numbers(write, items):
+    assert list(zf.read(write(f"user,{items}\n1,1,2,3\n2,0,0,1\n")).items) == items.split(",")
 
 
 def test_words_that_name_roles_are_items_among_many(write):
