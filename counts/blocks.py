@@ -6,6 +6,7 @@ Everything on a cluster is a pure task, so Dask can work out again whatever a de
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
@@ -17,12 +18,14 @@ from scipy import sparse
 
 import zipfact
 from zipfact.counts.errors import InputError
+from zipfact.counts.table import Counts
 
 Client = Any  # of distributed, which is optional
 Future = Any
 Result = TypeVar("Result")
 
 _SECONDS_FOR_A_WORKER = 60
+_FEW = 4
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 _ONLY_FOR_FITTING = (
     "This needs all of the counts in one process, and these are spread over a cluster, where they can only be fitted. "
@@ -86,11 +89,11 @@ def submitted(client: Client, work: Callable[..., object], *arguments: object, w
     return client.submit(work, *arguments, pure=False, **where)
 
 
-def combined(client: Client, work: Callable[..., object], parts: Sequence[Future], at_once: int = 4) -> Future:
-    """`work(*parts)` by a tree of tasks in a fixed order, so that no worker has to fetch all of the parts."""
-    while len(parts) > 1:
-        parts = [submitted(client, work, *parts[at : at + at_once]) for at in range(0, len(parts), at_once)]
-    return parts[0]
+def reduced(client: Client, merge: Callable[..., object], parts: Sequence[Future]) -> Sequence[Future]:
+    """The parts merged in a fixed order until they are few, so that no worker has to fetch them all."""
+    while len(parts) > _FEW:
+        parts = [submitted(client, merge, *parts[at : at + _FEW]) for at in range(0, len(parts), _FEW)]
+    return parts
 
 
 def ready_workers(client: Client) -> list[str]:
@@ -199,6 +202,12 @@ def shares_of(client: Client, degrees: NDArray[Any]) -> dict[str, slice]:
     workers, work = ready_workers(client), np.cumsum(np.append(0, degrees + 1))
     ends = np.unique(np.searchsorted(work, np.linspace(0, work[-1], len(workers) + 1)))
     return {worker: slice(*pair) for worker, pair in zip(workers, pairwise(ends.tolist()), strict=False)}
+
+
+def at_hand(counts: Counts) -> Counts:
+    """Counts that this process gave to the workers, with its own matrix again. Any others stay as they are."""
+    was_sent = isinstance(counts.matrix, WorkerRows) and sparse.issparse(counts.matrix.source)
+    return replace(counts, matrix=counts.matrix.source) if was_sent else counts
 
 
 def each_block(matrix: Any, work: Callable[..., Result], *arguments: object) -> list[Result]:

@@ -14,9 +14,9 @@ from zipfact.counts.attributes import item_attributes
 from zipfact.counts.blocks import (
     Client,
     WorkerRows,
-    combined,
     explained,
     ready_workers,
+    reduced,
     require_client,
     sent,
     shares_of,
@@ -77,7 +77,7 @@ def read_shards(
         files = submitted(client, _described, str(folder), pieces, kind, repeats, given).result()
         shared = sent(client, files)
         surveys = [submitted(client, _surveyed, shared, numbers) for numbers in _batches(files, n_workers)]
-        survey = combined(client, _merged, surveys).result()
+        survey = submitted(client, _merged, *reduced(client, _merged, surveys)).result()
 
     listed = None if items is None else as_table(items, names=[files.roles["item"]])
     inline = Table(survey.items, str(path)), {name: name for name in survey.items}

@@ -10,13 +10,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from distributed import get_worker, wait
+from distributed import get_worker
 from scipy import sparse
 
-from zipfact.counts.blocks import Future, WorkerRows, combined, explained, sent, submitted
+from zipfact.counts.blocks import Future, WorkerRows, explained, reduced, sent, submitted
 from zipfact.counts.table import Counts
 from zipfact.inference.drivers.ascent import Climber
-from zipfact.inference.drivers.steps import assigning
+from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.protocol import Blocks, State, Statistics, TwoSided, added, joined
@@ -101,10 +101,10 @@ class ClusterClimber(Climber):
     def _swept(self, state: Spread) -> Spread:
         with explained():
             shards = self._rows.map(_on_threads, _update_users, self._sent, self._residents, *state)
-            statistics = combined(self._client, added, self._rows.map(itemgetter(1), shards))
-            rest = submitted(self._client, _on_threads, _update_rest, self._sent, statistics, state.rest)
-            if wait(rest) and rest.status == "error":
-                rest.result()
+            statistics = reduced(self._client, added, self._rows.map(itemgetter(1), shards))
+            rest = submitted(self._client, _on_threads, _update_rest, self._sent, state.rest, *statistics)
+            if error := rest.exception():  # which waits for the sweep
+                raise error
         return Spread(shards, rest)
 
     def _spread(self, state: State) -> Spread:
@@ -145,12 +145,13 @@ def _on_threads(work: Callable[..., object], *arguments: object) -> object:
 
 
 def _update_users(updates: TwoSided[Any], resident: _Resident, own: _Swept, rest: State) -> _Swept:
-    return _Swept(*updates.update_users(resident.shard, _ready(updates, own, rest), assigning(updates.kernels)))
+    before = _ready(updates, own, rest)
+    return _Swept(*updates.update_users(resident.shard, before, climbing(updates, before)))
 
 
-def _update_rest(updates: TwoSided[Any], statistics: Statistics, rest: State) -> State:
-    step = assigning(updates.kernels)
-    return _bare(State({}, *updates.update_shared(statistics, *rest.map(step)[1:], step)))
+def _update_rest(updates: TwoSided[Any], rest: State, *statistics: Statistics) -> State:
+    before = rest.map(assigning(updates.kernels))
+    return _bare(State({}, *updates.update_shared(added(*statistics), *before[1:], climbing(updates, before))))
 
 
 def _user_terms(updates: TwoSided[Any], resident: _Resident, own: _Swept, rest: State) -> float:

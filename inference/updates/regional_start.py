@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from zipfact.counts.blocks import at_hand
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.drivers.ascent import climber_for
 from zipfact.inference.factors import Gamma
@@ -16,21 +17,25 @@ from zipfact.models.regional import Regional
 
 _MOST_STARTS = 8
 _PAIRS_FOR_ALL_STARTS = 100_000
+_PAIRS_FOR_ONE_PROCESS = 1_000_000  # up to here a sweep takes less time than a cluster takes to arrange one
 _ALIGNMENTS = 2
 _SWEEPS = 80
 
 
 def searched_start(updates: Updates[Regional], counts: Counts, rng: np.random.Generator) -> State:
     """The best of some random starts, fewer on a large table, each fitted and then aligned while the ELBO rises."""
+    if counts.nonzeros <= _PAIRS_FOR_ONE_PROCESS:
+        counts = at_hand(counts)
     climber, region = climber_for(updates, counts), updates.model.layout(counts).regions.of_item
+    sweeps = _SWEEPS // 2 if updates.overshoot else _SWEEPS  # which gets as far
 
     def one_start() -> tuple[float, State]:
-        best = climber.settled(updates.start(counts, rng), _SWEEPS)
+        best = climber.settled(updates.start(counts, rng), sweeps)
         for _ in range(_ALIGNMENTS):
             orders = matched_orders(counts.matrix, np.asarray(best[1].items["taste"].mean), region)
             if (orders == np.arange(orders.shape[1])).all():
                 break
-            if (tried := climber.settled(_reordered(best[1], orders[region]), _SWEEPS))[0] <= best[0]:
+            if (tried := climber.settled(_reordered(best[1], orders[region]), sweeps))[0] <= best[0]:
                 break
             best = tried
         return best
