@@ -10,6 +10,7 @@ from scipy import sparse
 
 from zipfact.counts.table import Positions
 from zipfact.inference.kernels.selection import offer, sort_heaps
+from zipfact.inference.limits import require_memory
 from zipfact.inference.threads import thread_count, thread_pool
 from zipfact.models.cells import Floats
 from zipfact.serving.scoring import BlockScores, Scorer
@@ -17,6 +18,7 @@ from zipfact.serving.scoring import BlockScores, Scorer
 # A tile of scores stays in the processor's cache between being worked out and being read.
 _BLOCK_ROWS = 256
 _TILE_CELLS = 262_144
+_ENTRY_BYTES = 100  # of one item in one list, through its copies on the way to a DataFrame
 
 
 class Group(NamedTuple):
@@ -42,11 +44,13 @@ def best(
     barred = barred if barred.has_sorted_indices else barred.sorted_indices()
     nothing = np.empty(0, int)
     found = [Ranking(nothing, nothing, nothing, np.empty(0))]
-    threads = thread_count(threads)
+    threads, entries = thread_count(threads), 0
     # A pool takes longer to start than a few users take to serve.
     with thread_pool(threads) if len(rows) > _BLOCK_ROWS else nullcontext() as pool:
         for places, columns in groups:
             if len(columns) and len(places):
+                entries += len(places) * min(n, len(columns))
+                require_memory(_ENTRY_BYTES * entries, "These lists", "Ask for a smaller n, or fewer users at a time.")
                 work = partial(_best_of_block, scorer(columns), rows, columns, barred, min(n, len(columns)))
                 blocks = np.array_split(places, -(-len(places) // _BLOCK_ROWS))
                 found.extend((map if pool is None or len(blocks) == 1 else pool.map)(work, blocks))

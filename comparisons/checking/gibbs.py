@@ -16,6 +16,7 @@ from zipfact.counts.errors import InputError, listing, require_whole
 from zipfact.inference.custom.atoms import IMPOSSIBLE
 from zipfact.inference.custom.programs import Program, converted, open_program
 from zipfact.inference.factors import Categorical, Factor, Multinomial, as_floats
+from zipfact.inference.limits import MOST_REPEATS
 from zipfact.models.namespace import Array
 
 Conditional = Callable[[dict[str, Array], dict[str, Any], np.random.Generator], Any]
@@ -40,7 +41,7 @@ def check_gibbs(
             from. Each is tested alone, so a failure names its site. Or one function, which returns a dict of values.
         splits: {"x": "r"} says that the site x sums to data["r"] over its last axis.
     """
-    require_whole("draws", draws, least=100)
+    require_whole("draws", draws, least=100, most=MOST_REPEATS)
     require_whole("seed", seed, least=0)
     opened, splits = open_program(program, data), splits or {}
     steps = sampler if isinstance(sampler, Mapping) else {"sweep": sampler}

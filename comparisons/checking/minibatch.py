@@ -10,6 +10,7 @@ from zipfact.comparisons.checking.sites import POWER_MARGIN, threshold
 from zipfact.counts.errors import InputError, listing, require_whole
 from zipfact.inference.drivers.stochastic import Stochastic
 from zipfact.inference.factors import Bernoulli, Categorical, Factor, Multinomial, Normal, as_floats
+from zipfact.inference.limits import MOST_REPEATS
 from zipfact.inference.methods import SVI
 from zipfact.inference.protocol import Side, TwoSided
 from zipfact.models.namespace import Array
@@ -31,7 +32,7 @@ def check_minibatch(
         estimate: `estimate(rng)` draws one minibatch and returns its target: a factor, an array, or a dict of these.
         exact: the same on all the data, as `derive` gives it. Factors are compared in their natural parameters.
     """
-    require_whole("draws", draws, least=100)
+    require_whole("draws", draws, least=100, most=MOST_REPEATS)
     require_whole("seed", seed, least=0)
     if not callable(estimate):
         raise InputError(f"estimate must be a function of a NumPy random generator, not {type(estimate).__name__}.")

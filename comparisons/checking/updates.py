@@ -21,6 +21,7 @@ from zipfact.inference.custom.latents import Discrete
 from zipfact.inference.custom.model import Update
 from zipfact.inference.custom.problem import Problem, conformed
 from zipfact.inference.factors import Factor, as_floats
+from zipfact.inference.limits import MOST_REPEATS
 
 _TRIALS = 3
 _SURELY_NOT = 1e-5
@@ -75,7 +76,7 @@ def check_updates(
         draws: for a site that is outside the exact method and is tested by Monte Carlo.
     """
     require_between("tolerance", tolerance, high=1)
-    require_whole("draws", draws)
+    require_whole("draws", draws, most=MOST_REPEATS)
     require_whole("seed", seed, least=0)
     problem, rng = Problem(program, data, q, splits), np.random.default_rng(seed)
     problem.require_updates(updates)

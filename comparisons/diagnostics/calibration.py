@@ -17,6 +17,7 @@ from zipfact.comparisons.diagnostics.trials import program_trials, table_trials
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.inference.custom.model import Custom
 from zipfact.inference.fitting import fit
+from zipfact.inference.limits import MOST_REPEATS
 from zipfact.inference.methods import Method
 from zipfact.models.base import Model, require_model
 from zipfact.models.cells import Floats
@@ -71,7 +72,7 @@ def calibrate(
         data: for a `Custom` program, its arguments. The observed ones only lend their shape.
         method, sweeps, progress: as for `zipfact.fit`.
     """
-    require_whole("simulations", simulations, least=20)
+    require_whole("simulations", simulations, least=20, most=MOST_REPEATS)
     rng = generator(seed)
     data_seeds, fit_seeds = rng.integers(2**31, size=(simulations, 2)).T.tolist()
     if isinstance(model, Custom):

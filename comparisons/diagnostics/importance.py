@@ -11,6 +11,7 @@ from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.inference import factors
 from zipfact.inference.fit import Fit
+from zipfact.inference.limits import MOST_REPEATS
 from zipfact.inference.methods import GenericSVI
 from zipfact.inference.posterior import Factorised
 from zipfact.models.cells import Floats, Sites
@@ -64,7 +65,7 @@ def pareto_k(fit: Fit, *, draws: int = 4000, seed: int = 0) -> float:
     far above that, though its means may be good: `zipfact.compare` measures those.
     """
     require_fit(fit)
-    require_whole("draws", draws, least=FEWEST_DRAWS)
+    require_whole("draws", draws, least=FEWEST_DRAWS, most=MOST_REPEATS)
     rng, posterior = generator(seed), _with_density(fit)
     if (terms := fit.model.likelihood_terms(fit.counts)) > GenericSVI.size_limit:
         raise InputError(

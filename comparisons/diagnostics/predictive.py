@@ -20,6 +20,7 @@ from zipfact.comparisons.diagnostics.subjects import generator
 from zipfact.counts.errors import require_between, require_whole
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.fit import Fit
+from zipfact.inference.limits import MOST_REPEATS
 from zipfact.inference.quantities import View
 from zipfact.models.cells import Cells, Floats, Grid
 
@@ -103,7 +104,7 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
         cost = sum(part.known.size for part in seen)
     if draws is None:
         draws = int(np.clip(_CELLS_IN_ALL // cost, _FEWEST_DRAWS, _MOST_DRAWS))
-    require_whole("draws", draws, least=2)
+    require_whole("draws", draws, least=2, most=MOST_REPEATS)
 
     labels, count_values = _bins(fit, seen[0], outcome)
     indexes = [pd.Index([ZEROS] * (outcome is not Outcome.ANSWER) + [MEAN, SPREAD]), labels]

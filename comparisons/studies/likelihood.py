@@ -10,6 +10,7 @@ from zipfact.counts.holdout import HeldOut, hold_out_cells
 from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
 from zipfact.inference.fitting import fit
+from zipfact.inference.limits import MOST_REPEATS
 from zipfact.inference.quantities import View
 from zipfact.models.cells import Cells, Floats, Sites
 from zipfact.models.observations import Poisson
@@ -33,7 +34,7 @@ def likelihood_curves(
     The table holds their last values, and the details the curves.
     """
     sweeps = 100 if sweeps is None else sweeps
-    require_whole("sweeps", sweeps)
+    require_whole("sweeps", sweeps, most=MOST_REPEATS)
     require_whole("seed", seed, least=0)
     named, counts, notes = prepared(models, counts, factors, core)
     require_plain_tastes(named)

@@ -17,6 +17,7 @@ from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
 from zipfact.inference.fitting import fit
+from zipfact.inference.limits import MOST_REPEATS
 from zipfact.models import BPF
 from zipfact.models.places import has
 from zipfact.models.regions import item_regions, regional_pairs
@@ -64,7 +65,7 @@ def hold_outs(
 
     Figures are means over `runs` hold-outs and starts; the details and the plot are of the first.
     """
-    require_whole("runs", runs, least=2)
+    require_whole("runs", runs, least=2, most=MOST_REPEATS)
     require_whole("seed", seed, least=0)
     named, counts, notes = prepared(models, counts, factors, core)
     require_plain_tastes(named)
