@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from zipfact.counts.errors import InputError
 from zipfact.counts.files import FilePath
 from zipfact.counts.table import Counts
 from zipfact.inference.affinity import Affinity
@@ -75,3 +76,13 @@ class Fit:
 def served_inputs(fit: Fit) -> dict[str, Any]:
     """The model's fixed inputs, with what was learnt after the fit. Checks of the posterior leave that out."""
     return fit.model.inputs(fit.counts) | (fit.affinity.inputs(fit.counts) if fit.affinity else {})
+
+
+def require_fit(fit: object) -> None:
+    if not isinstance(fit, Fit):
+        raise InputError(f"This needs a Fit, from zipfact.fit or zipfact.load, not {type(fit).__name__}.")
+
+
+def require_servable(fit: Fit) -> None:
+    require_fit(fit)
+    fit.model.quantity("expected")  # refused by a program that has no users and items

@@ -12,7 +12,7 @@ from zipfact.counts.files import FilePath
 from zipfact.counts.ids import find
 from zipfact.counts.sources import is_table
 from zipfact.counts.table import Counts, read_like, subtable
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, require_servable
 from zipfact.inference.frozen import given_the_rest, sites_of
 from zipfact.inference.threads import thread_pool
 from zipfact.models.zip_regression import ZIPRegression
@@ -37,7 +37,7 @@ def fold_in(
         seed: matters only where the posterior is a set of draws.
     """
     require_whole("seed", seed, least=0)
-    require_fit(fit)
+    require_servable(fit)
     model, old = fit.model, fit.counts
     if isinstance(model, ZIPRegression):
         raise InputError(f"{model.name} has no users to fold in. Give new rows to predict.")
@@ -64,12 +64,6 @@ def fold_in(
     posterior = fit.posterior.extended(found).take(dict.fromkeys(sites, order))
     affinity = fit.affinity and fit.affinity.with_users(model, merged, posterior, rows)
     return replace(fit, counts=merged, posterior=posterior, affinity=affinity)
-
-
-def require_fit(fit: object) -> None:
-    if not isinstance(fit, Fit):
-        raise InputError(f"This needs a Fit, from zipfact.fit or zipfact.load, not {type(fit).__name__}.")
-    fit.model.quantity("expected")  # refused by a program that has no users and items
 
 
 def require_same_axes(fit: Fit, counts: Counts, newcomers: str) -> None:

@@ -18,8 +18,8 @@ from zipfact.counts.sources import as_table
 from zipfact.counts.table import Counts, hide_cells, subtable
 from zipfact.counts.tags import item_tags, tags_in
 from zipfact.inference.factors import Factor
-from zipfact.inference.fit import Fit
-from zipfact.inference.folding import counted, require_fit, require_same_axes
+from zipfact.inference.fit import Fit, require_servable
+from zipfact.inference.folding import counted, require_same_axes
 from zipfact.inference.frozen import given_the_rest, sites_of
 from zipfact.inference.moments import matched, moments
 from zipfact.inference.posterior import Draws, Factorised, Posterior
@@ -41,7 +41,7 @@ def add_items(fit: Fit, items: FilePath | pd.DataFrame, *, threads: int | None =
         seed: matters only where the posterior is a set of draws.
     """
     require_whole("seed", seed, least=0)
-    require_fit(fit)
+    require_servable(fit)
     model, n_old = fit.model, fit.counts.shape[1]
     if not isinstance(model, FactorModel):
         raise InputError(f"{model.name} learns nothing about single items. Fit a factor model, such as bpf.")

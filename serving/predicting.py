@@ -10,8 +10,7 @@ from zipfact.counts.errors import require_between, require_choice, require_whole
 from zipfact.counts.files import FilePath
 from zipfact.counts.sources import as_table, is_table
 from zipfact.counts.table import Positions, locate_pairs
-from zipfact.inference.fit import Fit, served_inputs
-from zipfact.inference.folding import require_fit
+from zipfact.inference.fit import Fit, require_servable, served_inputs
 from zipfact.inference.picking import picking
 from zipfact.inference.quantities import Quantity, View
 from zipfact.models.cells import Cells, Floats, Sites
@@ -48,7 +47,7 @@ def predict(
         level: the probability that the interval holds.
         draws: how many posterior draws the interval is read from.
     """
-    require_fit(fit)
+    require_servable(fit)
     model = fit.model
     require_choice("of", of, ("value", *model.quantities))
     require_between("level", level, high=1)

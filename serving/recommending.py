@@ -5,8 +5,7 @@ import pandas as pd
 
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.inference.factors import Point
-from zipfact.inference.fit import Fit, served_inputs
-from zipfact.inference.folding import require_fit
+from zipfact.inference.fit import Fit, require_servable, served_inputs
 from zipfact.inference.posterior import Factorised, Posterior
 from zipfact.inference.quantities import restricted
 from zipfact.models.base import Model
@@ -63,7 +62,7 @@ def recommend(
         seed: of that draw. By default each call makes a new one.
         threads: by default one per core. The lists are the same for any number.
     """
-    require_fit(fit)
+    require_servable(fit)
     require_whole("n", n)
     if seed is not None:
         require_whole("seed", seed, least=0)

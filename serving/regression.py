@@ -5,8 +5,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from zipfact.counts.errors import InputError
-from zipfact.inference.fit import Fit
-from zipfact.inference.folding import require_fit
+from zipfact.inference.fit import Fit, require_servable
 from zipfact.inference.updates.zip_regression import Regression
 from zipfact.models.cells import Floats, Sites
 from zipfact.models.zip_regression import PARTS, ZIPRegression
@@ -20,7 +19,7 @@ def coefficients(fit: Fit) -> pd.DataFrame:
     For a point estimate the errors come from the observed information, and are NaN if the likelihood has no peak
     there. Otherwise the two columns are the posterior's mean and standard deviation.
     """
-    require_fit(fit)
+    require_servable(fit)
     model = fit.model
     if not isinstance(model, ZIPRegression):
         raise InputError(f"Only a fit of ZIPRegression has coefficients, and this is {model.name}. Try to_frames().")

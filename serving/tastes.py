@@ -9,8 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.table import Positions
 from zipfact.counts.tags import item_tags
-from zipfact.inference.fit import Fit
-from zipfact.inference.folding import require_fit
+from zipfact.inference.fit import Fit, require_servable
 from zipfact.inference.frozen import sites_of
 from zipfact.inference.posterior import Draws
 from zipfact.models.base import FactorModel, Model
@@ -52,7 +51,7 @@ def describe_factors(fit: Fit, *, n: int = 10) -> pd.DataFrame:
 
 
 def require_factors(fit: Fit) -> None:
-    require_fit(fit)
+    require_servable(fit)
     if not isinstance(fit.model, FactorModel):
         raise InputError(f"{fit.model.name} has no factors. Fit a factor model, such as bpf.")
 

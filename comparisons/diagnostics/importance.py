@@ -7,10 +7,10 @@ import numpy as np
 from scipy import stats
 from scipy.special import gammaln, logit, xlogy
 
-from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator, require_fit
+from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.inference import factors
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.limits import MOST_REPEATS
 from zipfact.inference.methods import GenericSVI
 from zipfact.inference.posterior import Factorised

@@ -13,10 +13,10 @@ from zipfact.comparisons.diagnostics import intervals, scoring
 from zipfact.comparisons.diagnostics.calibration import GRID, Calibration, band
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching, match_factors
 from zipfact.comparisons.diagnostics.predictive import ZEROS, PredictiveCheck, predictive_check
-from zipfact.comparisons.diagnostics.subjects import OBJECTIVES, chains_of, require_fit
+from zipfact.comparisons.diagnostics.subjects import OBJECTIVES, chains_of
 from zipfact.comparisons.diagnostics.tastes import strongest_tastes
 from zipfact.counts.errors import InputError, require_choice
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, require_fit
 
 Result = TypeVar("Result")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.inference.custom.model import Bound
-from zipfact.inference.fit import Fit
+from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.posterior import Draws
 
 Fits = Fit | Sequence[Fit] | Mapping[str, Fit]
@@ -19,11 +19,6 @@ OBJECTIVES = {
     "log_joint": "log joint",
     "negative_loss": "negative loss",
 }
-
-
-def require_fit(fit: object) -> None:
-    if not isinstance(fit, Fit):
-        raise InputError(f"Give a Fit, from zipfact.fit or zipfact.load, not {type(fit).__name__}.")
 
 
 def is_of_table(fit: Fit) -> bool:

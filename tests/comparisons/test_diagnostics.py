@@ -224,7 +224,7 @@ def test_scores_that_would_mislead_are_refused():
         ((fit, counts), "hidden from the fit"),
         ((zf.fit(BPF, stored_only), counts), "Only stored pairs"),
         (([],), "at least one"),
-        (("m.zipfact",), "Give a Fit"),
+        (("m.zipfact",), "needs a Fit"),
     ]:
         with pytest.raises(zf.InputError, match=words):
             d.compare_fits(*arguments)
