@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from zipfact.counts.errors import InputError
 from zipfact.counts.files import FilePath, atomic_write, unreadable
+from zipfact.counts.limits import FREE_BYTES, MOST_GROWTH
 
 Arrays = dict[str, NDArray[Any]]
 Manifest = dict[str, Any]
@@ -30,7 +31,7 @@ _UNSUITED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 def _most_unpacked(packed_bytes: int) -> int:
     """Only the manifest is compressed, so a file that unpacks to more than this was made to exhaust the memory."""
-    return 32 * 2**20 + 100 * packed_bytes
+    return max(FREE_BYTES, MOST_GROWTH * packed_bytes)
 
 
 def as_json(manifest: object) -> bytes:

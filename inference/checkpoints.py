@@ -28,7 +28,7 @@ from zipfact.inference.job import Outcome
 from zipfact.inference.keeping import Position, Record
 from zipfact.inference.methods import Method
 from zipfact.inference.saving import (
-    NEWEST_FORMAT,
+    FORMAT_VERSION,
     Shapes,
     pack_counts,
     pack_fit,
@@ -99,7 +99,7 @@ def read_checkpoint(path: Path, request: Manifest, shapes: Shapes) -> tuple[floa
     """The seconds spent so far, and the record."""
     with opened(path) as archive:
         manifest = archive.manifest
-        require_version(path, manifest["format_version"], NEWEST_FORMAT)
+        require_version(path, manifest["format_version"], FORMAT_VERSION)
         if "checkpoint" not in manifest:
             raise InputError(f"{path} is a saved fit, not a checkpoint. To go on from it, give it as init.")
         checkpoint = manifest["checkpoint"]

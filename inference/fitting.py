@@ -16,7 +16,7 @@ import numpy as np
 from zipfact.counts.errors import FitWarning, InputError, require_between
 from zipfact.counts.files import FilePath, require_writable
 from zipfact.counts.table import Counts
-from zipfact.inference.affinity import Affinity, learnt_affinity
+from zipfact.inference.affinity import learnt_affinity
 from zipfact.inference.checkpoints import describe_request, read_checkpoint, write_checkpoint
 from zipfact.inference.cluster import for_cluster, kept, spread
 from zipfact.inference.custom.fitting import bound_request, custom_start, run_cavi
@@ -96,15 +96,9 @@ def fit(
     start = _start(model, counts, init)
     label = f"{model.name} by {method.name}" if (sys.stderr.isatty() if progress is None else progress) else None
 
-    def as_fit(outcome: Outcome, affinity: Affinity | None = None) -> Fit:
-        known: dict[str, Any] = {
-            "model": model,
-            "counts": counts,
-            "method": method.name,
-            "seed": int(seed),
-            "affinity": affinity,
-        }
-        return Fit(**known, seconds=time.perf_counter() - began, **outcome._asdict())
+    def as_fit(outcome: Outcome) -> Fit:
+        seconds = time.perf_counter() - began
+        return Fit(model=model, counts=counts, method=method.name, seconds=seconds, seed=int(seed), **outcome._asdict())
 
     keeper = Keeper(model, as_fit)
     if checkpoint is not None:
@@ -123,9 +117,12 @@ def fit(
     with thread_pool(threads) as pool, keeper.watching() if keeps_work(model, method) else nullcontext():
         for own in seeds[keeper.record.restarts :]:
             job = Job(model, placed, sweeps, tol, objective_every, start, threads, pool, own, label, device, keeper)
-            keeper.end_restart(_run(method, job), is_last=own is seeds[-1])
-    assert keeper.record.best is not None
-    return as_fit(keeper.record.best, learnt_affinity(model, placed, keeper.record.best.posterior))
+            keeper.end_restart(_run(method, job))
+        best = keeper.record.best
+        assert best is not None
+        affinity = learnt_affinity(model, placed, best.posterior)
+        keeper.keep(fitted := replace(as_fit(best), affinity=affinity), keeper.record)
+    return fitted
 
 
 def keeps_work(model: Model, method: Method) -> bool:

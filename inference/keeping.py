@@ -77,7 +77,6 @@ class Keeper:
     write: Callable[["Fit", Record], None] | None = None
     every: float | None = None
     record: Record = field(default_factory=Record)
-    earlier_seconds: float = 0.0  # spent before the checkpoint that was resumed
 
     def __post_init__(self) -> None:
         self._due = time.monotonic() + (_LEAST_SECONDS if self.every is None else self.every)
@@ -106,11 +105,11 @@ class Keeper:
             raise KeyboardInterrupt
         self._must_stop = True
 
-    def offer(self, snapshot: Callable[..., Snapshot], *arguments: object, now: bool = False) -> None:
+    def offer(self, snapshot: Callable[..., Snapshot], *arguments: object) -> None:
         """`snapshot` is called only if a checkpoint is due or the user has asked to stop."""
         self._has_work = True
         began = time.monotonic()
-        if not (self._must_stop or (self.write and (now or began >= self._due))):
+        if not (self._must_stop or (self.write and began >= self._due)):
             return
         outcome, record, model = snapshot(*arguments)
         # A search for a start has less to show than anything that has ended.
@@ -118,11 +117,15 @@ class Keeper:
         if ended and (model or final_objective(ended) >= final_objective(outcome)):
             outcome, model = ended, None
         fit = replace(self.as_fit(outcome), model=model, method="cavi") if model else self.as_fit(outcome)
+        self.keep(fit, record)
+        cost = time.monotonic() - began
+        self._due = began + cost + (max(_LEAST_SECONDS, _WORK_PER_WRITE * cost) if self.every is None else self.every)
+
+    def keep(self, fit: "Fit", record: Record) -> None:
+        """Write a checkpoint if there is a file for it, and stop if the user has asked to."""
         is_written = self._written(fit, record)
         if self._must_stop:
             raise Interrupted(fit, self.path if is_written else None)
-        cost = time.monotonic() - began
-        self._due = began + cost + (max(_LEAST_SECONDS, _WORK_PER_WRITE * cost) if self.every is None else self.every)
 
     def _written(self, fit: "Fit", record: Record) -> bool:
         if self.write is None:
@@ -156,10 +159,9 @@ class Keeper:
             raise damaged(self.path)
         return position or Position(0, [], {})
 
-    def end_restart(self, outcome: Outcome, *, is_last: bool) -> None:
+    def end_restart(self, outcome: Outcome) -> None:
         best = max(self.record.best or outcome, outcome, key=final_objective)
         self.record = Record(self.record.restarts + 1, best)
-        self.offer(Snapshot, best, self.record, now=is_last)
 
     def restored(self, position: Position, like: State) -> State:
         """`like` with the position's sites in place of its own. The kernels trust their shapes."""

@@ -33,11 +33,16 @@ from zipfact.models.base import Model
 from zipfact.models.regional import PLAIN
 
 FORMAT_VERSION = 3
-NEWEST_FORMAT = FORMAT_VERSION
 _SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
-_ID_TYPES = {str, int, float, bool}
-_NUMBERS = {int, float, type(None)}
-_CELLS = _ID_TYPES | _NUMBERS
+_ID_TYPES: set[type] = {str, int, float, bool}
+# Of the attributes that models and filters read.
+_ATTRIBUTE_TYPES: dict[str, dict[str, set[type]]] = {
+    "user_attributes": {"home": _ID_TYPES},
+    "item_attributes": {
+        **dict.fromkeys(("region", "district", "neighbourhood", "tags", "title"), _ID_TYPES),
+        **{name: {int, float} for name in ("lat", "lon")},
+    },
+}
 _CSR_PARTS = ("data", "indices", "indptr")
 # Of a factor's parameters, by name. The others may be any finite number.
 _POSITIVE = ("shape", "rate", "yes", "no", "concentration")
@@ -67,11 +72,9 @@ def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
         method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
         require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
         fit = Fit(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **outcome._asdict())
-        return (
-            replace(fit, affinity=_unpack_affinity(manifest["affinity"], archive, fit))
-            if "affinity" in manifest
-            else fit
-        )
+        if "affinity" in manifest:
+            return replace(fit, affinity=_unpack_affinity(manifest["affinity"], archive, fit))
+        return fit
 
 
 def pack_fit(fit: Fit, arrays: Arrays) -> Manifest:
@@ -163,8 +166,9 @@ def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
 
     def attributes(name: str, index: pd.Index) -> pd.DataFrame:
         for attribute, column in packed[name].items():
-            is_number = name == "item_attributes" and attribute in ("lat", "lon")
-            require(isinstance(column, list) and set(map(type, column)) <= (_NUMBERS if is_number else _CELLS))
+            require(isinstance(column, list) and len(column) == len(index))
+            allowed = _ATTRIBUTE_TYPES[name].get(attribute)
+            require(allowed is None or set(map(type, column)) <= {*allowed, type(None)})
         return pd.DataFrame(packed[name], index=index)
 
     users, items = ids("users"), ids("items")

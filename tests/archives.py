@@ -1,10 +1,19 @@
-"""Changing one part of a saved file, with checksums to match, as no accident would."""
+"""For the tests of saved files. The `rewrite` functions change one part, with checksums to match."""
 
 import io
 import json
 import zipfile
 
 import numpy as np
+
+import zipfact as zf
+
+# The model and the method of each checkpoint in fixtures/, which was left after 4 of 6 sweeps.
+CHECKPOINTS = {
+    "cavi": ("hpf", "cavi"),
+    "svi": ("zipf-item", zf.methods.SVI(batch=3, zeros=2, heap=True)),
+    "gibbs": ("bpf", zf.methods.Gibbs(chains=1, warmup=1, draws=5)),
+}
 
 
 def rewrite(path, name, content, compression=zipfile.ZIP_STORED):

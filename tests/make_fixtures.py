@@ -1,8 +1,13 @@
-"""Save a small fit of each model that has none in this format. Existing fixtures are never rewritten."""
+"""Save a small fit of each model in the present format, and some checkpoints. No fixture is ever rewritten."""
+
+from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
+from archives import CHECKPOINTS
 
 import zipfact as zf
+from zipfact.inference.checkpoints import CHECKPOINT_VERSION, write_checkpoint
 from zipfact.inference.saving import FORMAT_VERSION
 
 from support import (
@@ -27,10 +32,15 @@ CASES = [
     ("zipf-item", "svi"),
     ("zipf-item", "numpyro-svi"),
     ("regional-full", None),
+    ("regional-affinity", None),
     ("zip-regression", None),
 ]
 ROWS = zf.Counts.from_rows(small_rows().head(40), value="count")
 OTHERS = {"zip-regression": (REGRESSION, ROWS), "regional-full": (FULL_REGIONAL, described_counts("ratings"))}
+# Each user keeps to one of six tags, which a single factor cannot tell.
+TAGGED = pd.DataFrame({"item": range(18), "region": "Leeds", "tags": list("abcdef") * 3})
+LOYAL = zf.Counts.from_sparse(np.arange(12)[:, None] % 6 == np.arange(18) % 6, items=TAGGED)
+OTHERS["regional-affinity"] = zf.models.Regional(factors=1), LOYAL
 
 for name, method in CASES:
     path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
@@ -39,3 +49,15 @@ for name, method in CASES:
         fit = zf.fit(model, counts, method=method, sweeps=20)
         fit.save(path)
         np.savetxt(path.with_suffix(".txt"), expected_counts(fit), fmt="%.8g")
+
+
+def write_the_fourth(path, request, fit, record):
+    if record.position and record.position.sweep == 4:
+        write_checkpoint(path, request, fit, record)
+
+
+for name, (model, method) in CHECKPOINTS.items():
+    path = ROOT / "tests" / "fixtures" / f"v{CHECKPOINT_VERSION}-{name}.checkpoint"
+    if not path.exists():
+        with patch("zipfact.inference.fitting.write_checkpoint", write_the_fourth):
+            zf.fit(MODELS[model], masked_counts(), method=method, sweeps=6, checkpoint=path, checkpoint_every=0)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from archives import rewrite_array, rewrite_manifest
+from archives import CHECKPOINTS, rewrite_array, rewrite_manifest
 
 import zipfact as zf
 from zipfact.inference import fitting, keeping
@@ -16,7 +16,7 @@ from zipfact.inference.drivers import stochastic
 from zipfact.inference.updates import regional_start
 from zipfact.inference.zoo import closed_forms
 
-from support import FULL_REGIONAL, MODELS, REGRESSION, described_counts, masked_counts, small_counts, small_rows
+from support import FULL_REGIONAL, MODELS, REGRESSION, ROOT, described_counts, masked_counts, small_counts, small_rows
 
 METHODS = {
     "cavi": "cavi",
@@ -127,12 +127,13 @@ def test_so_does_one_whose_objective_is_estimated_from_a_sample(every_checkpoint
     assert_all_resume_exactly(checkpoints, *TASKS["amp-zipf"], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method", "sweeps"),
     [
         ("zip", "numpyro-svi", 3),
-        pytest.param("regional-full", "numpyro-svi", 3, marks=pytest.mark.slow),
-        pytest.param("zip", zf.methods.NumPyroNUTS(chains=2, warmup=30, draws=35), None, marks=pytest.mark.slow),
+        ("regional-full", zf.methods.NumPyroSVI(guide="point"), 3),
+        ("zip", zf.methods.NumPyroNUTS(chains=2, warmup=30, draws=35), None),
     ],
     ids=["svi", "svi with gates", "nuts"],
 )
@@ -151,9 +152,19 @@ def test_so_does_one_that_overshoots(every_checkpoint):
 @pytest.mark.parametrize("name", ["bpf", "regional"])
 def test_resuming_repeats_no_sweep(name, every_checkpoint, path):
     checkpoints = [Path(copy).read_bytes() for copy in every_checkpoint(*TASKS[name], sweeps=4, tol=0)]
-    for done in (1, len(checkpoints) - 2, len(checkpoints)):
+    for done in (1, len(checkpoints) - 3, len(checkpoints) - 1):
         path.write_bytes(checkpoints[done - 1])
         assert len(every_checkpoint(*TASKS[name], sweeps=4, tol=0, resume=True)) == len(checkpoints) - done
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_checkpoint_of_an_earlier_release_resumes(name, path):
+    shutil.copy(ROOT / "tests" / "fixtures" / f"v1-{name}.checkpoint", path)
+    model, method = CHECKPOINTS[name]
+    so_far = zf.load(path).objective
+    fit = zf.fit(MODELS[model], COUNTS, method=method, sweeps=6, checkpoint=path, resume=True)
+    assert 0 < len(so_far) < len(fit.objective)
+    assert np.array_equal(fit.objective[: len(so_far)], so_far)
 
 
 def test_at_the_end_the_checkpoint_holds_the_result(path):

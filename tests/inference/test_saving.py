@@ -58,7 +58,7 @@ def test_fits_saved_by_earlier_releases_give_the_answers_they_gave(path):
     np.testing.assert_allclose(expected_counts(zf.load(path)), np.loadtxt(path.with_suffix(".txt"), ndmin=2), rtol=1e-5)
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_every_model_has_such_a_fixture_in_each_format(version):
     assert {type(zf.load(path).model) for path in FIXTURES if path.name.startswith(version)} == set(ZOO)
 
@@ -134,6 +134,24 @@ def test_a_manifest_that_is_newer_foreign_or_wrong_is_refused_by_name(saved, key
 )
 def test_an_array_that_is_not_what_it_should_be_is_refused(saved, name, array):
     rewrite_array(saved, name, array)
+    assert_refused(saved)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda path: rewrite_array(path, "affinity", lambda old: old[1:]),
+        lambda path: rewrite_array(path, "affinity", lambda old: old * np.nan),
+        lambda path: rewrite_manifest(path, ["affinity", "shape"], 0),
+        lambda path: rewrite_manifest(path, ["affinity", "tags", 0], "a tag that no item has"),
+        lambda path: rewrite_manifest(path, ["affinity"], None),
+        lambda path: rewrite_manifest(path, ["settings", "tags"], False),
+    ],
+)
+def test_an_affinity_that_does_not_suit_its_fit_is_refused(saved, harm):
+    saved.write_bytes((ROOT / "tests" / "fixtures" / "v3-regional-affinity-default.zipfact").read_bytes())
+    assert zf.load(saved).affinity is not None
+    harm(saved)
     assert_refused(saved)
 
 
