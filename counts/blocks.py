@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-import zipfact
 from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
 
@@ -100,19 +99,19 @@ def ready_workers(client: Client) -> list[str]:
     """The addresses of the workers, once there is one, provided that all of them run this zipfact."""
 
     def version() -> str:  # nested, so that it travels whole to a process that lacks zipfact
-        return str(__import__("zipfact").__version__)
+        try:
+            return f"zipfact {__import__('zipfact').__version__}"
+        except ImportError:
+            return "no zipfact"
 
     try:
         client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
     except TimeoutError:
         raise InputError("The Dask scheduler has no workers. Start some with: dask worker ADDRESS") from None
-    for worker, found in client.run(version, on_error="return").items():
-        if isinstance(found, ImportError | str) and found != zipfact.__version__:
-            has = f"zipfact {found}" if isinstance(found, str) else "no zipfact"
-            raise InputError(
-                f"The worker {worker} has {has}. Install zipfact {zipfact.__version__} on every worker and on the "
-                "scheduler."
-            )
+    versions = {f"The worker {at}": found for at, found in client.run(version, on_error="ignore").items()}
+    for process, found in {**versions, "The scheduler": client.run_on_scheduler(version)}.items():
+        if found != version():
+            raise InputError(f"{process} has {found}. Install {version()} on every worker and on the scheduler.")
     return sorted(client.nthreads())
 
 

@@ -28,9 +28,11 @@ from zipfact.counts.errors import InputError
 from zipfact.counts.files import FilePath, parsing
 from zipfact.counts.frames import parquet_files
 from zipfact.counts.ids import in_order
+from zipfact.counts.matrices import ten_x_matrix
 from zipfact.counts.sources import as_table
 from zipfact.counts.stored import FileRows, Files, Piece, Triples
 from zipfact.counts.table import Counts, Kind, Positions, Repeats, assemble, kind_of, read, with_users
+from zipfact.counts.wide import as_long
 
 _ROWS_A_PIECE = 1_000_000
 _ROWS_A_TASK = 4_000_000
@@ -93,7 +95,9 @@ def read_shards(
 
 def read_for(client: Client, path: FilePath, **options: Any) -> Counts:
     """Parquet is left to the workers. Any other table is read here, and so is one that is said to be wide."""
-    if options.get("wide") or not parquet_files(path):
+    # A pipe is not looked into, which would take its first bytes.
+    is_parquet = not ten_x_matrix(Path(path)) if Path(path).is_dir() else Path(path).is_file() and parquet_files(path)
+    if options.get("wide") or not is_parquet:
         return read(path, **options)
     return read_shards(path, client=client, **{k: v for k, v in options.items() if k not in ("header", "wide")})
 
@@ -142,9 +146,26 @@ def _described(
 ) -> Files:
     table = pieces[0].table(folder)
     roles = long_table_roles(table, **given)
+    if _may_be_wide(table, given):
+        raise InputError(
+            f"{table.source} may have a column for each item, and workers read only one pair a row. If that is what it "
+            "has, name its --item-column (item_column= in Python). If not, give --wide, or use zipfact.read."
+        )
     return Files(
-        folder, pieces, {role: str(name) for role, name in roles.items()}, kind_of(table, roles, kind), repeats
+        folder,
+        pieces,
+        [*map(str, table.frame.columns)],
+        {role: str(name) for role, name in roles.items()},
+        kind_of(table, roles, kind),
+        repeats,
     )
+
+
+def _may_be_wide(table: Table, given: dict[str, Hashable | None]) -> bool:
+    try:
+        return as_long(replace(table, frame=table.frame.head(1000)), None, zeros=False, **given).layout is not None
+    except InputError:  # it could be either
+        return True
 
 
 def _surveyed(files: Files, numbers: list[int]) -> _Survey:

@@ -62,6 +62,7 @@ class Files:
 
     folder: str
     pieces: Sequence[Piece]
+    columns: Sequence[str]
     roles: Mapping[str, str]
     kind: Kind
     repeats: Repeats
@@ -69,10 +70,10 @@ class Files:
     def tables(self, numbers: Iterable[int]) -> Iterator[Table]:
         for piece in (self.pieces[number] for number in numbers):
             table = piece.table(self.folder)
-            if missing := [name for name in self.roles.values() if name not in table.frame]:
+            if set(map(str, table.frame.columns)) != set(self.columns):
                 raise InputError(
-                    f"{table.source} has no column {listing(missing)}, which {self.pieces[0].file} has. "
-                    f"Keep only the parts of one table in {self.folder}."
+                    f"{table.source} has the columns {listing(table.frame.columns)}, and {self.pieces[0].file} has "
+                    f"{listing(self.columns)}. Keep only the parts of one table in {self.folder}."
                 )
             yield table
 
@@ -165,11 +166,14 @@ class FileRows(RowsElsewhere):
         """Parts that do not suit each other raise a ValueError, a TypeError or a KeyError."""
         pieces = [Piece(str(file), [*map(int, groups)], int(at), int(n)) for file, groups, at, n in plain["pieces"]]
         roles = {role: str(plain["roles"][role]) for role in ("user", "item", *plain["roles"])}
-        files = Files(str(plain["folder"]), pieces, roles, plain["kind"], plain["repeats"])
+        files = Files(
+            str(plain["folder"]), pieces, [*map(str, plain["columns"])], roles, plain["kind"], plain["repeats"]
+        )
         degrees, checksums = (array(f"files/{name}").reshape(len(users)) for name in ("degrees", "checksums"))
         spans, (least, greatest) = array("files/spans").reshape(len(users), 2), map(float, plain["extremes"])
-        if spans.dtype.kind != "i" or spans.min() < 0 or spans.max() > len(pieces):
-            raise ValueError("a user's span is not among the pieces")
+        is_in_files = spans.dtype.kind == "i" and spans.min() >= 0 and spans.max() <= len(pieces)
+        if not (is_in_files and {*roles.values()} <= {*files.columns}):
+            raise ValueError("the spans or the roles do not suit the files")
         return cls(
             files, users, items, spans, Sums(degrees, checksums, len(items), float(plain["total"]), (least, greatest))
         )

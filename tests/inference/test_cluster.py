@@ -31,8 +31,10 @@ EXACT = {"method": zf.methods.CAVI(dtype="float64", overshoot=0.8), "sweeps": 4,
 @pytest.fixture(scope="module")
 def client():
     local = {"n_workers": 2, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
+    # On a busy machine a killed worker may take longer to come back than a local cluster waits by default.
+    settings = {"distributed.worker.profile.enabled": False, "distributed.deploy.lost-worker-timeout": "5m"}
     with (
-        dask.config.set({"distributed.worker.profile.enabled": False}),
+        dask.config.set(settings),
         LocalCluster(**local) as workers,
         Client(workers, set_as_default=False) as client,
     ):
@@ -151,6 +153,19 @@ def test_changed_files_are_not_taken_for_what_was_seen(client, folder, monkeypat
         zf.fit(BPF, fit.counts, client=client)
 
 
+@pytest.mark.filterwarnings("ignore::zipfact.FitWarning")
+def test_affinity_to_tags_is_learnt_from_shards(client, tmp_path):
+    tag, favourite = np.arange(96) // 2 % 12, np.arange(120) % 12
+    visits = np.random.default_rng(0).poisson(np.where(favourite[:, None] == tag, 2, 0.1))
+    items = pd.DataFrame({"item": range(96), "region": np.resize(["Leeds", "York"], 96), "tags": tag})
+    folder = write_parts(zf.Counts.from_sparse(visits).to_frame(), tmp_path / "in")
+    model = zf.models.Regional(factors=2)
+    found = zf.fit(model, zf.read_shards(folder, client=client, items=items), client=client, **EXACT)
+    wanted = zf.fit(model, zf.read(folder, items=items), **EXACT)
+    assert found.affinity.shape == wanted.affinity.shape
+    np.testing.assert_allclose(found.affinity.values, wanted.affinity.values, rtol=1e-5)
+
+
 def test_alignment_by_blocks(client, cities):
     region = item_regions(cities)[0]
     taste = np.random.default_rng(0).gamma(0.3, size=(48, 3))
@@ -212,7 +227,7 @@ def test_a_checkpoint_of_shards_resumes(client, folder, tmp_path, monkeypatch):
 
 
 def test_shards_are_read_as_one_table_is(client, tmp_path, monkeypatch):
-    """Integer ids, repeats across files, zeros, folders named for a column, and users and items that are only listed."""
+    """Integer ids, repeats across files, zeros, folders named for a column, and users and items only listed."""
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"who": rng.integers(1, 30, 400), "what": rng.integers(5, 15, 400) * 2**53 + 1})
     frame = frame.assign(stars=rng.integers(0, 5, 400), city=np.where(frame["what"] > 2**56, "St Ives", "Hull"))
@@ -243,7 +258,7 @@ def test_only_the_pieces_that_have_a_user_are_read(client, tmp_path):
         ({"user": ["bo", None], "item": "x", "stars": 1}, r"no user in row 2 of .*b\.parquet"),
         ({"user": ["bo"], "item": "x", "stars": -1}, r"negative value -1 in row 1 of .*b\.parquet"),
         ({"user": ["ana"], "item": "x", "stars": 1}, "'ana' rated item 'x' more than once"),
-        ({"user": ["bo"], "item": "x"}, "has no column 'stars'"),
+        ({"user": ["bo"], "item": "x"}, r"b\.parquet has the columns 'user', 'item', and"),
         (b"PAR1 and no more", r"b\.parquet"),
     ],
 )
@@ -258,7 +273,10 @@ def test_what_a_cluster_cannot_do_is_refused(client, cities, folder, tmp_path):
     held = zf.read_shards(folder, client=client)
     (tmp_path / "empty").mkdir()
     cities.to_frame().head(0).to_parquet(tmp_path / "none.parquet")
+    pd.DataFrame(np.ones((3, 30))).add_prefix("v").rename_axis("user").reset_index().to_parquet(tmp_path / "wide")
     for message, attempt in {
+        "a column for each item": lambda: zf.read_shards(tmp_path / "wide", client=client),
+        "no column 'nobody'": lambda: zf.read_shards(folder, client=client, user_column="nobody"),
         "not gibbs on bpf": lambda: zf.fit(BPF, cities, client=client, method="gibbs"),
         "not cavi on zipf": lambda: zf.fit(zf.models.ZIPF(), cities, client=client),
         "either the device gpu or the cluster": lambda: zf.fit(BPF, cities, client=client, device="gpu"),
