@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +26,6 @@ Result = TypeVar("Result")
 _SECONDS_FOR_A_WORKER = 60
 _FEW = 4
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
-_ONLY_FOR_FITTING = (
-    "This needs all of the counts in one process, and these are spread over a cluster, where they can only be fitted. "
-    "Read them with zipfact.read (without --scheduler)."
-)
 
 
 def require_dask() -> ModuleType:
@@ -139,14 +135,34 @@ class Sums(NamedTuple):
 
 
 class RowsElsewhere:
-    """Stands in for the matrix of `Counts` whose pairs this process does not hold. The names are a CSR matrix's."""
+    """Stands in for the matrix of `Counts` whose pairs this process does not hold.
+
+    It answers as a CSR matrix does: from its sums if it can, and otherwise through `tocsr`.
+    """
 
     def __init__(self, sums: Sums) -> None:
         self.sums, self.indptr = sums, np.cumsum(np.append(0, sums.degrees), dtype=np.int64)
         self.shape, self.nnz = (len(sums.degrees), sums.n_items), int(self.indptr[-1])
 
-    def sum(self) -> float:
-        return self.sums.total
+    def tocsr(self) -> sparse.csr_array:
+        raise InputError(
+            "This needs all of the counts in one process, and these are spread over a cluster, where they can only be "
+            "fitted. Read them with zipfact.read (without --scheduler)."
+        )
+
+    def sum(self, axis: int | None = None) -> Any:
+        return self.sums.total if axis is None else self.tocsr().sum(axis)
+
+    def __getitem__(self, rows: Any) -> sparse.csr_array:
+        return self.tocsr()[rows]
+
+    def __matmul__(self, other: Any) -> Any:
+        return self.tocsr() @ other
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(sparse.csr_array((1, 1)), name):
+            raise AttributeError(name)
+        return getattr(self.tocsr(), name)
 
 
 class WorkerRows(RowsElsewhere):
@@ -186,14 +202,6 @@ class WorkerRows(RowsElsewhere):
         alive = self.client.nthreads()
         idle = sorted(alive.keys() - self.workers)
         self.workers = [idle.pop() if idle and worker not in alive else worker for worker in self.workers]
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise InputError(_ONLY_FOR_FITTING)
-
-    def __getitem__(self, rows: object) -> NoReturn:
-        raise InputError(_ONLY_FOR_FITTING)
 
 
 def shares_of(client: Client, degrees: NDArray[Any]) -> dict[str, slice]:

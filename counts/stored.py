@@ -116,11 +116,6 @@ class FileRows(RowsElsewhere):
         distinct, order = np.unique(np.arange(self.shape[0])[rows], return_inverse=True)
         return self._read(distinct)[order]
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(sparse.csr_array((1, 1)), name):
-            raise AttributeError(name)
-        return getattr(self.tocsr(), name)
-
     def tocsr(self) -> sparse.csr_array:
         if self._whole is None:
             self._whole = self._read(np.arange(self.shape[0]))

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import linear_sum_assignment
 
 from zipfact.counts.blocks import each_block
 from zipfact.counts.table import Positions
@@ -25,6 +24,8 @@ class _Travellers(NamedTuple):
 
 def matched_orders(visits: sparse.csr_array, item_taste: Floats, region: Positions) -> Positions:
     """Shape (n_regions, K): in region c, taste k should be what is now taste orders[c, k]."""
+    from scipy.optimize import linear_sum_assignment
+
     n_users, n_factors = visits.shape[0], item_taste.shape[1]
     # The users' own tastes carry the wrong matching, so a visit is read through the item's alone.
     regional = np.zeros((region.max() + 1, n_factors))
