@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 from scipy.io import mmwrite
@@ -100,6 +100,8 @@ def test_a_workbook_or_parquet_file_reads_back(path, rows, save):
 @given(tables, st.sampled_from([None, 0]))
 def test_a_wide_table_reads_back_or_is_asked_about(path, rows, fill):
     as_frame(rows).pivot_table("count", "user", "item", "sum", fill).to_csv(path)
+    # A file with a semicolon or a tab on every line could as well be separated by those.
+    assume(not any(all(mark in line for line in path.read_text("utf-8").splitlines()) for mark in ";\t"))
     assert pairs(zf.read(path, wide=True)) == summed(rows)
     if len({item for _, item, _ in rows}) > 1:  # with one item it is a long table too
         with contextlib.suppress(zf.InputError):
