@@ -12,7 +12,8 @@ import zipfact as zf
 
 CHANGES = {
     "defaults": {},
-    "one factor": {"factors": 1},
+    "no taste": {"factors": 1, "affinity": False},
+    "no affinity": {"affinity": False},
     "no tags": {"tags": False},
     "no visitors": {"visitors": False},
     "no popularity": {"popularity": False},
@@ -24,7 +25,9 @@ CHANGES = {
 for folder in map(Path, sys.argv[1:]):
     counts = zf.read(folder / "visits.csv.gz", items=folder / "items.csv", kind="binary")
     changes = {
-        name: change for name, change in CHANGES.items() if "tags" in counts.item_attributes or name != "no tags"
+        name: change
+        for name, change in CHANGES.items()
+        if "tags" in counts.item_attributes or name not in ("no tags", "no affinity")
     }
     for split in ("trips", "random"):
         ndcg = {}

@@ -1,0 +1,55 @@
+"""What the speed benchmarks share."""
+
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+FACTORS = 50
+EVERY = 10  # sweeps between evaluations of the objective
+
+
+def in_fresh_process(function, *arguments, cores=None):
+    """Kept to so many cores, which no library's own threads can then exceed."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[-cores:] if cores else allowed)
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *arguments).result()
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def seconds_of(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def medians(works, rounds=7):
+    """Seconds for each. They take turns, so that all meet the same machine, and the first round is left out."""
+    seconds = np.array([[seconds_of(work) for work in works.values()] for _ in range(rounds + 1)])
+    return dict(zip(works, np.median(seconds[1:], axis=0), strict=True))
+
+
+def megabytes(field):
+    """Of this process: "VmRSS" now, or "VmHWM" at most."""
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def tastes_of(fit):
+    return [fit.posterior.factors[site].mean for site in ("user_taste", "item_taste")]
+
+
+def log_likelihood(matrix, user_taste, item_taste):
+    """Poisson, over all cells, divided by the number of stored pairs."""
+    pairs, total = matrix.tocoo(), -user_taste.sum(0, dtype=float) @ item_taste.sum(0, dtype=float)
+    for part in np.array_split(np.arange(pairs.nnz), 100):
+        rates = (user_taste[pairs.row[part]] * item_taste[pairs.col[part]]).sum(1, dtype=float)
+        total += (pairs.data[part] * np.log(rates) - special.gammaln(pairs.data[part] + 1)).sum()
+    return total / pairs.nnz

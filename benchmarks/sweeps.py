@@ -1,0 +1,144 @@
+"""zipfact against itself: models, methods and threads, the sweeps that a fit needs, and the machine's limits.
+
+python benchmarks/sweeps.py models | threads | limits | climb | generic [DATA]
+"""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+import numba
+import numpy as np
+
+import zipfact as zf
+from zipfact.inference.drivers.steps import assigning, climbing, drawing
+from zipfact.inference.kernels import lanes
+from zipfact.inference.kernels.compiled import CompiledKernels
+from zipfact.inference.kernels.drawing import DrawingKernels
+from zipfact.inference.kernels.pairs import make_shards
+from zipfact.inference.threads import thread_pool
+from zipfact.inference.zoo import closed_forms
+
+from measuring import EVERY, FACTORS, log_likelihood, medians, tastes_of
+from tables import heavy_tailed, table_named
+
+BPF, HPF = zf.models.BPF(factors=FACTORS), zf.models.HPF(factors=FACTORS)
+fitted = partial(zf.fit, tol=0, objective_every=EVERY)
+
+
+def ten_sweeps(model, counts, kernels):
+    """A function that goes on for ten sweeps, as a fit does, and evaluates the objective."""
+    updates, rng = closed_forms(model)["cavi"](model.for_counts(counts), kernels), np.random.default_rng(0)
+    updates.overshoot, draws = zf.methods.CAVI().overshoot_for(counts.nonzeros), isinstance(kernels, DrawingKernels)
+    shards, state = (
+        updates.shards(counts),
+        updates.start(counts, rng).map(drawing(rng) if draws else assigning(kernels)),
+    )
+
+    def go_on():
+        nonlocal state
+        for _ in range(EVERY):
+            state = updates.sweep(shards, state, drawing(rng, kernels.pool) if draws else climbing(updates, state))
+        updates.objective(shards, state)
+
+    return go_on
+
+
+def models(counts):
+    """On one thread. Gibbs sampling has only float64."""
+    cases = {
+        "bpf": (BPF, CompiledKernels()),
+        "gr-zipf": (zf.models.GRZIPF(factors=FACTORS - 8, communities=8), CompiledKernels()),
+        "bpf, float64": (BPF, CompiledKernels(np.float64)),
+        "bpf, gibbs": (BPF, DrawingKernels(np.random.default_rng(0))),
+    }
+    found = medians({name: ten_sweeps(model, counts, kernels) for name, (model, kernels) in cases.items()}, 5)
+    for name, seconds in found.items():
+        print(f"{name:13} {1000 * seconds / EVERY:5.0f} ms, {seconds / found['bpf']:.2f} times bpf")
+    print(f"gibbs is {found['bpf, gibbs'] / found['bpf, float64']:.2f} times cavi at equal precision")
+
+
+@numba.njit(nogil=True)
+def multiply_add(rows, width, turns):
+    """Chains of multiply-adds that never leave the registers."""
+    row = sums = lanes.load(rows, 0, width)
+    for _ in range(turns):
+        sums = lanes.plus_scaled(row, 0.5, sums)
+    lanes.store(rows, 1, sums)
+
+
+def threads(counts):
+    """HPF, also on a table of the same shape in which a few items hold most of the counts."""
+    skewed = heavy_tailed(*counts.shape, 2 * counts.nonzeros, spread=3.0)
+    share = np.sort(skewed.matrix.sum(axis=0))[-20:].sum() / skewed.total
+    tables = {"as given": counts, f"{share:.0%} on 20 items": skewed}
+    arithmetic = [(np.ones((2, 96), np.float32), (0,) * 96, 2_000_000) for _ in range(64)]
+    with thread_pool(2) as pool:
+        both = {1: CompiledKernels(), 2: CompiledKernels(pool=pool)}
+        cases = {name: {n: ten_sweeps(HPF, table, k) for n, k in both.items()} for name, table in tables.items()}
+        cases["arithmetic alone"] = {n: partial(k.each, multiply_add, arithmetic) for n, k in both.items()}
+        for name, works in cases.items():
+            found = medians(works, 9)
+            print(f"{name:24} {1000 * found[2] / EVERY:4.0f} ms on two threads, {found[1] / found[2]:.2f} times one")
+
+
+def limits(counts):
+    """The allocation pass against its arithmetic at the peak rate, and against only fetching and adding its rows."""
+    (shard,), kernels, rng = make_shards(counts, np.float32), CompiledKernels(), np.random.default_rng(0)
+    users, items = (rng.random((rows, FACTORS), np.float32) for rows in counts.shape)
+    for side, pairs, own, other in (("users", shard.by_user, users, items), ("items", shard.by_item, items, users)):
+        turns = 2 * FACTORS * counts.nonzeros // 96  # a pair takes K multiply-adds for its rate and K for its share
+        works = {
+            "pass": partial(kernels.allocate, pairs, own, other),
+            "arithmetic": partial(multiply_add, np.ones((2, 96), np.float32), (0,) * 96, turns),
+            "fetching": partial(kernels.sum_over, pairs, other),
+            "pass, rows in cache": partial(kernels.allocate, replace(pairs, columns=pairs.columns % 64), own, other),
+        }
+        found = medians(works, 21)
+        print(side, *(f"{name} {1e9 * seconds / counts.nonzeros:.1f} ns a pair;" for name, seconds in found.items()))
+
+
+def climb(counts):
+    """Time to the ELBO of 100 plain sweeps, over three seeds."""
+    fitted(HPF, counts, sweeps=2)
+    for seed in range(3):
+        plain = fitted(HPF, counts, method=zf.methods.CAVI(overshoot=0), sweeps=100, seed=seed, threads=1)
+        history = zf.fit(HPF, counts, sweeps=200, tol=0, objective_every=2, seed=seed).objective
+        if not (reached := history >= plain.objective[-1]).any():
+            print(f"seed {seed}: overshooting settles {1 - history[-1] / plain.objective[-1]:.1e} lower")
+            continue
+        quick = fitted(HPF, counts, sweeps=2 * int(reached.argmax() + 1), seed=seed, threads=1)
+        print(f"seed {seed}: {2 * reached.argmax() + 2} sweeps, {plain.seconds / quick.seconds:.2f} times as fast")
+
+
+def generic(counts, steps=150):
+    """Time to numpyro-svi's likelihood of a tenth of the counts, held out. Both have all cores, and have compiled."""
+    held = counts.matrix.copy()
+    held.data = np.random.default_rng(0).binomial(held.data.astype(int), 0.1).astype(float)
+    train = zf.Counts.from_sparse(counts.matrix - held)
+    held.eliminate_zeros()
+
+    def density(fit):
+        users, items = tastes_of(fit)
+        return log_likelihood(held, users / 9, items)
+
+    compiling = zf.fit(HPF, train, method="numpyro-svi", sweeps=1).seconds
+    slow = zf.fit(HPF, train, method="numpyro-svi", sweeps=steps)
+    print(
+        f"numpyro-svi, {steps} steps: {density(slow):.4f} in {slow.seconds - compiling:.0f} s, and {compiling:.0f} s to compile"
+    )
+    fitted(HPF, train, sweeps=2)
+    for sweeps in (round(2 * 1.4**power) for power in count()):
+        quick = fitted(HPF, train, sweeps=sweeps)
+        print(f"cavi, {sweeps} sweeps: {density(quick):.4f} in {quick.seconds:.2f} s", flush=True)
+        if density(quick) >= density(slow):
+            return print(f"{(slow.seconds - compiling) / quick.seconds:.0f} times as fast")
+        if sweeps > 200:
+            return print("cavi does not get there")
+
+
+if __name__ == "__main__":
+    table = table_named(sys.argv[2] if sys.argv[2:] else None)
+    print(table, f"K = {FACTORS}")
+    {work.__name__: work for work in (models, threads, limits, climb, generic)}[sys.argv[1]](table)
