@@ -56,7 +56,8 @@ class Regional(FactorModel):
         stars: the rate above only sets whether a pair is present; its value is `value_offset` + Poisson(ν θ_u·β_i).
         user_shape: by default the square root of `factors` / 20, up to 1.
         user_rate: by default such that a user's θ sums to 1.
-        item_shape, item_rate: by default both 0.5 with tags, and 0.8 where the counts alone must say what an item is.
+        item_shape, item_rate: by default both 0.5 with tags. Where the counts alone must say what an item is, they rise
+            with `factors` from 0.8 to 1.3.
         tag_weight: how many visits' worth of evidence a tag is.
         exposure_rate: by default such that the prior expects as many visits as there are.
         neighbourhood_size: the most items in a neighbourhood that is found from coordinates.
@@ -189,8 +190,10 @@ class Regional(FactorModel):
     def for_counts(self, counts: Counts) -> Self:
         model = self._with_parts(counts)
         factors = self.factors or _supported_factors(counts)
-        user_shape = self.user_shape or min(math.sqrt(factors / _MOST_DEFAULT_FACTORS), 1.0)
-        item_shape = self.item_shape or (0.5 if model.tags else 0.8)
+        # More factors need more shrinking, or their noise spoils the ranking away from home.
+        firmness = min(math.sqrt(factors / _MOST_DEFAULT_FACTORS), 1.0)
+        user_shape = self.user_shape or firmness
+        item_shape = self.item_shape or (0.5 if model.tags else max(1.3 * firmness, 0.8))
         model = replace(
             model,
             factors=factors,
