@@ -39,11 +39,10 @@ def write_shards(folder, pairs):
         frame.iloc[rows].to_parquet(Path(folder, f"part-{at}.parquet"), index=False)
 
 
-def meters(client):
-    """Bytes between all processes, bytes between workers, and seconds."""
-    between = client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)
+def meters():
+    """Bytes between all processes, and seconds."""
     loopback = next(counters for name, counters in psutil.net_io_counters(pernic=True).items() if name[:2] == "lo")
-    return np.array([loopback.bytes_sent, sum(between.values()), time.perf_counter()])
+    return np.array([loopback.bytes_sent, time.perf_counter()])
 
 
 def peak_megabytes():
@@ -53,11 +52,11 @@ def peak_megabytes():
 def per_sweep(client, model, counts):
     """The difference between two fits leaves out the start and the end, and takes in one fetch of the state."""
     # Any start will do, and this one spares Regional its search. The first fit to the shards compiles the kernels.
-    start, costs = zf.fit(model, zf.simulate_cities(users=40, items=8).counts, sweeps=1), []
+    start, costs = zf.fit(model, zf.simulate_cities(users=200, items=40).counts, sweeps=1), []
     for sweeps in (1, 1, 1 + SWEEPS_REMEMBERED):
-        before = meters(client)
+        before = meters()
         zf.fit(model, counts, client=client, init=start, sweeps=sweeps, tol=0, objective_every=10)
-        costs.append(meters(client) - before)
+        costs.append(meters() - before)
     return (costs[2] - costs[1]) / SWEEPS_REMEMBERED
 
 
@@ -72,16 +71,12 @@ if __name__ == "__main__":
         with ProcessPoolExecutor(1, get_context("spawn")) as writer:  # so that this process never holds the pairs
             writer.submit(write_shards, folder, asked.pairs).result()
         with Client(workers) as client:
-            before = meters(client)
+            before = meters()
             counts = zf.read_shards(folder, client=client)
-            total, _, seconds = meters(client) - before
+            total, seconds = meters() - before
             print(f"{counts} on {asked.workers} workers: read in {seconds:.1f} s, moving {total / 1e6:.0f} MB")
             for name in asked.models:
-                total, between, seconds = per_sweep(client, MODELS[name], counts)
-                print(
-                    f"{name:9} a sweep moves {total / 1e6:.1f} MB, {between / 1e6:.1f} MB of it between workers, "
-                    f"in {1000 * seconds:.0f} ms",
-                    flush=True,
-                )
+                total, seconds = per_sweep(client, MODELS[name], counts)
+                print(f"{name:9} a sweep moves {total / 1e6:.1f} MB in {1000 * seconds:.0f} ms", flush=True)
             peaks = sorted(client.run(peak_megabytes).values())
             print(f"Peak MB: the client with the scheduler {peak_megabytes()}, the workers {peaks}")
