@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +21,13 @@ from zipfact.inference.job import Outcome, final_objective
 from zipfact.inference.protocol import State
 from zipfact.models.base import Model
 
-if TYPE_CHECKING:
-    from zipfact.inference.fit import Fit
+Fit = Any  # the class would bring the zoo with it, of which the drivers must know nothing
 
 # By default checkpoints are this far apart, or further where that keeps writing to a twentieth of the time.
 _LEAST_SECONDS = 10.0
 _WORK_PER_WRITE = 20
+# A launcher may pass on a signal that its child has already had, and that is not a second Ctrl-C.
+_ECHO_SECONDS = 0.3
 
 
 class Interrupted(KeyboardInterrupt):
@@ -35,7 +36,7 @@ class Interrupted(KeyboardInterrupt):
     `checkpoint` is the file that now holds that work too, or None.
     """
 
-    def __init__(self, fit: "Fit", checkpoint: Path | None) -> None:
+    def __init__(self, fit: Fit, checkpoint: Path | None) -> None:
         super().__init__(f"The fit so far is this exception's .fit{f', and in {checkpoint}' if checkpoint else ''}.")
         self.fit, self.checkpoint = fit, checkpoint
 
@@ -72,15 +73,16 @@ class Keeper:
     """Drivers read the `record` to see where to begin, and `offer` their work after every sweep."""
 
     model: Model
-    as_fit: Callable[[Outcome], "Fit"]
+    as_fit: Callable[[Outcome], Fit]
     path: Path | None = None
-    write: Callable[["Fit", Record], None] | None = None
+    write: Callable[[Fit, Record], None] | None = None
     every: float | None = None
     record: Record = field(default_factory=Record)
 
     def __post_init__(self) -> None:
         self._due = time.monotonic() + (_LEAST_SECONDS if self.every is None else self.every)
-        self._has_work = self._must_stop = self._has_warned = False
+        self._has_work = self._has_warned = False
+        self._stop_asked_at: float | None = None
         self._replayed = 0
 
     @contextmanager
@@ -101,15 +103,16 @@ class Keeper:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _on_interrupt(self, *_: object) -> None:
-        if self._must_stop or not self._has_work:
+        if self._has_work and self._stop_asked_at is None:
+            self._stop_asked_at = time.monotonic()
+        elif self._stop_asked_at is None or time.monotonic() >= self._stop_asked_at + _ECHO_SECONDS:
             raise KeyboardInterrupt
-        self._must_stop = True
 
     def offer(self, snapshot: Callable[..., Snapshot], *arguments: object) -> None:
         """`snapshot` is called only if a checkpoint is due or the user has asked to stop."""
         self._has_work = True
         began = time.monotonic()
-        if not (self._must_stop or (self.write and began >= self._due)):
+        if self._stop_asked_at is None and not (self.write and began >= self._due):
             return
         outcome, record, model = snapshot(*arguments)
         # A search for a start has less to show than anything that has ended.
@@ -121,13 +124,13 @@ class Keeper:
         cost = time.monotonic() - began
         self._due = began + cost + (max(_LEAST_SECONDS, _WORK_PER_WRITE * cost) if self.every is None else self.every)
 
-    def keep(self, fit: "Fit", record: Record) -> None:
+    def keep(self, fit: Fit, record: Record) -> None:
         """Write a checkpoint if there is a file for it, and stop if the user has asked to."""
         is_written = self._written(fit, record)
-        if self._must_stop:
+        if self._stop_asked_at is not None:
             raise Interrupted(fit, self.path if is_written else None)
 
-    def _written(self, fit: "Fit", record: Record) -> bool:
+    def _written(self, fit: Fit, record: Record) -> bool:
         if self.write is None:
             return False
         try:

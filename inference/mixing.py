@@ -16,6 +16,7 @@ from zipfact.models.cells import Sites
 LARGEST_R_HAT = 1.05
 MOST_CELLS = 2_000
 _FEWEST_DRAWS = 8
+_MOST_VALUES = 40_000_000  # draws × cells; longer chains are thinned, which can only understate the ESS
 
 
 class Mixing(NamedTuple):
@@ -43,13 +44,14 @@ def mixing(model: Model, counts: Counts, posterior: Draws) -> Mixing:
     divergences = int(np.sum(posterior.statistics.get("diverging", 0)))
     if posterior.length < _FEWEST_DRAWS:
         return Mixing(np.nan, np.nan, divergences)
-    view = View.of_pairs(model, posterior, model.inputs(counts), *probe_cells(counts))
-    every, rng = posterior.chains * posterior.length, np.random.default_rng(0)
+    view = View.of_pairs(model, posterior, model.inputs(counts), *(cells := probe_cells(counts)))
+    every, rng = max(_MOST_VALUES // len(cells[0]), posterior.chains * _FEWEST_DRAWS), np.random.default_rng(0)
     both = np.concatenate([view.draws(quantity, every, rng) for quantity in (model.rate_at, model.expected_at)], 2)
     # Many models make the two equal, or give all cells the same value.
     values = both[:, :, np.unique(both.sum(axis=(0, 1)), return_index=True)[1]]
     if posterior.chains == 1:
-        values = values[0, : posterior.length // 2 * 2].reshape(2, posterior.length // 2, -1)
+        half = values.shape[1] // 2
+        values = values[0, : 2 * half].reshape(2, half, -1)
     with np.errstate(divide="ignore", invalid="ignore"):
         r_hat = array_stats.rhat(values, chain_axis=0, draw_axis=1)
         ess = array_stats.ess(values, chain_axis=0, draw_axis=1)

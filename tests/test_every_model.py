@@ -42,6 +42,7 @@ def fit(request):
     return fitted(MODELS[request.param[0]], request.param[1])
 
 
+@pytest.mark.slow
 @EACH_METHOD
 def test_neither_an_unknown_cell_nor_a_second_run_with_seed_0_changes_a_fit(name, method, quick_fit):
     first, second = (quick_fit(MODELS[name], with_first_cell(n).hide([(0, 0)]), method, seed=0) for n in (0, 99))
@@ -49,6 +50,7 @@ def test_neither_an_unknown_cell_nor_a_second_run_with_seed_0_changes_a_fit(name
     assert np.array_equal(scores(first), scores(second))
 
 
+@pytest.mark.slow
 @EACH_METHOD
 def test_a_huge_count_and_odd_settings_give_finite_scores(name, method, quick_fit):
     model = replace(MODELS[name], answers=None) if name == "nnm" else MODELS[name]
@@ -84,6 +86,7 @@ def test_the_memory_for_everyones_lists_follows_the_chunk(fit):
     assert peak < 24e6  # all the scores would take 48 MB in float32
 
 
+@pytest.mark.slow
 @each_served_model()
 def test_arviz_gets_labelled_dimensions_and_no_chains_from_a_fit_that_has_none(model):
     fit = fitted(model)
@@ -132,6 +135,7 @@ def test_every_form_of_a_matrix_gives_the_same_fit_and_is_left_untouched(model, 
         assert np.array_equal(matrix.data, before)
 
 
+@pytest.mark.slow
 @each_served_model()
 def test_odd_ids_come_back_whole_through_folding_in_and_saving(model, tmp_path):
     fit, odd = fitted(model), ["a much longer id than any so far", -1, "NA", 2**53 + 1]

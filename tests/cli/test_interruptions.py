@@ -66,7 +66,7 @@ def assert_same_fit(one, other):
     "more",
     [
         [],
-        pytest.param(["--method", "svi", "--batch", "8", "--restarts", "2"], marks=SLOW),
+        pytest.param(["--method", "svi", "--batch", "30", "--restarts", "2"], marks=SLOW),
         pytest.param(["--method", "gibbs", "--chains", "2"], marks=SLOW),
         pytest.param(["--model", "regional", "--items", VENUES], marks=SLOW),
     ],

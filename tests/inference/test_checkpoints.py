@@ -16,7 +16,17 @@ from zipfact.inference.drivers import stochastic
 from zipfact.inference.updates import regional_start
 from zipfact.inference.zoo import closed_forms
 
-from support import FULL_REGIONAL, MODELS, REGRESSION, ROOT, described_counts, masked_counts, small_counts, small_rows
+from support import (
+    FULL_REGIONAL,
+    MODELS,
+    REGRESSION,
+    ROOT,
+    VARIANTS,
+    described_counts,
+    masked_counts,
+    small_counts,
+    small_rows,
+)
 
 METHODS = {
     "cavi": "cavi",
@@ -95,7 +105,14 @@ def assert_all_resume_exactly(checkpoints, model, counts, **options):
         np.testing.assert_equal(numbers(zf.fit(model, counts, checkpoint=path, resume=True, **options)), unbroken)
 
 
-@pytest.mark.parametrize(("name", "method"), [(name, m) for name, task in TASKS.items() for m in closed_forms(task[0])])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        pytest.param(name, method, marks=[pytest.mark.slow] * (name in VARIANTS))
+        for name, (model, _) in TASKS.items()
+        for method in closed_forms(model)
+    ],
+)
 def test_a_fit_resumed_from_any_sweep_ends_exactly_as_an_unbroken_one(name, method, every_checkpoint):
     options = {"method": METHODS[method], "sweeps": 5, "tol": 0, "objective_every": 2}
     checkpoints = every_checkpoint(*TASKS[name], **options)
@@ -109,7 +126,7 @@ def test_so_does_one_with_restarts_and_a_tolerance(name, every_checkpoint):
     assert_all_resume_exactly(every_checkpoint(*TASKS[name], **options)[::2], *TASKS[name], **options)
 
 
-@pytest.mark.parametrize("method", ["cavi", "svi", "gibbs"])
+@pytest.mark.parametrize("method", ["cavi", "svi", pytest.param("gibbs", marks=pytest.mark.slow)])
 def test_so_does_one_of_many_blocks_that_is_resumed_on_other_threads(method, every_checkpoint):
     options = {"method": METHODS["gibbs"] if method == "gibbs" else method, "sweeps": 3}
     counts = small_counts(700, 300)
@@ -141,6 +158,18 @@ def test_so_does_one_by_numpyro(name, method, sweeps, every_checkpoint):
     checkpoints = every_checkpoint(*TASKS[name], method=method, sweeps=sweeps)
     assert len(checkpoints) == 3
     assert_all_resume_exactly(checkpoints[name != "zip" : 2], *TASKS[name], method=method, sweeps=sweeps)
+
+
+@pytest.mark.slow
+def test_so_does_one_on_the_device(every_checkpoint, monkeypatch):
+    import jax
+
+    monkeypatch.setattr("zipfact.inference.drivers.device.first_gpu", lambda: jax.devices("cpu")[0])
+    options = {"device": "gpu", "sweeps": 3, "tol": 0}
+    checkpoints, unbroken = every_checkpoint(*TASKS["regional"], **options), zf.fit(*TASKS["regional"], **options)
+    for path in (checkpoints[2], checkpoints[-2]):
+        resumed = zf.fit(*TASKS["regional"], checkpoint=path, resume=True, **options)
+        np.testing.assert_allclose(resumed.objective, unbroken.objective, rtol=1e-6)
 
 
 def test_so_does_one_that_overshoots(every_checkpoint):
@@ -202,11 +231,13 @@ def test_in_a_later_restart_ctrl_c_leaves_the_best_so_far(ctrl_c):
     np.testing.assert_equal(numbers(stop.value.fit), numbers(first))
 
 
-def test_a_second_ctrl_c_does_not_wait(ctrl_c):
+@pytest.mark.parametrize(("echo_seconds", "raised"), [(0, KeyboardInterrupt), (1000, zf.Interrupted)])
+def test_a_second_ctrl_c_does_not_wait_unless_it_is_an_echo_of_the_first(echo_seconds, raised, ctrl_c, monkeypatch):
+    monkeypatch.setattr(keeping, "_ECHO_SECONDS", echo_seconds)
     ctrl_c(sweep=3, presses=2)
     with pytest.raises(KeyboardInterrupt) as stop:
         zf.fit(BPF, COUNTS)
-    assert stop.type is KeyboardInterrupt
+    assert stop.type is raised
 
 
 def test_a_program_that_handles_ctrl_c_itself_is_left_to_it(ctrl_c):

@@ -10,7 +10,8 @@ import pytest
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.inference import limits
+from zipfact.inference import limits, mixing
+from zipfact.inference.posterior import Draws
 from zipfact.models import regional
 
 from support import MODELS, ROOT, small_counts
@@ -77,6 +78,17 @@ def test_a_setting_past_a_limit_is_refused_in_little_memory(message, wide_fit):
 
 def test_a_huge_n_is_only_all_the_items(wide_fit):
     assert len(zf.recommend(wide_fit, 0, n=10**30)) == 29_999
+
+
+@pytest.mark.parametrize("chains", [1, 2])
+def test_long_chains_are_thinned_to_be_judged(chains, monkeypatch):
+    rng = np.random.default_rng(0)
+    draws = Draws({site: rng.gamma(1, 1, (chains, 2000, *shape)) for site, shape in BPF.site_shapes(SMALL).items()})
+    assert mixing.mixing(BPF, SMALL, draws).ess > 1000
+    monkeypatch.setattr(mixing, "_MOST_VALUES", 48 * 400)
+    thinned = mixing.mixing(BPF, SMALL, draws)
+    assert thinned.agree
+    assert thinned.ess < 400
 
 
 def sized(users, items, pairs):

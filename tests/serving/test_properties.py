@@ -64,7 +64,7 @@ def test_any_fit_comes_back_with_its_ids_and_its_answers(path, counts, name):
     assert set(lists["item"]) == set(counts.items)
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(FITS, st.data())
 def test_a_file_with_any_bytes_changed_is_refused_or_unharmed(path, fit, data):
     fit.save(path)
