@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zipfact.counts.cells import read_ids, read_labels, read_numbers, warn_of_twins
+from zipfact.counts.cells import read_ids, read_labels, read_numbers, warn_of_footer, warn_of_twins
 from zipfact.counts.columns import ATTRIBUTES, NAMES, Table
 from zipfact.counts.errors import InputError, InputWarning, listing
 from zipfact.counts.ids import as_index, find, in_order
@@ -86,6 +86,7 @@ def _with_listed(known: pd.Index, listed: Table, column: Hashable, side: str) ->
             f"No {side} of {listed.source} ({listing(ids, most=3)}) is in the counts ({listing(known, most=3)}). "
             "Check that both use the same ids."
         )
+    warn_of_footer(listed, column, ids[new], side)
     return as_index([*known, *in_order(ids[new])])
 
 

@@ -138,3 +138,16 @@ def _refuse_ambiguous(table: Table, text: pd.Series, codes: NDArray[np.intp]) ->
                 f"{text[codes[at]]!r} in {table.row(at)} could hold a thousands separator or a decimal mark. "
                 "Save the numbers without thousands separators."
             )
+
+
+def warn_of_footer(table: Table, column: Hashable, without_counts: pd.Index, side: str) -> None:
+    """A note below a file's table, such as its source, reads as one more id: the only one with no other cell."""
+    frame = table.frame
+    if not table.is_file or frame.shape[1] < 2 or (last := frame[column].iloc[-1]) not in without_counts:
+        return
+    is_bare = (frame.loc[:, frame.columns != column].tail(1000) == "").all(axis="columns")
+    if is_bare.iloc[-1] and is_bare.sum() == 1:
+        message = (
+            f"Took {last!r}, alone in {table.row(len(frame) - 1)}, for one more {side}. If it is a note, remove it."
+        )
+        warnings.warn(message, InputWarning, stacklevel=2)

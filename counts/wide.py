@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zipfact.counts.cells import read_ids
+from zipfact.counts.cells import read_ids, warn_of_footer
 from zipfact.counts.columns import (
     BLANKS,
     NAMES,
@@ -127,6 +127,8 @@ def _melted(table: Table, given: Hashable | None, zeros: bool) -> Table:
             f"User {users[codes[at]]!r} comes again in {table.row(at)}. A wide table has one row for each user, "
             "with the user's id in its first column."
         )
+    if user is not None:
+        warn_of_footer(table, user, users, "user")
     items = as_index(map(spelled, cells.columns) if table.is_file else cells.columns)
     if (unfit := items.duplicated() | (items == "")).any():
         raise InputError(

@@ -202,3 +202,22 @@ def test_an_items_table_with_other_ids_is_refused(write):
 
 def test_a_short_utf8_file_with_one_odd_character_is_not_taken_for_windows_text(write):
     assert zf.read(write("user,item,count\nuser-0,−1.5,2\n")).items.tolist() == ["−1.5"]
+
+
+@pytest.mark.parametrize(
+    ("role", "text"),
+    [
+        ("items", "item,region\ncafé,York\n007,Leeds\n"),
+        ("users", "user,home\nana,York\nbo,Leeds\n"),
+        ("data", "user,tea,jazz,golf\nana,1,0,2\nbo,0,3,1\n"),
+    ],
+)
+def test_a_note_below_a_table_of_ids_is_pointed_out(tmp_path, role, text):
+    def read(table):
+        (tmp_path / "data").write_text(CLEAN, encoding="utf-8")
+        (tmp_path / role).write_text(table, encoding="utf-8")
+        return zf.read(tmp_path / "data", **({} if role == "data" else {role: tmp_path / role}))
+
+    read(text)
+    with pytest.warns(zf.InputWarning, match="'Source: till rolls', alone in row 5"):
+        read(text + "\nSource: till rolls\n")
