@@ -15,6 +15,7 @@ _RUN = np.uint64(32)
 # Below this, the series of (1 − e^−x) / x to the power 6 is right to 3e-14. Its terms are listed from the highest.
 _SMALL_RATE = 0.05
 _SERIES = tuple((-1) ** power / math.factorial(power + 1) for power in range(6, -1, -1))
+_LONG_RUN = 128  # of rates, which most often has no large one
 
 
 @compiled
@@ -40,14 +41,18 @@ def weigh_by_match(scores: Array, row_key: Array, column_key: Array, same: Array
 @compiled
 def weigh_by_presence(scores: Array, offset: float, rates: Array) -> None:
     """scores = (offset + scores) (1 − e^−rates), on flat arrays. expm1 does not vectorise, and few rates need it."""
-    for at in range(len(scores)):
-        rate, series = rates[at], 0.0
-        for term in _SERIES:
-            series = series * rate + term
-        scores[at] = (offset + scores[at]) * (series * rate if rate < _SMALL_RATE else 1.0)
-    for at in range(len(scores)):
-        if rates[at] >= _SMALL_RATE:
-            scores[at] *= -math.expm1(-rates[at])
+    real = scores.dtype.type  # float64 constants would halve the entries in a register
+    for first in range(0, len(scores), _LONG_RUN):
+        own, own_rates, n_large = scores[first : first + _LONG_RUN], rates[first : first + _LONG_RUN], np.int32(0)
+        for at in range(len(own)):
+            rate, series = real(own_rates[at]), real(0)
+            for term in _SERIES:
+                series = series * rate + real(term)
+            own[at] = (real(offset) + own[at]) * (series * rate if rate < real(_SMALL_RATE) else real(1))
+            n_large = np.int32(n_large + (rate >= real(_SMALL_RATE)))
+        for at in range(len(own) if n_large else 0):
+            if real(own_rates[at]) >= real(_SMALL_RATE):
+                own[at] *= -math.expm1(-own_rates[at])
 
 
 @inlined
