@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import linear_sum_assignment
 
 from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.table import Positions
@@ -83,6 +82,8 @@ def with_loadings(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Fl
 
 def aligned(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Floats, Positions]]:
     """`with_loadings`, and the order of the factors that matches the first value's best. Draws swap their labels."""
+    from scipy.optimize import linear_sum_assignment  # slow to load, and lists do not need it
+
     first = None
     for sites, loadings in with_loadings(fit, values):
         roots = np.sqrt(shares(np.abs(loadings), axis=0))
