@@ -125,15 +125,14 @@ def generic(counts, steps=150):
 
     compiling = zf.fit(HPF, train, method="numpyro-svi", sweeps=1).seconds
     slow = zf.fit(HPF, train, method="numpyro-svi", sweeps=steps)
-    print(
-        f"numpyro-svi, {steps} steps: {density(slow):.4f} in {slow.seconds - compiling:.0f} s, and {compiling:.0f} s to compile"
-    )
+    seconds = slow.seconds - compiling
+    print(f"numpyro-svi, {steps} steps: {density(slow):.4f} in {seconds:.0f} s, and {compiling:.0f} s to compile")
     fitted(HPF, train, sweeps=2)
     for sweeps in (round(2 * 1.4**power) for power in count()):
         quick = fitted(HPF, train, sweeps=sweeps)
         print(f"cavi, {sweeps} sweeps: {density(quick):.4f} in {quick.seconds:.2f} s", flush=True)
         if density(quick) >= density(slow):
-            return print(f"{(slow.seconds - compiling) / quick.seconds:.0f} times as fast")
+            return print(f"{seconds / quick.seconds:.0f} times as fast")
         if sweeps > 200:
             return print("cavi does not get there")
 
