@@ -10,7 +10,7 @@ from zipfact.inference.kernels.communities import Nodes, community_sums
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Pairs
 
-from measuring import medians
+from measuring import least_seconds
 from tables import heavy_tailed
 
 
@@ -73,7 +73,7 @@ if __name__ == "__main__":
         }
         for plain, ours in zip(*(work() for work in works.values()), strict=True):
             np.testing.assert_allclose(ours, plain, rtol=1e-9, atol=1e-9)
-        plain, ours = (1e9 * seconds / math.prod(matrix.shape) for seconds in medians(works).values())
+        plain, ours = (1e9 * seconds / math.prod(matrix.shape) for seconds in least_seconds(works).values())
         print(
             f"K = {factors}, K' = {communities}: plain {plain:.0f} ns a pair, ours {ours:.0f}, {plain / ours:.1f} times"
         )

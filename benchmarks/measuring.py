@@ -24,16 +24,17 @@ def in_fresh_process(function, *arguments, cores=None):
         os.sched_setaffinity(0, allowed)
 
 
-def seconds_of(work):
+def seconds_of(work, pause):
+    time.sleep(pause)
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
 
 
-def medians(works, rounds=7):
-    """Seconds for each. They take turns, so that all meet the same machine, and the first round is left out."""
-    seconds = np.array([[seconds_of(work) for work in works.values()] for _ in range(rounds + 1)])
-    return dict(zip(works, np.median(seconds[1:], axis=0), strict=True))
+def least_seconds(works, rounds=7, pause=0.0, in_a_row=1):
+    """For each. They take turns, so that all meet the same machine, whose other work can only add time."""
+    seconds = [[[seconds_of(work, pause) for _ in range(in_a_row)] for work in works.values()] for _ in range(rounds)]
+    return dict(zip(works, np.min(seconds, axis=(0, 2)), strict=True))
 
 
 def megabytes(field):

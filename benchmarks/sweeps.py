@@ -20,7 +20,7 @@ from zipfact.inference.kernels.pairs import make_shards
 from zipfact.inference.threads import thread_pool
 from zipfact.inference.zoo import closed_forms
 
-from measuring import EVERY, FACTORS, log_likelihood, medians, tastes_of
+from measuring import EVERY, FACTORS, least_seconds, log_likelihood, tastes_of
 from tables import heavy_tailed, table_named
 
 BPF, HPF = zf.models.BPF(factors=FACTORS), zf.models.HPF(factors=FACTORS)
@@ -53,7 +53,7 @@ def models(counts):
         "bpf, float64": (BPF, CompiledKernels(np.float64)),
         "bpf, gibbs": (BPF, DrawingKernels(np.random.default_rng(0))),
     }
-    found = medians({name: ten_sweeps(model, counts, kernels) for name, (model, kernels) in cases.items()}, 5)
+    found = least_seconds({name: ten_sweeps(model, counts, kernels) for name, (model, kernels) in cases.items()}, 5)
     for name, seconds in found.items():
         print(f"{name:13} {1000 * seconds / EVERY:5.0f} ms, {seconds / found['bpf']:.2f} times bpf")
     print(f"gibbs is {found['bpf, gibbs'] / found['bpf, float64']:.2f} times cavi at equal precision")
@@ -62,24 +62,24 @@ def models(counts):
 @numba.njit(nogil=True)
 def multiply_add(rows, width, turns):
     """Chains of multiply-adds that never leave the registers."""
-    row = sums = lanes.load(rows, 0, width)
+    sums = lanes.load(rows, 0, width)
     for _ in range(turns):
-        sums = lanes.plus_scaled(row, 0.5, sums)
+        sums = lanes.plus_scaled(sums, rows[1, 0], sums)
     lanes.store(rows, 1, sums)
 
 
 def threads(counts):
     """HPF, also on a table of the same shape in which a few items hold most of the counts."""
-    skewed = heavy_tailed(*counts.shape, 2 * counts.nonzeros, spread=3.0)
+    skewed = heavy_tailed(*counts.shape, 6 * counts.nonzeros, spread=3.5)
     share = np.sort(skewed.matrix.sum(axis=0))[-20:].sum() / skewed.total
     tables = {"as given": counts, f"{share:.0%} on 20 items": skewed}
-    arithmetic = [(np.ones((2, 96), np.float32), (0,) * 96, 2_000_000) for _ in range(64)]
+    arithmetic = [(np.zeros((2, 96), np.float32), (0,) * 96, 2_000_000) for _ in range(64)]
     with thread_pool(2) as pool:
         both = {1: CompiledKernels(), 2: CompiledKernels(pool=pool)}
         cases = {name: {n: ten_sweeps(HPF, table, k) for n, k in both.items()} for name, table in tables.items()}
         cases["arithmetic alone"] = {n: partial(k.each, multiply_add, arithmetic) for n, k in both.items()}
         for name, works in cases.items():
-            found = medians(works, 9)
+            found = least_seconds(works, 5, in_a_row=4)  # a core that was idle takes a while to get going
             print(f"{name:24} {1000 * found[2] / EVERY:4.0f} ms on two threads, {found[1] / found[2]:.2f} times one")
 
 
@@ -91,11 +91,11 @@ def limits(counts):
         turns = 2 * FACTORS * counts.nonzeros // 96  # a pair takes K multiply-adds for its rate and K for its share
         works = {
             "pass": partial(kernels.allocate, pairs, own, other),
-            "arithmetic": partial(multiply_add, np.ones((2, 96), np.float32), (0,) * 96, turns),
+            "arithmetic": partial(multiply_add, np.zeros((2, 96), np.float32), (0,) * 96, turns),
             "fetching": partial(kernels.sum_over, pairs, other),
             "pass, rows in cache": partial(kernels.allocate, replace(pairs, columns=pairs.columns % 64), own, other),
         }
-        found = medians(works, 21)
+        found = least_seconds(works, 21)
         print(side, *(f"{name} {1e9 * seconds / counts.nonzeros:.1f} ns a pair;" for name, seconds in found.items()))
 
 

@@ -5,7 +5,6 @@ checked. zipfact's time includes labelling the lists with ids. The libraries tak
 """
 
 import argparse
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -18,10 +17,12 @@ from threadpoolctl import threadpool_limits
 import zipfact as zf
 from zipfact.inference.zoo import model_named
 
+from measuring import least_seconds
 from tables import heavy_tailed
 
 N = 20
 REGIONS = 8
+PAUSE = 0.2  # seconds, for which the last contender's idle threads spin
 
 
 def synthetic():
@@ -47,24 +48,13 @@ def implicit_lists(fit, threads):
     return lists
 
 
-def least_seconds(contenders, repeats):
-    seconds = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, run in contenders.items():
-            time.sleep(0.2)  # the last contender's idle threads spin for a while
-            began = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - began)
-    return {name: min(times) for name, times in seconds.items()}
-
-
 def measure(fits, threads, repeats):
     bpf = fits["bpf"]
     peer = implicit_lists(bpf, threads)
     np.testing.assert_allclose(zf.recommend(bpf, n=N)["score"], peer(1)[1].ravel(), rtol=1e-4)
     contenders = {name: partial(zf.recommend, fit, n=N, threads=threads) for name, fit in fits.items()}
     # implicit advises one BLAS thread for fitting; for its lists it gets the better of the two settings.
-    seconds = least_seconds(contenders | {blas: partial(peer, blas) for blas in {1, threads}}, repeats)
+    seconds = least_seconds(contenders | {blas: partial(peer, blas) for blas in {1, threads}}, repeats, PAUSE)
     theirs = min(seconds[1], seconds[threads])
     ours = " | ".join(f"{seconds[name]:.2f} s ({seconds[name] / theirs:.2f})" for name in fits)
     print(f"| {bpf.model.factors} | {threads} | {theirs:.2f} s | {ours} |", flush=True)

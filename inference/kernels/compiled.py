@@ -84,7 +84,7 @@ class CompiledKernels(Kernels):
             return one + other
         out = np.empty(shape, np.result_type(one, other))
         one, other = (np.broadcast_to(np.asarray(part, out.dtype), shape) for part in (one, other))
-        self.each(lambda rows: np.add(one[rows], other[rows], out=out[rows]), row_blocks(out))
+        self.each(lambda rows: np.add(one[rows], other[rows], out=out[rows]), _long_blocks(out))
         return out
 
     def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
@@ -105,7 +105,7 @@ class CompiledKernels(Kernels):
 
     def column_totals(self, array: Array, weights: Array = None) -> Array:
         array, weights = self.dense(array), self.dense([] if weights is None else weights)
-        return sum(self.each(lambda rows: loops.column_totals(array[rows], weights[rows]), row_blocks(array)))
+        return sum(self.each(lambda rows: loops.column_totals(array[rows], weights[rows]), _long_blocks(array)))
 
     def row_totals(self, array: Array) -> Array:
         return self.map_row_blocks(super().row_totals, array, width=array.shape[1] // 4)
@@ -120,7 +120,7 @@ class CompiledKernels(Kernels):
             own_shape, own_rate = self._flat(rows, shape, shape, rate)
             moments(own_shape, own_rate, mean[rows].reshape(-1), geometric_mean[rows].reshape(-1))
 
-        self.each(fill, row_blocks(shape))
+        self.each(fill, _long_blocks(shape))
         return mean, geometric_mean
 
     def overshot_rate(self, shape: Array, rate: Array, before: Array, share: float) -> Array:
@@ -130,7 +130,7 @@ class CompiledKernels(Kernels):
             own_shape, own_rate, own_before = self._flat(rows, shape, shape, rate, before)
             loops.overshot_rate(own_shape, own_rate, own_before, self.dtype.type(share), out[rows].reshape(-1))
 
-        self.each(fill, row_blocks(shape))
+        self.each(fill, _long_blocks(shape))
         return out
 
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
@@ -153,8 +153,13 @@ def row_blocks(array: Array) -> list[tuple[slice]]:
     return _row_blocks(len(array), array.size // max(len(array), 1))
 
 
-def _row_blocks(n_rows: int, width: int) -> list[tuple[slice]]:
-    step = max(1, _BLOCK_ENTRIES // max(width, 1))
+def _long_blocks(array: Array) -> list[tuple[slice]]:
+    """For light work that makes no arrays along the way, so that threads seldom wait for the GIL."""
+    return _row_blocks(len(array), array.size // max(len(array), 1), 4 * _BLOCK_ENTRIES)
+
+
+def _row_blocks(n_rows: int, width: int, entries: int = _BLOCK_ENTRIES) -> list[tuple[slice]]:
+    step = max(1, entries // max(width, 1))
     return [(slice(first, first + step),) for first in range(0, max(n_rows, 1), step)]
 
 

@@ -128,9 +128,10 @@ def _split_in_lanes(
             if count > _FEW:
                 _split_one(count, own[row], other[columns[pair]], running, out[row], rng)
                 continue
+            theirs = load(other, columns[pair], width)
             for unit in range(count):
                 at = np.uint64(used + unit)
-                picks[at] = pick(mine, load(other, columns[pair], width), shares[at])
+                picks[at] = pick(mine, theirs, shares[at])
             used += count
         # Counted apart, since a write to a place that is not yet known can hold up every later read.
         for chosen in picks[before:used]:

@@ -19,7 +19,7 @@ def weight_of(count: int, value: Array, rate: Array) -> Array:
         return value / rate
     if count == _ONE:
         return np.float32(1) / rate
-    return type(rate)(inverse_of_any_event(np.float64(rate)))
+    return inverse_of_any_event(rate)
 
 
 @compiled

@@ -7,7 +7,7 @@ after a change here, delete this folder's __pycache__.
 import math
 
 import numpy as np
-from scipy import special
+from numpy.polynomial import Polynomial
 
 from zipfact.inference.kernels.jit import inlined
 
@@ -19,14 +19,13 @@ _EXP_SERIES_32 = tuple(map(np.float32, _EXP_SERIES[-8:]))
 _ATANH_SERIES = tuple(2 / (2 * power + 1) for power in range(8, -1, -1))
 _DIGAMMA_SERIES = (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 _STIRLING_SERIES = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
-_BERNOULLI_SERIES = tuple(float(special.bernoulli(16)[power]) / math.factorial(power) for power in range(16, 0, -2))
 _SHIFT = 8  # steps of Γ(x + 1) = x Γ(x) that bring any argument within reach of the asymptotic series
 
 
 @inlined
 def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
-    total = 0.0
-    for at in range(len(coefficients)):
+    total = coefficients[0]
+    for at in range(1, len(coefficients)):
         total = total * x + coefficients[at]
     return total
 
@@ -40,12 +39,32 @@ def exp(x: float) -> float:
     return _polynomial(_EXP_SERIES, bounded - twos * _LOG_2) * scale * (x > -700.0)
 
 
+def _coth_fraction(depth: int, real: type) -> tuple[tuple[float, ...], ...]:
+    """y coth y = 1 + y² / (3 + y² / (5 + ...)), cut off and written as a ratio of two polynomials in y²."""
+    square = Polynomial([0, 1])
+    above, below = Polynomial([2 * depth + 1]), Polynomial([1])
+    for level in reversed(range(depth)):
+        above, below = (2 * level + 1) * above + square * below, above
+    return tuple(tuple(map(real, part.coef[::-1] / above.coef[0])) for part in (above, below))
+
+
+# The fraction, and the y from which coth y is 1, each to the precision of the floats.
+_COTH_32, _COTH_64 = (*_coth_fraction(13, np.float32), np.float32(7.5)), (*_coth_fraction(27, float), 15.0)
+
+
 @inlined
 def inverse_of_any_event(rate: float) -> float:
-    """1 / (1 − e^−rate), for a positive rate. It has a branch, but no call that would empty the registers."""
-    if rate < 1:
-        return 1 / rate + 0.5 + rate * _polynomial(_BERNOULLI_SERIES, rate * rate)
-    return 1 / (1 - exp(-rate))
+    """1 / (1 − e^−rate) = (1 + coth(rate / 2)) / 2, for a positive rate and in its precision."""
+    if isinstance(rate, np.float32):
+        return _half_above_coth(rate, *_COTH_32)
+    return _half_above_coth(rate, *_COTH_64)
+
+
+@inlined
+def _half_above_coth(rate: float, above: tuple[float, ...], below: tuple[float, ...], most: float) -> float:
+    half = np.float32(0.5)
+    y = min(half * rate, most)
+    return half + half * _polynomial(above, y * y) / (y * _polynomial(below, y * y))
 
 
 @inlined
@@ -80,9 +99,7 @@ def exp_32(x: np.float32) -> np.float32:
     """e^x in float32, for x ≤ 0. Below e^−87 it gives 0."""
     bounded = max(x, np.float32(-87))
     twos = np.floor(bounded * np.float32(1 / _LOG_2) + np.float32(0.5))
-    rest, total = bounded - twos * np.float32(_LOG_2), np.float32(0)
-    for at in range(len(_EXP_SERIES_32)):
-        total = total * rest + _EXP_SERIES_32[at]
+    total = _polynomial(_EXP_SERIES_32, bounded - twos * np.float32(_LOG_2))
     scale = np.int32((np.int32(twos) + 127) << 23).view(np.float32)
     return total * scale * np.float32(x > np.float32(-87))
 

@@ -145,6 +145,10 @@ def test_the_scalar_functions_agree_with_scipy():
     np.testing.assert_allclose([scalar.log(value) for value in np.exp(powers)], powers, rtol=1e-13, atol=1e-13)
     assert scalar.exp(-1e4) == 0
     np.testing.assert_allclose([scalar.inverse_of_any_event(rate) for rate in x], -1 / np.expm1(-x), rtol=1e-12)
+    narrow = x.astype(np.float32)
+    np.testing.assert_allclose(
+        [scalar.inverse_of_any_event(rate) for rate in narrow], -1 / np.expm1(-narrow), rtol=1e-6
+    )
     shapes = np.geomspace(0.05, 1e30, 2000).astype(np.float32)
     wanted = np.exp(special.digamma(shapes.astype(float)))
     np.testing.assert_allclose([scalar.exp_digamma_32(shape) for shape in shapes], wanted, rtol=1e-5)
