@@ -4,12 +4,15 @@ import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.lanes import Width, dot, load, plus_scaled, prefetch, store, times, zeros
-from zipfact.inference.kernels.loops import weight_of
+from zipfact.inference.kernels.reference import Count
+from zipfact.inference.kernels.scalar import inverse_of_any_event
 from zipfact.models.namespace import Array
 
 _AHEAD = np.uint64(24)  # pairs between asking for a column's row and using it
 # A weight takes some 50 cycles, so it is worked out this many pairs before it is used, and waits in a ring.
 _LAG, _RING = np.uint64(8), np.uint64(16)
+_RUN = 32
+_VALUE, _POSITIVE = int(Count.VALUE), int(Count.POSITIVE)
 
 
 @inlined
@@ -30,6 +33,9 @@ def allocate(
     out: Array,
     width: Width,
 ) -> None:
+    if count == _POSITIVE:
+        _allocate_positive(first, last, starts, columns, own, other, out, width)
+        return
     tiny, weights = np.finfo(own.dtype).tiny, np.empty(_RING, own.dtype)
     for row in range(first, last):
         mine, sums, begin, end = load(own, row, width), zeros(own, width), starts[row], starts[row + 1]
@@ -37,9 +43,29 @@ def allocate(
             if pair < end:
                 fetch_ahead(other, columns, pair, width)
                 rate = dot(mine, load(other, columns[pair], width)) + tiny
-                weights[pair % _RING] = weight_of(count, values[pair], rate)
+                weights[pair % _RING] = (values[pair] if count == _VALUE else np.float32(1)) / rate
             if pair >= begin + _LAG:
                 sums = plus_scaled(sums, weights[(pair - _LAG) % _RING], load(other, columns[pair - _LAG], width))
+        store(out, row, times(mine, sums))
+
+
+@compiled
+def _allocate_positive(
+    first: int, last: int, starts: Array, columns: Array, own: Array, other: Array, out: Array, width: Width
+) -> None:
+    """These weights cost more than a division, so those of a run of pairs are worked out together, in vectors."""
+    tiny, run_rates, weights = np.finfo(own.dtype).tiny, np.ones(_RUN, own.dtype), np.empty(_RUN, own.dtype)
+    for row in range(first, last):
+        mine, sums = load(own, row, width), zeros(own, width)
+        for begin in range(starts[row], starts[row + 1], np.uint64(_RUN)):
+            end = min(begin + np.uint64(_RUN), starts[row + 1])
+            for pair in range(begin, end):
+                fetch_ahead(other, columns, pair, width)
+                run_rates[pair - begin] = dot(mine, load(other, columns[pair], width)) + tiny
+            for at in range(len(weights)):
+                weights[at] = inverse_of_any_event(run_rates[at])
+            for pair in range(begin, end):
+                sums = plus_scaled(sums, weights[pair - begin], load(other, columns[pair], width))
         store(out, row, times(mine, sums))
 
 

@@ -14,7 +14,7 @@ _VALUE, _ONE = int(Count.VALUE), int(Count.ONE)
 
 
 @inlined
-def weight_of(count: int, value: Array, rate: Array) -> Array:
+def _weight(count: int, value: Array, rate: Array) -> Array:
     if count == _VALUE:
         return value / rate
     if count == _ONE:
@@ -41,7 +41,7 @@ def allocate(
             column, rate = columns[pair], np.finfo(own.dtype).tiny
             for k in range(len(sums)):
                 rate += own[row, k] * other[column, k]
-            weight = weight_of(count, values[pair], rate)
+            weight = _weight(count, values[pair], rate)
             for k in range(len(sums)):
                 sums[k] += weight * other[column, k]
         for k in range(len(sums)):

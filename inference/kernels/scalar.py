@@ -5,11 +5,14 @@ after a change here, delete this folder's __pycache__.
 """
 
 import math
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
 from zipfact.inference.kernels.jit import inlined
+
+Real = TypeVar("Real", float, np.float32)
 
 _LOG_2 = math.log(2)
 _HALF_LOG_2_PI = 0.5 * math.log(2 * math.pi)
@@ -23,7 +26,7 @@ _SHIFT = 8  # steps of Γ(x + 1) = x Γ(x) that bring any argument within reach 
 
 
 @inlined
-def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+def _polynomial(coefficients: tuple[Real, ...], x: Real) -> Real:
     total = coefficients[0]
     for at in range(1, len(coefficients)):
         total = total * x + coefficients[at]
@@ -39,7 +42,7 @@ def exp(x: float) -> float:
     return _polynomial(_EXP_SERIES, bounded - twos * _LOG_2) * scale * (x > -700.0)
 
 
-def _coth_fraction(depth: int, real: type) -> tuple[tuple[float, ...], ...]:
+def _coth_fraction(depth: int, real: type) -> tuple[Any, ...]:
     """y coth y = 1 + y² / (3 + y² / (5 + ...)), cut off and written as a ratio of two polynomials in y²."""
     square = Polynomial([0, 1])
     above, below = Polynomial([2 * depth + 1]), Polynomial([1])
@@ -53,7 +56,7 @@ _COTH_32, _COTH_64 = (*_coth_fraction(13, np.float32), np.float32(7.5)), (*_coth
 
 
 @inlined
-def inverse_of_any_event(rate: float) -> float:
+def inverse_of_any_event(rate: Any) -> Any:
     """1 / (1 − e^−rate) = (1 + coth(rate / 2)) / 2, for a positive rate and in its precision."""
     if isinstance(rate, np.float32):
         return _half_above_coth(rate, *_COTH_32)
@@ -61,7 +64,7 @@ def inverse_of_any_event(rate: float) -> float:
 
 
 @inlined
-def _half_above_coth(rate: float, above: tuple[float, ...], below: tuple[float, ...], most: float) -> float:
+def _half_above_coth(rate: Any, above: Any, below: Any, most: Any) -> Any:
     half = np.float32(0.5)
     y = min(half * rate, most)
     return half + half * _polynomial(above, y * y) / (y * _polynomial(below, y * y))
