@@ -68,7 +68,7 @@ class CAVI(Ascent):
         dtype: by default float32, unless the model, a prior shape below 0.05 or a huge count needs float64.
         size_limit: refuse a model that visits every cell on a table with more cells than this.
         overshoot: take the tastes past each update by this share of its step, from 0 up to 1. The ELBO still never
-            falls. By default 0.8, which saves a large table a quarter to a half of its sweeps, and 0 below 30,000 pairs.
+            falls. By default 0.8, which saves a quarter to a half of the sweeps, and 0 below 30,000 pairs.
     """
 
     name: ClassVar[str] = "cavi"
