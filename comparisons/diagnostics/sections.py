@@ -21,6 +21,7 @@ from zipfact.comparisons.diagnostics.scoring import compare_fits, loo
 from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator, is_of_table
 from zipfact.comparisons.diagnostics.tastes import Taste, item_names, strongest_tastes
 from zipfact.counts.errors import InputError
+from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
 from zipfact.inference.fit import Fit
 from zipfact.inference.job import latent_size
@@ -220,7 +221,7 @@ def leave_one_out(fit: Fit, seed: int) -> Section:
         "Value": worst["value"].map("{:,.10g}".format),
         "Log probability": worst["elpd"].map(number),
     }
-    cells = pd.DataFrame(shown).set_axis(pd.Index(worst["user"].map(str), name="User"))
+    cells = pd.DataFrame(shown).set_axis(pd.Index([*map(printable, worst["user"])], name="User"))
     if fit.counts.shape[1] == 1:
         cells = cells.drop(columns="Item").rename_axis("Row")
     table = Table("The scored cells that surprise the model most.", cells)

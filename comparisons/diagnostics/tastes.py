@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from zipfact.counts.errors import require_whole
-from zipfact.counts.ids import find
+from zipfact.counts.ids import find, printable
 from zipfact.inference.fit import Fit
 from zipfact.serving.tastes import describe_factors
 
@@ -46,4 +46,4 @@ def strongest_tastes(fit: Fit, n: int) -> list[Taste]:
 def item_names(rows: pd.DataFrame, ids: str) -> list[str]:
     """Each row's title, or where it has none the id in the column `ids`."""
     titles = rows.reindex(columns=["title"])["title"]
-    return [str(id_ if pd.isna(title) else title) for id_, title in zip(rows[ids], titles, strict=True)]
+    return [printable(id_ if pd.isna(title) else title) for id_, title in zip(rows[ids], titles, strict=True)]
