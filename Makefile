@@ -34,6 +34,7 @@ docs: .venv/dev-installed
 
 bench: .venv/bench-installed
 	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/peers.py --small --peers cornac
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -89,10 +89,10 @@ def measure(fit, path, threads):
     return {"sweep": (seconds[1] - seconds[2]) / (long - short), "first": seconds[0], "peak": peak, "quality": quality}
 
 
-def save_table(source, path):
-    from tables import table_named
+def save_table(source, is_small, path):
+    from tables import heavy_tailed, table_named
 
-    counts = table_named(source)
+    counts = heavy_tailed(1000, 500, 45_000) if is_small else table_named(source)
     sparse.save_npz(path, counts.matrix, compressed=False)
     return repr(counts)
 
@@ -101,13 +101,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="a table of counts; by default a synthetic one")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--peers", nargs="+", default=[peer.__name__ for peer in PEERS])
+    parser.add_argument("--small", action="store_true", help="a synthetic table of 40,000 pairs, which cornac needs")
+    parser.add_argument("--peers", nargs="+", default=[peer.__name__ for peer in PEERS if peer is not cornac])
     asked, found = parser.parse_args(), {}
     peers = {peer: ours for peer, ours in PEERS.items() if peer.__name__ in asked.peers}
     with TemporaryDirectory() as folder:
         os.environ["NUMBA_CACHE_DIR"] = folder  # so that the first fit really compiles
         path = Path(folder, "table.npz")
-        print(in_fresh_process(save_table, asked.data, path), f"K = {FACTORS}, threads: {asked.threads}")
+        print(in_fresh_process(save_table, asked.data, asked.small, path), f"K = {FACTORS}, threads: {asked.threads}")
         print(f"library       s/sweep  times ours  peak MB  first fit, s  log-likelihood a pair after {SWEEPS} sweeps")
         for fit in dict.fromkeys([*peers.values(), *peers]):
             own = found[fit] = in_fresh_process(measure, fit, path, asked.threads, cores=asked.threads)
