@@ -112,8 +112,8 @@ def climb(counts):
         print(f"seed {seed}: {2 * reached.argmax() + 2} sweeps, {plain.seconds / quick.seconds:.2f} times as fast")
 
 
-def generic(counts, steps=100):
-    """Time to numpyro-svi's likelihood of a tenth of the counts, held out. Both have all cores, and have compiled."""
+def generic(counts, steps=1500):
+    """Time to numpyro-svi's likelihood of a tenth of the counts, held out, with compiling apart. It needs a small DATA."""
     held = counts.matrix.copy()
     held.data = np.random.default_rng(0).binomial(held.data.astype(int), 0.1).astype(float)
     train = zf.Counts.from_sparse(counts.matrix - held)
