@@ -113,7 +113,7 @@ def climb(counts):
 
 
 def generic(counts, steps=1500):
-    """Time to numpyro-svi's likelihood of a tenth of the counts, held out, with compiling apart. It needs a small DATA."""
+    """Time to numpyro-svi's likelihood of a tenth of the counts, held out, compiling apart. Give a small DATA."""
     held = counts.matrix.copy()
     held.data = np.random.default_rng(0).binomial(held.data.astype(int), 0.1).astype(float)
     train = zf.Counts.from_sparse(counts.matrix - held)
