@@ -42,7 +42,7 @@ def in_four_cities(counts):
 def timed(model, counts, kernels, rounds):
     """Seconds for the first round of sweeps, the median for a later sweep, and the ELBO after two rounds."""
     updates = closed_forms(model)["cavi"](model, kernels)
-    climber, seconds, elbos = Climber(updates, updates.shards(counts)), [], []
+    climber, seconds, elbos = Climber(updates, updates.whole_table(counts)), [], []
     states = climber.sweeps(updates.start(counts, np.random.default_rng(0)))
     for _ in range(rounds):
         began = time.perf_counter()

@@ -32,14 +32,14 @@ def ten_sweeps(model, counts, kernels):
     updates, rng = closed_forms(model)["cavi"](model.for_counts(counts), kernels), np.random.default_rng(0)
     updates.overshoot, draws = zf.methods.CAVI().overshoot_for(counts.nonzeros), isinstance(kernels, DrawingKernels)
     shards, state = (
-        updates.shards(counts),
-        updates.start(counts, rng).map(drawing(rng) if draws else assigning(kernels)),
+        updates.whole_table(counts),
+        updates.start(counts, rng).map(drawing(kernels) if draws else assigning(kernels)),
     )
 
     def go_on():
         nonlocal state
         for _ in range(EVERY):
-            state = updates.sweep(shards, state, drawing(rng, kernels.pool) if draws else climbing(updates, state))
+            state = updates.sweep(shards, state, drawing(kernels) if draws else climbing(updates, state))
         updates.objective(shards, state)
 
     return go_on

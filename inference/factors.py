@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 from scipy.special import betaln, digamma, expit, gammaln, xlog1py, xlogy
 
-from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.kernels.reference import LEAST_DRAW, Kernels
 from zipfact.models.namespace import Array
 
 _NARROW = 100.0  # as if from this many observations
@@ -95,10 +95,8 @@ class Gamma(Factor):
         return self.mean / self.rate
 
     def draw(self, rng: np.random.Generator) -> Array:
-        # A small shape can give exactly 0, which has no logarithm.
-        return np.maximum(
-            rng.standard_gamma(self.shape, np.broadcast(self.shape, self.rate).shape or None) / self.rate, 1e-150
-        )
+        standard = rng.standard_gamma(self.shape, np.broadcast(self.shape, self.rate).shape or None)
+        return np.maximum(standard / self.rate, LEAST_DRAW)
 
     def prepared(self, kernels: Kernels) -> Self:
         ready = type(self)(kernels.cast(self.shape), kernels.cast(self.rate))
@@ -138,7 +136,7 @@ class Beta(Factor):
         return _digamma(self.no) - _digamma(self.yes + self.no)
 
     def draw(self, rng: np.random.Generator) -> Array:
-        return np.clip(rng.beta(self.yes, self.no), 1e-150, 1 - 1e-16)
+        return np.clip(rng.beta(self.yes, self.no), LEAST_DRAW, 1 - 1e-16)
 
     def centred_on(self, mean: Array) -> Factor:
         return Beta(_NARROW * mean + 1, _NARROW * (1 - mean) + 1)
@@ -358,6 +356,25 @@ class Point(Factor):
 
     def divergence_from_beta(self, yes: float, no: float) -> float:
         return float(np.sum(betaln(yes, no) - xlogy(yes - 1, self.value) - xlog1py(no - 1, -self.value)))
+
+
+@dataclass(eq=False)
+class Moments(Point):
+    """All that a sweep reads of a factor over positive values."""
+
+    geometric: Array
+
+    @classmethod
+    def of(cls, factor: Gamma | Point) -> Self:
+        return cls(factor.mean, factor.geometric_mean)
+
+    @property
+    def geometric_mean(self) -> Array:
+        return self.geometric
+
+    @property
+    def log_mean(self) -> Array:
+        return np.log(self.geometric)
 
 
 def as_floats(value: Array) -> Array:

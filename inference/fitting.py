@@ -202,4 +202,4 @@ def _searched_start(job: Job) -> Mapping[str, Factor] | None:
         return None
     updates = closed_form(job.model, CompiledKernels(np.float64, job.pool))
     start = updates.best_start(job.counts, np.random.default_rng(job.seed))
-    return ascent.Climber(updates, updates.shards(job.counts)).settled(start, _SETTLING_SWEEPS)[1].sites()
+    return ascent.Climber(updates, updates.whole_table(job.counts)).settled(start, _SETTLING_SWEEPS)[1].sites()

@@ -45,7 +45,8 @@ def given_the_rest(
     """
     model, posterior, sites, rng = fit.model, fit.posterior, sites_of(fit.model, side), np.random.default_rng(seed)
     if isinstance(posterior, Draws) and "gibbs" in closed_forms(model) and not (counts.matrix.data % 1).any():
-        updates, step = _closed_form(model, "gibbs")(model, DrawingKernels(rng, pool)), drawing(rng)
+        kernels = DrawingKernels(rng, pool)
+        updates, step = _closed_form(model, "gibbs")(model, kernels), drawing(kernels)
     else:
         updates = _ascent(model, "em" if fit.method == "em" else "cavi", pool)
         step = assigning(updates.kernels)

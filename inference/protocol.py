@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,7 +12,8 @@ from zipfact.counts.table import Counts
 from zipfact.inference.factors import Factor
 from zipfact.inference.kernels.pairs import Pairs, Shard, make_shards
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.models.base import Model
+from zipfact.inference.kernels.tiles import tiled
+from zipfact.models.base import FactorModel, Model
 from zipfact.models.namespace import Array
 
 Blocks = dict[str, Any]  # factors by name; under Gibbs sampling each is a Point
@@ -63,7 +65,9 @@ class Updates(ABC, Generic[M]):
     tolerance: ClassVar[float] = 1e-5
     needs_search: ClassVar[bool] = False  # whether `best_start` is more than a random start
     visits_zeros: ClassVar[bool] = False  # whether a sweep costs time for every cell, not only the stored ones
-    # Gamma sites that coordinate ascent may take past their targets. No other block's update may assume that it won't.
+    takes_tiles: ClassVar[bool] = False  # whether the stored pairs may come in any order, and not only row by row
+    # Gamma sites that coordinate ascent may take past their targets. No other block's update may assume that it won't,
+    # and a sweep may read only their mean and geometric mean.
     overshot_sites: ClassVar[tuple[str, ...]] = ()
     overshoot = 0.0  # by this share of each step, which the driver sets
 
@@ -79,6 +83,13 @@ class Updates(ABC, Generic[M]):
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         return make_shards(counts, self.kernels.dtype, n_shards)
+
+    def whole_table(self, counts: Counts) -> list[Shard]:
+        """As `shards`, with the pairs in the order that is quickest for sweeps over all of them."""
+        if not (self.takes_tiles and isinstance(self.model, FactorModel)) or self.visits_zeros or self.kernels.traces:
+            return self.shards(counts)
+        (shard,), row_bytes = self.shards(counts), self.model.factors * self.kernels.dtype.itemsize
+        return [replace(shard, by_user=tiled(shard.by_user, row_bytes), by_item=tiled(shard.by_item, row_bytes))]
 
     @abstractmethod
     def start(self, counts: Counts, rng: np.random.Generator) -> State: ...
@@ -119,7 +130,7 @@ class TwoSided(Updates[M]):
 
     @abstractmethod
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
-        """The new blocks of one side."""
+        """The new blocks of one side. It may remove from `statistics` what `pool` does not read."""
 
     def pool(self, statistics: Statistics, own: Blocks, shared: Blocks) -> Statistics:
         """What the blocks that belong to no user or item need, summed over these rows.

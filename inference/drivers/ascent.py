@@ -9,6 +9,7 @@ import numpy as np
 from zipfact.counts.blocks import WorkerRows, extremes
 from zipfact.counts.table import Counts
 from zipfact.inference.drivers.steps import assigning, climbing, first_state
+from zipfact.inference.factors import Moments
 from zipfact.inference.job import Job, Outcome, require_finite
 from zipfact.inference.keeping import Position, Snapshot, keeper_of
 from zipfact.inference.kernels.compiled import CompiledKernels
@@ -19,6 +20,7 @@ from zipfact.inference.protocol import State, TwoSided, Updates
 from zipfact.models.base import Model
 
 OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
+_NO_STATE = State({}, {}, {})
 
 
 def kernels_for(closed_form: type[Updates[Any]], method: Ascent, job: Job) -> CompiledKernels:
@@ -55,7 +57,7 @@ def starting_state(updates: Updates[Any], job: Job, rng: np.random.Generator) ->
 
 def climber_for(updates: Updates[Any], counts: Counts) -> "Climber":
     if not isinstance(counts.matrix, WorkerRows):
-        return Climber(updates, updates.shards(counts))
+        return Climber(updates, updates.whole_table(counts))
     from zipfact.inference.drivers.cluster import ClusterClimber
 
     assert isinstance(updates, TwoSided)
@@ -126,6 +128,8 @@ class Climber:
 def ascending(updates: Updates[Any], shards: Sequence[Shard], state: State) -> Iterator[State]:
     """The state after each sweep, without end."""
     while True:
+        # If the caller has let go of it too, the next state can have the memory of these parameters.
+        state = state.map(lambda site, block: Moments.of(block) if site in updates.overshot_sites else block)
         state = updates.sweep(shards, state, climbing(updates, state))
         yield state
 
@@ -157,6 +161,7 @@ def climb(climber: Climber, states: Iterator[State], job: Job) -> Outcome:
                 if sweep == sweeps or (tolerance and levelled_off(objective, tolerance * job.objective_every)):
                     break
             keeper.offer(snapshot, sweep, state)
+            state = _NO_STATE  # which frees memory for the next
     state = climber.gathered(state)
     converged = levelled_off(objective, (tolerance or updates.tolerance) * job.objective_every)
     converged = converged and updates.at_optimum(climber.shards, state)

@@ -131,7 +131,8 @@ def _outline(counts: Counts, users: slice) -> Counts:
 
 
 def _resident(updates: TwoSided[Any], outline: Counts, block: sparse.csr_array) -> _Resident:
-    return _Resident(updates.shards(replace(outline, matrix=block))[0], 2 * (block.data.nbytes + block.indptr.nbytes))
+    (shard,) = updates.whole_table(replace(outline, matrix=block))
+    return _Resident(shard, 2 * (block.data.nbytes + block.indptr.nbytes))
 
 
 def _on_threads(work: Callable[..., object], *arguments: object) -> object:

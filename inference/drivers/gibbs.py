@@ -23,7 +23,7 @@ _LOG_JOINT = "lp"
 
 
 def run(closed_form: type[Updates[Any]], method: Gibbs, job: Job) -> Outcome:
-    shards = closed_form(job.model, DrawingKernels(np.random.default_rng(job.seed))).shards(job.counts)
+    shards = closed_form(job.model, DrawingKernels(np.random.default_rng(job.seed))).whole_table(job.counts)
     if any((shard.by_user.values % 1).any() for shard in shards):
         raise InputError("Gibbs sampling splits whole counts, and this table has fractions. Round them, or use cavi.")
     warmup, draws = method.lengths(job.sweeps)
@@ -63,7 +63,8 @@ def _run_chain(
 ) -> None:
     """Fill `stored`, of shapes (n_kept, ...), with the draw of each sweep that has a place."""
     keeper, sweeps = job.keeper, max(places)
-    updates = closed_form(job.model, DrawingKernels(rng, job.pool))
+    kernels = DrawingKernels(rng, job.pool)
+    updates = closed_form(job.model, kernels)
     state = starting_state(updates, job, rng)
     position = keeper.take_position(before=sweeps + 1)
     filled = sum(sweep <= position.sweep for sweep in places)
@@ -71,7 +72,7 @@ def _run_chain(
         keeper.rewind(rng, position, "chain")
         for name, values in stored.items():
             values[:filled] = keeper.array(position, name, values[:filled].shape)
-    step = drawing(rng, job.pool)
+    step = drawing(kernels)
     state = state.map(step)  # which leaves a Point as it is
 
     def draw_of(state: State) -> dict[str, Array]:

@@ -1,6 +1,5 @@
 """What drivers do with a block's target, and the state that they begin from."""
 
-from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -23,19 +22,22 @@ def climbing(updates: Updates[Any], before: State) -> Step:
     kernels, sites = updates.kernels, before.sites()
 
     def step(site: str, target: Factor) -> Factor:
-        if updates.overshoot and site in updates.overshot_sites and isinstance(target, Gamma):
-            # In place, so that the caller, who still holds the target, does not keep one more array of this size.
-            target.rate = kernels.overshot_rate(target.shape, target.rate, sites[site].mean, updates.overshoot)
-        return target.prepared(kernels)
+        if not (updates.overshoot and site in updates.overshot_sites and isinstance(target, Gamma)):
+            return target.prepared(kernels)
+        shape = kernels.cast(target.shape)
+        rate, *moments = kernels.overshot_moments(shape, target.rate, sites[site].mean, updates.overshoot)
+        block = Gamma(shape, rate)
+        block.mean, block.geometric_mean = moments
+        return block
 
     return step
 
 
-def drawing(rng: np.random.Generator, pool: Executor | None = None) -> Step:
+def drawing(kernels: DrawingKernels) -> Step:
     def step(site: str, target: Factor) -> Point:
         if isinstance(target, Gamma) and np.size(target.shape) >= _MANY_DRAWS:
-            return Point(DrawingKernels(rng, pool).gamma_draws(target.parameters["shape"], target.rate))
-        return Point(target.draw(rng))
+            return Point(kernels.gamma_draws(target.parameters["shape"], target.rate))
+        return Point(target.draw(kernels.rng))
 
     return step
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.jit import compiled, inlined
-from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.pairs import Pairs, even_blocks
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.scalar import exp, log
 from zipfact.models.namespace import Array
@@ -54,7 +54,7 @@ def community_sums(kernels: Kernels, pairs: Pairs, own: Nodes, other: Nodes, str
         *(tuple(np.require(part, float, ["C", "W"]) for part in side) for side in (own, other, (strength, variance))),
         tuple(sums),
     )
-    kernels.each(lambda first, last: _loop(first, last, *arguments), pairs.blocks_of(cells))
+    kernels.each(lambda first, last: _loop(first, last, *arguments), even_blocks(cells))
     return sums
 
 

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from zipfact.inference.kernels import lane_loops, loops
+from zipfact.inference.kernels import lane_loops, loops, row_loops
+from zipfact.inference.kernels.blocks import BLOCK_ENTRIES, blocks_of_rows, long_blocks, row_blocks
 from zipfact.inference.kernels.lanes import Width
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.recycling import Recycler
 from zipfact.inference.kernels.reference import Count, Kernels, Result, Term
 from zipfact.models.namespace import Array
 
 # Compiling for one K takes about a second, once. Below this many pairs, or above this K, it would not pay.
 _SPECIALISE_FROM_PAIRS = 30_000
 _SPECIALISE_UP_TO_FACTORS = 128
-_BLOCK_ENTRIES = 65_536
 _RUNS = 16
 
 
@@ -25,6 +26,10 @@ class CompiledKernels(Kernels):
     def __init__(self, dtype: DTypeLike = np.float32, pool: Executor | None = None) -> None:
         super().__init__(dtype)
         self.pool = pool
+        self._recycler = Recycler()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Array:
+        return self._recycler.empty(shape, dtype or self.dtype)
 
     def each(self, work: Callable[..., Result], blocks: Sequence[tuple[object, ...]]) -> list[Result]:
         if self.pool is None or len(blocks) == 1:
@@ -36,28 +41,24 @@ class CompiledKernels(Kernels):
 
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         pairs = pairs.without_zeros if count == Count.VALUE else pairs
-        out, (chosen, *width) = np.empty(own.shape, self.dtype), _loops_for(pairs, other)
-        arguments = (pairs.starts, pairs.columns, pairs.values, self.dense(own), self.dense(other), int(count), out)
-        self.each(lambda first, last: chosen.allocate(first, last, *arguments, *width), pairs.blocks)
+        loop, out = _loop_for(pairs, other, loops.allocate, lane_loops.allocate), self.empty(own.shape)
+        self._each_tile(pairs, loop, pairs.values, self.dense(own), self.dense(other), int(count), out)
         return out
 
     def sum_over(self, pairs: Pairs, other: Array, weights: Array = None) -> Array:
-        out, (chosen, *width) = np.empty((pairs.n_rows, other.shape[1]), self.dtype), _loops_for(pairs, other)
-        arguments = (
-            pairs.starts,
-            pairs.columns,
-            self.dense([] if weights is None else weights),
-            self.dense(other),
-            out,
-        )
-        self.each(lambda first, last: chosen.sum_over(first, last, *arguments, *width), pairs.blocks)
+        loop = _loop_for(pairs, other, loops.sum_over, lane_loops.sum_over)
+        out = self.empty((pairs.n_rows, other.shape[1]))
+        self._each_tile(pairs, loop, self.dense([] if weights is None else weights), self.dense(other), out)
         return out
 
     def sum_by_group(self, pairs: Pairs, weights: Array, group: Array, n_groups: int) -> Array:
         out = np.zeros((pairs.n_rows, n_groups), self.dtype)
-        arguments = (pairs.starts, self.dense(weights), group, out)
-        self.each(lambda first, last: loops.sum_by_group(first, last, *arguments), pairs.blocks)
+        self._each_tile(pairs, loops.sum_by_group, self.dense(weights), group, out)
         return out
+
+    def _each_tile(self, pairs: Pairs, loop: Callable[..., None], *arguments: object) -> None:
+        for blocks in pairs.tiles:
+            self.each(loop, [(pairs.runs(*block), *arguments) for block in blocks])
 
     def rates(self, pairs: Pairs, own: Array, other: Array) -> Array:
         return np.concatenate(self._each_block_of_rates(pairs, own, other, lambda _, rates: rates))
@@ -70,27 +71,35 @@ class CompiledKernels(Kernels):
         return sum(logs) - pairs.tally.log_factorials
 
     def _each_block_of_rates(self, pairs: Pairs, own: Array, other: Array, work: Term) -> list[Array]:
-        chosen, *width = _loops_for(pairs, other)
-        arguments = (pairs.starts, pairs.columns, self.dense(own), self.dense(other), *width)
+        loop, own, other = _loop_for(pairs, other, loops.rates, lane_loops.rates), self.dense(own), self.dense(other)
 
         def of_block(first: int, last: int) -> Array:
-            return work(pairs.values[pairs.starts[first] : pairs.starts[last]], chosen.rates(first, last, *arguments))
+            values = pairs.values[pairs.starts[first] : pairs.starts[last]]
+            return work(values, loop(pairs.runs(first, last), own, other))
 
         return self.each(of_block, pairs.blocks)
 
-    def add(self, one: Array, other: Array) -> Array:
-        shape = np.broadcast_shapes(np.shape(one), np.shape(other))
-        if math.prod(shape) <= _BLOCK_ENTRIES:
-            return one + other
-        out = np.empty(shape, np.result_type(one, other))
-        one, other = (np.broadcast_to(np.asarray(part, out.dtype), shape) for part in (one, other))
-        self.each(lambda rows: np.add(one[rows], other[rows], out=out[rows]), _long_blocks(out))
+    def add(self, by_row: Array, array: Array) -> Array:
+        shape = np.broadcast_shapes(np.shape(by_row), np.shape(array))
+        if len(shape) < 2 or math.prod(shape) <= BLOCK_ENTRIES:
+            return by_row + array
+        return self._filled(shape, row_loops.add, by_row, array)
+
+    def add_scaled(self, number: float, array: Array, by_row: Array, other: Array) -> Array:
+        return self._filled(array.shape, partial(row_loops.add_scaled, self.dtype.type(number)), array, by_row, other)
+
+    def join_scaled(self, by_row: Array, left: Array, right: Array) -> Array:
+        return self._filled((len(left), left.shape[1] + right.shape[1]), row_loops.join_scaled, by_row, left, right)
+
+    def _filled(self, shape: tuple[int, ...], loop: Callable[..., None], *arrays: Array) -> Array:
+        out, arrays = self.empty(shape), tuple(np.atleast_2d(self.dense(array)) for array in arrays)
+        self.each(lambda rows: loop(*rows.indices(len(out))[:2], *arrays, out), long_blocks(out))
         return out
 
     def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
-        (first,), *rest = _row_blocks(len(arrays[0]), width)
+        (first,), *rest = blocks_of_rows(len(arrays[0]), width)
         head = work(*(array[first] for array in arrays))
-        out = np.empty((len(arrays[0]), *head.shape[1:]), head.dtype)
+        out = self.empty((len(arrays[0]), *head.shape[1:]), head.dtype)
         out[first] = head
         self.each(lambda rows: np.copyto(out[rows], work(*(array[rows] for array in arrays))), rest)
         return out
@@ -100,38 +109,42 @@ class CompiledKernels(Kernels):
         def run_sum(blocks: list[tuple[slice]]) -> Array:
             return sum(self.wide(work(*(array[rows] for array in arrays))) for (rows,) in blocks)
 
-        blocks = _row_blocks(len(arrays[0]), width // 4)
+        blocks = blocks_of_rows(len(arrays[0]), width // 4)
         return sum(self.each(run_sum, [(blocks[first::_RUNS],) for first in range(min(_RUNS, len(blocks)))]))
 
     def column_totals(self, array: Array, weights: Array = None) -> Array:
         array, weights = self.dense(array), self.dense([] if weights is None else weights)
-        return sum(self.each(lambda rows: loops.column_totals(array[rows], weights[rows]), _long_blocks(array)))
+        return sum(self.each(lambda rows: row_loops.column_totals(array[rows], weights[rows]), long_blocks(array)))
 
     def row_totals(self, array: Array) -> Array:
-        return self.map_row_blocks(super().row_totals, array, width=array.shape[1] // 4)
+        array, out = self.dense(array), self.empty(array.shape[:1])
+        self.each(lambda rows: row_loops.row_totals(array[rows], out[rows]), long_blocks(array))
+        return out
 
     def gamma_moments(self, shape: Array, rate: Array) -> tuple[Array, Array]:
         if np.ndim(shape) == 0:
             return super().gamma_moments(shape, rate)
-        mean, geometric_mean = np.empty(shape.shape, self.dtype), np.empty(shape.shape, self.dtype)
-        moments = loops.gamma_moments_32 if self.dtype == np.float32 else loops.gamma_moments
+        moments = self.empty(shape.shape), self.empty(shape.shape)
+        self.each(lambda rows: self._fill_moments(*self._flat(rows, shape, shape, rate, *moments)), long_blocks(shape))
+        return moments
+
+    def overshot_moments(self, shape: Array, rate: Array, before: Array, share: float) -> tuple[Array, Array, Array]:
+        in_place = np.shape(rate) == shape.shape and rate.dtype == self.dtype and rate.flags.carray
+        made = rate if in_place else self.empty(shape.shape), self.empty(shape.shape), self.empty(shape.shape)
+        target, share = np.broadcast_to(rate, shape.shape), self.dtype.type(share)
 
         def fill(rows: slice) -> None:
-            own_shape, own_rate = self._flat(rows, shape, shape, rate)
-            moments(own_shape, own_rate, mean[rows].reshape(-1), geometric_mean[rows].reshape(-1))
+            if not in_place:
+                made[0][rows] = target[rows]
+            own_before, own_shape, own_rate, *moments = self._flat(rows, shape, before, shape, *made)
+            row_loops.overshoot(own_shape, own_rate, own_before, share)
+            self._fill_moments(own_shape, own_rate, *moments)
 
-        self.each(fill, _long_blocks(shape))
-        return mean, geometric_mean
+        self.each(fill, long_blocks(shape))
+        return made
 
-    def overshot_rate(self, shape: Array, rate: Array, before: Array, share: float) -> Array:
-        out = np.empty(shape.shape, self.dtype)
-
-        def fill(rows: slice) -> None:
-            own_shape, own_rate, own_before = self._flat(rows, shape, shape, rate, before)
-            loops.overshot_rate(own_shape, own_rate, own_before, self.dtype.type(share), out[rows].reshape(-1))
-
-        self.each(fill, _long_blocks(shape))
-        return out
+    def _fill_moments(self, *arrays: Array) -> None:
+        (row_loops.gamma_moments_32 if self.dtype == np.float32 else row_loops.gamma_moments)(*arrays)
 
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
         if np.ndim(shape) == 0:
@@ -139,28 +152,15 @@ class CompiledKernels(Kernels):
 
         def block_sum(rows: slice) -> float:
             own_shape, own_rate, prior = self._flat(rows, shape, shape, rate, prior_rate)
-            return loops.gamma_divergence(own_shape, own_rate, float(prior_shape), prior)
+            return row_loops.gamma_divergence(own_shape, own_rate, float(prior_shape), prior)
 
         return sum(self.each(block_sum, row_blocks(shape)))
 
     def _flat(self, rows: slice, like: Array, *arrays: Array) -> list[Array]:
         """These rows of each array, broadcast only a block at a time."""
         whole = (array if np.shape(array) == like.shape else np.broadcast_to(array, like.shape) for array in arrays)
-        return [np.require(array[rows], self.dtype, ["C", "W"]).reshape(-1) for array in whole]
-
-
-def row_blocks(array: Array) -> list[tuple[slice]]:
-    return _row_blocks(len(array), array.size // max(len(array), 1))
-
-
-def _long_blocks(array: Array) -> list[tuple[slice]]:
-    """For light work that makes no arrays along the way, so that threads seldom wait for the GIL."""
-    return _row_blocks(len(array), array.size // max(len(array), 1), 4 * _BLOCK_ENTRIES)
-
-
-def _row_blocks(n_rows: int, width: int, entries: int = _BLOCK_ENTRIES) -> list[tuple[slice]]:
-    step = max(1, entries // max(width, 1))
-    return [(slice(first, first + step),) for first in range(0, max(n_rows, 1), step)]
+        parts = (np.asarray(array[rows], self.dtype).ravel() for array in whole)
+        return [part if part.flags.writeable else part.copy() for part in parts]  # or numba would compile once more
 
 
 def width_for(pairs: Pairs, other: Array) -> Width:
@@ -169,6 +169,8 @@ def width_for(pairs: Pairs, other: Array) -> Width:
     return (0,) * other.shape[1] if pays else ()
 
 
-def _loops_for(pairs: Pairs, other: Array) -> tuple[Any, ...]:
-    """The module of loops, and then any last argument that they take."""
-    return (lane_loops, width) if (width := width_for(pairs, other)) else (loops,)
+def _loop_for(
+    pairs: Pairs, other: Array, plain: Callable[..., Result], in_lanes: Callable[..., Result]
+) -> Callable[..., Result]:
+    width = width_for(pairs, other)
+    return (lambda *arguments: in_lanes(*arguments, width)) if width else plain

@@ -4,14 +4,17 @@ import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.lanes import Width, dot, load, plus_scaled, prefetch, store, times, zeros
+from zipfact.inference.kernels.loops import row_of
+from zipfact.inference.kernels.pairs import Runs
 from zipfact.inference.kernels.reference import Count
 from zipfact.inference.kernels.scalar import inverse_of_any_event
 from zipfact.models.namespace import Array
 
 _AHEAD = np.uint64(24)  # pairs between asking for a column's row and using it
+_RUNS_AHEAD = 3
 # A weight takes some 50 cycles, so it is worked out this many pairs before it is used, and waits in a ring.
 _LAG, _RING = np.uint64(8), np.uint64(16)
-_RUN = 32
+_BATCH = 32
 _VALUE, _POSITIVE = int(Count.VALUE), int(Count.POSITIVE)
 
 
@@ -20,25 +23,31 @@ def fetch_ahead(other: Array, columns: Array, pair: Array, width: Width) -> None
     prefetch(other, columns[min(pair + _AHEAD, np.uint64(len(columns) - 1))], width)
 
 
+@inlined
+def load_own(own: Array, rows: Array, run: int, width: Width) -> Array:
+    """A tile skips rows, so the processor cannot guess the next ones."""
+    if run + _RUNS_AHEAD < len(rows):
+        prefetch(own, rows[run + _RUNS_AHEAD], width)
+    return load(own, row_of(rows, run), width)
+
+
+@inlined
+def _add_to_row(out: Array, rows: Array, run: int, sums: Array, width: Width) -> None:
+    """A row's first run starts its sum."""
+    if run >= len(out):
+        sums = plus_scaled(sums, np.float32(1), load_own(out, rows, run, width))
+    store(out, row_of(rows, run), sums)
+
+
 @compiled
-def allocate(
-    first: int,
-    last: int,
-    starts: Array,
-    columns: Array,
-    values: Array,
-    own: Array,
-    other: Array,
-    count: int,
-    out: Array,
-    width: Width,
-) -> None:
+def allocate(runs: Runs, values: Array, own: Array, other: Array, count: int, out: Array, width: Width) -> None:
     if count == _POSITIVE:
-        _allocate_positive(first, last, starts, columns, own, other, out, width)
+        _allocate_positive(runs, own, other, out, width)
         return
+    first, last, starts, rows, columns = runs
     tiny, weights = np.finfo(own.dtype).tiny, np.empty(_RING, own.dtype)
-    for row in range(first, last):
-        mine, sums, begin, end = load(own, row, width), zeros(own, width), starts[row], starts[row + 1]
+    for run in range(first, last):
+        mine, sums, begin, end = load_own(own, rows, run, width), zeros(own, width), starts[run], starts[run + 1]
         for pair in range(begin, end + _LAG):
             if pair < end:
                 fetch_ahead(other, columns, pair, width)
@@ -46,49 +55,47 @@ def allocate(
                 weights[pair % _RING] = (values[pair] if count == _VALUE else np.float32(1)) / rate
             if pair >= begin + _LAG:
                 sums = plus_scaled(sums, weights[(pair - _LAG) % _RING], load(other, columns[pair - _LAG], width))
-        store(out, row, times(mine, sums))
+        _add_to_row(out, rows, run, times(mine, sums), width)
 
 
 @compiled
-def _allocate_positive(
-    first: int, last: int, starts: Array, columns: Array, own: Array, other: Array, out: Array, width: Width
-) -> None:
-    """These weights cost more than a division, so those of a run of pairs are worked out together, in vectors."""
-    tiny, run_rates, weights = np.finfo(own.dtype).tiny, np.ones(_RUN, own.dtype), np.empty(_RUN, own.dtype)
-    for row in range(first, last):
-        mine, sums = load(own, row, width), zeros(own, width)
-        for begin in range(starts[row], starts[row + 1], np.uint64(_RUN)):
-            end = min(begin + np.uint64(_RUN), starts[row + 1])
+def _allocate_positive(runs: Runs, own: Array, other: Array, out: Array, width: Width) -> None:
+    """These weights cost more than a division, so those of a batch of pairs are worked out together, in vectors."""
+    first, last, starts, rows, columns = runs
+    tiny, batch_rates, weights = np.finfo(own.dtype).tiny, np.ones(_BATCH, own.dtype), np.empty(_BATCH, own.dtype)
+    for run in range(first, last):
+        mine, sums = load_own(own, rows, run, width), zeros(own, width)
+        for begin in range(starts[run], starts[run + 1], np.uint64(_BATCH)):
+            end = min(begin + np.uint64(_BATCH), starts[run + 1])
             for pair in range(begin, end):
                 fetch_ahead(other, columns, pair, width)
-                run_rates[pair - begin] = dot(mine, load(other, columns[pair], width)) + tiny
+                batch_rates[pair - begin] = dot(mine, load(other, columns[pair], width)) + tiny
             for at in range(len(weights)):
-                weights[at] = inverse_of_any_event(run_rates[at])
+                weights[at] = inverse_of_any_event(batch_rates[at])
             for pair in range(begin, end):
                 sums = plus_scaled(sums, weights[pair - begin], load(other, columns[pair], width))
-        store(out, row, times(mine, sums))
+        _add_to_row(out, rows, run, times(mine, sums), width)
 
 
 @compiled
-def sum_over(
-    first: int, last: int, starts: Array, columns: Array, weights: Array, other: Array, out: Array, width: Width
-) -> None:
-    for row in range(first, last):
+def sum_over(runs: Runs, weights: Array, other: Array, out: Array, width: Width) -> None:
+    first, last, starts, rows, columns = runs
+    for run in range(first, last):
         sums = zeros(other, width)
-        for pair in range(starts[row], starts[row + 1]):
+        for pair in range(starts[run], starts[run + 1]):
             fetch_ahead(other, columns, pair, width)
-            sums = plus_scaled(
-                sums, weights[pair] if len(weights) else np.float32(1), load(other, columns[pair], width)
-            )
-        store(out, row, sums)
+            weight = weights[pair] if len(weights) else np.float32(1)
+            sums = plus_scaled(sums, weight, load(other, columns[pair], width))
+        _add_to_row(out, rows, run, sums, width)
 
 
 @compiled
-def rates(first: int, last: int, starts: Array, columns: Array, own: Array, other: Array, width: Width) -> Array:
+def rates(runs: Runs, own: Array, other: Array, width: Width) -> Array:
+    first, last, starts, rows, columns = runs
     out, before = np.empty(starts[last] - starts[first], np.float64), starts[first]
-    for row in range(first, last):
-        mine = load(own, row, width)
-        for pair in range(starts[row], starts[row + 1]):
+    for run in range(first, last):
+        mine = load_own(own, rows, run, width)
+        for pair in range(starts[run], starts[run + 1]):
             fetch_ahead(other, columns, pair, width)
             out[pair - before] = dot(mine, load(other, columns[pair], width))
     return out

@@ -20,6 +20,7 @@ Code = tuple[Any, Callable[..., Any]]  # a signature, and what writes the instru
 _LOOSE = ("reassoc", "contract", "nsz")
 _REGISTER_BYTES, _CACHE_LINE_BYTES = 32, 64
 _INT = ir.IntType(32)
+_ENTRIES = {types.float32: ir.FloatType(), types.float64: ir.DoubleType(), types.int32: _INT}
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -29,7 +30,7 @@ class Lanes(types.Type):  # type: ignore[misc]
         self.dtype, self.size, self.entry_bytes = dtype, size, dtype.bitwidth // 8
         self.step = min(_REGISTER_BYTES // self.entry_bytes, 1 << (size.bit_length() - 1))
         self.firsts = [min(first, size - self.step) for first in range(0, size, self.step)]
-        self.register = ir.VectorType(ir.FloatType() if self.entry_bytes == 4 else ir.DoubleType(), self.step)
+        self.register = ir.VectorType(_ENTRIES[dtype], self.step)
         super().__init__(f"Lanes({dtype}, {size})")
 
 
@@ -157,33 +158,42 @@ def dot(typing: Any, one: Any, other: Any) -> Code:
 
 
 @_primitive
-def pick(typing: Any, one: Any, other: Any, share: Any) -> Code:
-    """An entry, with chances in proportion to one ∘ other if `share` is uniform between 0 and 1.
-
-    The entries are put in order down the first lane, then down the second, so that running sums are made side by side.
-    """
-    depth, step = len(one.firsts), one.step
-    counts = ir.VectorType(ir.IntType(8 * one.entry_bytes), step)
+def sums_down(typing: Any, one: Any, other: Any) -> Code:
+    """Running sums of one ∘ other in each lane, from register to register."""
 
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def moved(register: Any, lanes: int) -> Any:
-            return _shuffled(builder, one.register(None), register, range(step - lanes, 2 * step - lanes))
+        add = partial(builder.fadd, flags=("contract",))
+        return cgutils.pack_array(builder, list(accumulate(_products(builder, one, *arguments), add)))
 
-        down = list(accumulate(_products(builder, one, *arguments[:2]), partial(builder.fadd, flags=("contract",))))
-        through = down[-1]  # to become the sum up to the foot of each lane
-        for doubling in range(step.bit_length() - 1):
-            through = builder.fadd(through, moved(through, 2**doubling))
-        point = builder.fmul(
-            context.cast(builder, arguments[2], share, one.dtype), builder.extract_element(through, _INT(step - 1))
-        )
-        rest = builder.fsub(_spread(builder, one, point), moved(through, 1))
-        passed = reduce(builder.add, (builder.zext(builder.fcmp_ordered("<", sums, rest), counts) for sums in down))
-        place = _least(builder, builder.trunc(_across(builder, builder.add, passed), _INT), depth * step - 1)
-        first = _least(builder, builder.mul(builder.urem(place, _INT(depth)), _INT(step)), one.firsts[-1])
-        return builder.add(first, builder.udiv(place, _INT(depth)))
-
-    return types.uint32(one, other, share), code
+    return one(one, other), code
 
 
-def _least(builder: Any, number: Any, limit: int) -> Any:
-    return builder.select(builder.icmp_unsigned("<", number, _INT(limit)), number, _INT(limit))
+@_primitive
+def sums_across(typing: Any, register: Any) -> Code:
+    """Running sums along one register."""
+    step = register.step
+
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sums, span = builder.extract_value(arguments[0], 0), 1
+        while span < step:  # in each group of twice the span, the second half gains the sum of the first
+            places = [lane // span * span - 1 if lane & span else step for lane in range(step)]
+            sums, span = builder.fadd(sums, _shuffled(builder, sums, register.register(None), places)), 2 * span
+        return cgutils.pack_array(builder, [sums])
+
+    return register(register), code
+
+
+@_primitive
+def plus_below(typing: Any, counts: Any, marks: Any, ends: Any, share: Any, total: Any) -> Code:
+    """counts + (ends − share × total < marks), with one register of ends. A count has as many bits as a mark."""
+
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        point = builder.fmul(*(_spread(builder, marks, number) for number in arguments[3:]), flags=_LOOSE)
+        rest = builder.fsub(builder.extract_value(arguments[2], 0), point, flags=_LOOSE)
+
+        def counted(count: Any, mark: Any) -> Any:
+            return builder.sub(count, builder.sext(builder.fcmp_ordered("<", rest, mark), counts.register))
+
+        return cgutils.pack_array(builder, _each(builder, counted, *arguments[:2]))
+
+    return counts(counts, marks, ends, marks.dtype, marks.dtype), code

@@ -1,6 +1,6 @@
 """Stored pairs in the layout that kernels read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -15,17 +15,21 @@ from zipfact.models.data import Tally
 _BLOCK_WORK = 60_000  # pairs and rows: enough to outweigh handing the block to a thread
 _MOST_BLOCKS = 256
 
+# What a compiled loop is given: its first run, the one after its last, `starts`, `run_rows` and `columns`.
+Runs = tuple[int, int, NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint32]]
+
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """The stored pairs of each row, in CSR form. A row is a user or an item, and its columns are the other side."""
+    """The stored pairs of each row, as one run: CSR. A row is a user or an item, and its columns are the other side."""
 
-    starts: NDArray[np.uint64]  # (n_rows + 1,); unsigned, which spares numba a test for negative indices
+    starts: NDArray[np.uint64]  # (n_runs + 1,); unsigned, which spares numba a test for negative indices
     columns: NDArray[np.uint32]  # (n_pairs,)
     values: NDArray[np.floating[Any]]  # (n_pairs,)
     n_columns: int
     unknown: "Pairs | None" = None  # cells that are neither stored nor zero
     zeros: "Pairs | None" = None  # a sample that stands for all of each row's zeros, with weights for values
+    run_rows: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))  # empty unless tiled
 
     @classmethod
     def of(cls, matrix: sparse.csr_array, dtype: DTypeLike, unknown: sparse.csr_array | None = None) -> "Pairs":
@@ -44,8 +48,12 @@ class Pairs:
         return len(self.starts) - 1
 
     @property
-    def degrees(self) -> NDArray[np.int64]:
+    def run_lengths(self) -> NDArray[np.int64]:
         return np.diff(self.starts).astype(np.int64)
+
+    @property
+    def degrees(self) -> NDArray[np.int64]:
+        return self.run_lengths
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -64,7 +72,7 @@ class Pairs:
         if 4 * np.count_nonzero(kept) >= 3 * len(kept):  # too little gain for a copy
             return replace(self)  # not itself, a cycle that would keep its memory until the collector runs
         starts = np.searchsorted(np.flatnonzero(kept), self.starts.astype(np.int64)).astype(np.uint64)
-        return Pairs(starts, self.columns[kept], self.values[kept], self.n_columns)
+        return replace(self, starts=starts, columns=self.columns[kept], values=self.values[kept])
 
     def take(self, rows: NDArray[Any]) -> "Pairs":
         """These rows only, in time proportional to their pairs."""
@@ -76,14 +84,23 @@ class Pairs:
         return Pairs(starts.astype(np.uint64), self.columns[places], self.values[places], self.n_columns, unknown)
 
     @cached_property
-    def blocks(self) -> list[tuple[int, int]]:
-        return self.blocks_of(self.starts.astype(np.int64))
+    def tiles(self) -> list[list[tuple[int, int]]]:
+        """The blocks of each tile. Those of one tile share no row, so threads may take them at once."""
+        return [even_blocks(self.starts)]
 
-    def blocks_of(self, cells_before: NDArray[np.int64]) -> list[tuple[int, int]]:
-        """Row ranges of about equal work. They never depend on the thread count, so neither does any result."""
-        work = cells_before + np.arange(self.n_rows + 1)
-        n_blocks = int(np.clip(work[-1] // _BLOCK_WORK, 1, _MOST_BLOCKS))
-        return list(pairwise(np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_blocks + 1))).tolist()))
+    @property
+    def blocks(self) -> list[tuple[int, int]]:
+        return [block for tile in self.tiles for block in tile]
+
+    def runs(self, first: int, last: int) -> Runs:
+        return first, last, self.starts, self.run_rows, self.columns
+
+
+def even_blocks(cells_before: NDArray[np.integer[Any]], first: int = 0) -> list[tuple[int, int]]:
+    """Ranges of runs, from `first`, of about equal work. They never depend on the thread count, so no result does."""
+    work = (cells_before - cells_before[0]).astype(np.int64) + np.arange(len(cells_before))
+    n_blocks = int(np.clip(work[-1] // _BLOCK_WORK, 1, _MOST_BLOCKS))
+    return list(pairwise((first + np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_blocks + 1)))).tolist()))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from zipfact.models.namespace import Array
 
 Result = TypeVar("Result")
 Term = Callable[[Array, Array], Array]  # from the values and the rates of some pairs to one number each
+LEAST_DRAW = 1e-150  # a small shape can give exactly 0, which has no logarithm
 
 
 class Count(IntEnum):
@@ -48,9 +49,17 @@ class Kernels:
     def cast(self, array: Array) -> Array:
         return self.xp.asarray(array, dtype=self.dtype)
 
-    def add(self, one: Array, other: Array) -> Array:
-        """one + other. Written so where the arrays are as large as the tastes, it lets threads share the work."""
-        return one + other
+    def add(self, by_row: Array, array: Array) -> Array:
+        """A number or shape (n_rows, 1), plus shape (K,) or (n_rows, K). Unlike +, it lets threads share the work."""
+        return by_row + array
+
+    def add_scaled(self, number: float, array: Array, by_row: Array, other: Array) -> Array:
+        """number + array + by_row × other, in the shape of `array`. `other` may have one row, or columns to spare."""
+        return number + array + by_row * other[..., : array.shape[1]]
+
+    def join_scaled(self, by_row: Array, left: Array, right: Array) -> Array:
+        """The columns of by_row × left, then those of `right`."""
+        return self.xp.hstack([by_row * left, right])
 
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         """Split each pair's count in proportion to own ∘ other, and sum over each row's pairs. Shape (n_rows, K)."""
@@ -113,16 +122,18 @@ class Kernels:
         """E[x] and exp E[log x]. `rate` broadcasts against `shape`."""
         return shape / rate, self.xp.exp(self.special.digamma(shape)) / rate
 
-    def overshot_rate(self, shape: Array, rate: Array, before: Array, share: float) -> Array:
-        """The rate that takes the mean past shape / rate, by `share` of its step from `before`, or less.
+    def overshot_moments(self, shape: Array, rate: Array, before: Array, share: float) -> tuple[Array, Array, Array]:
+        """A new rate, which may overwrite the given one, and `gamma_moments` with it.
 
+        It takes the mean past shape / rate, by `share` of its step from `before`, or less.
         With the shape right, a mean that is r times the target's costs the ELBO shape × g(r), for g(r) = r − 1 − log r.
         If the old mean was x times the target's, g(2 − x) ≤ g(x) below 1 and g(1 / x) ≤ g(x) above. So for a share up
         to 1, no entry ends worse than it began.
         """
         gap = before * rate / shape - 1  # x − 1
         stretch = 1 + share * self.xp.minimum(abs(gap), 1)
-        return self.xp.where(gap < 0, rate / stretch, rate * stretch)
+        rate = self.cast(self.xp.where(gap < 0, rate / stretch, rate * stretch))
+        return rate, *self.gamma_moments(shape, rate)
 
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
         """Σ KL(Gamma(shape, rate) ‖ Gamma(prior_shape, prior_rate)), in float64."""

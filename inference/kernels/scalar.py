@@ -1,4 +1,4 @@
-"""exp, log, digamma and log-gamma without branches or calls, so that a loop over them vectorises.
+"""exp, log, sine, digamma and log-gamma without branches or calls, so that a loop over them vectorises.
 
 Each agrees with SciPy to about 1e-13, or in float32 to a few roundings. Compiled loops in other files inline these:
 after a change here, delete this folder's __pycache__.
@@ -20,6 +20,9 @@ _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(11, -1, -1))
 _EXP_SERIES_32 = tuple(map(np.float32, _EXP_SERIES[-8:]))
 _ATANH_SERIES = tuple(2 / (2 * power + 1) for power in range(8, -1, -1))
+_SINE_SERIES, _COSINE_SERIES = (
+    tuple((-1) ** power / math.factorial(2 * power + odd) for power in range(9, -1, -1)) for odd in (1, 0)
+)
 _DIGAMMA_SERIES = (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 _STIRLING_SERIES = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 _SHIFT = 8  # steps of Γ(x + 1) = x Γ(x) that bring any argument within reach of the asymptotic series
@@ -78,6 +81,12 @@ def log(x: float) -> float:
     mantissa = np.int64(bits - (twos << 52)).view(np.float64)
     ratio = (mantissa - 1) / (mantissa + 1)
     return np.int32(twos) * _LOG_2 + ratio * _polynomial(_ATANH_SERIES, ratio * ratio)
+
+
+@inlined
+def sine_and_cosine(x: float) -> tuple[float, float]:
+    """For |x| ≤ π / 2."""
+    return x * _polynomial(_SINE_SERIES, x * x), _polynomial(_COSINE_SERIES, x * x)
 
 
 @inlined

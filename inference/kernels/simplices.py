@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zipfact.inference.kernels.compiled import CompiledKernels, row_blocks
+from zipfact.inference.kernels.blocks import row_blocks
+from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.models.namespace import Array

@@ -1,6 +1,6 @@
 """BPF: θ_uk ← Gamma(a + X_uk, b + Σ_i E[β_ik]), and β alike."""
 
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ def noisy_gamma(rng: np.random.Generator, n_rows: int, n_columns: int) -> Gamma:
 
 
 class BPFUpdates(TwoSided[M]):
+    takes_tiles: ClassVar[bool] = True
     overshot_sites = ("user_taste", "item_taste")
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
@@ -40,9 +41,12 @@ class BPFUpdates(TwoSided[M]):
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         shape, rate = self.prior(side, "shape", "rate")
-        return {
-            "taste": step("taste", Gamma(self.kernels.add(shape, statistics["allocated"]), rate + statistics["reach"]))
-        }
+        return {"taste": step("taste", self._target(shape, rate, statistics))}
+
+    def _target(self, shape: float, rate: Array, statistics: Statistics) -> Gamma:
+        # Taken out of the statistics, so that the new block can have their memory.
+        shapes = self.kernels.add(shape, statistics.pop("allocated"))
+        return Gamma(shapes, self.kernels.add(rate, statistics["reach"]))
 
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
         stored = self.kernels.count_terms(pairs, users["taste"].geometric_mean, items["taste"].geometric_mean)

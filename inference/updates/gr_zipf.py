@@ -1,7 +1,7 @@
 """GR-ZIPF. Presence is a Poisson factorization too, on the columns (α θ, ξ) and (η β, ζ), so BPF's kernels serve."""
 
 from dataclasses import replace
-from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _PRIORS = {
 
 
 class GRZIPFUpdates(TwoSided[GRZIPF]):
+    takes_tiles: ClassVar[bool] = True
     overshot_sites = ("user_taste", "item_taste", "user_community", "item_community")
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
@@ -42,12 +43,8 @@ class GRZIPFUpdates(TwoSided[GRZIPF]):
 
     def _presence(self, blocks: Blocks, moment: str) -> Array:
         """(α θ, ξ) or (η β, ζ), shape (n_rows, K + K'), from the "mean" or the "geometric_mean" of each."""
-
-        def joined(taste: Array, weight: Array, community: Array) -> Array:
-            return self.kernels.xp.hstack([weight[:, None] * taste, community])
-
-        moments = (getattr(blocks[name], moment) for name in _PRIORS)
-        return self.kernels.map_row_blocks(joined, *moments, width=self.model.factors)
+        taste, weight, community = (getattr(blocks[name], moment) for name in _PRIORS)
+        return self.kernels.join_scaled(weight[:, None], taste, community)
 
     def totals(self, side: Side, own: Blocks) -> Statistics:
         taste, weight, community = (own[name].mean for name in _PRIORS)
@@ -77,19 +74,11 @@ class GRZIPFUpdates(TwoSided[GRZIPF]):
             shape, rate = self.prior(side, *_PRIORS[name])
             return step(name, Gamma(shape + events, rate + reach))
 
-        by_rows, taste_reach = (
-            partial(kernels.map_row_blocks, width=self.model.factors),
-            xp.broadcast_to(taste_reach, by_taste.shape),
-        )
         shape, rate = self.prior(side, *_PRIORS["taste"])
-        shapes = by_rows(lambda values, met: shape + values + met, statistics["allocated"], by_taste)
-        reach = statistics["stored_reach"], own["weight"].mean[:, None], taste_reach
-        taste = step(
-            "taste", Gamma(shapes, by_rows(lambda stored, weight, known: weight * known + stored + rate, *reach))
-        )
-        weight = take(
-            "weight", kernels.row_totals(by_taste), by_rows(partial(xp.einsum, "rk,rk->r"), taste.mean, taste_reach)
-        )
+        shapes = kernels.add_scaled(shape, statistics["allocated"], 1, statistics["meetings"])  # its first columns
+        rates = kernels.add_scaled(rate, statistics["stored_reach"], own["weight"].mean[:, None], taste_reach)
+        taste = step("taste", Gamma(shapes, rates))
+        weight = take("weight", kernels.row_totals(by_taste), xp.einsum("...k,...k->...", taste.mean, taste_reach))
         return {"taste": taste, "weight": weight, "community": take("community", by_community, community_reach)}
 
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:

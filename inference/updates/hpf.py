@@ -19,9 +19,7 @@ class HPFUpdates(BPFUpdates[HPF]):
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         shape, rate_shape, rate_mean = self.prior(side, "shape", "rate_shape", "rate_mean")
-        add = self.kernels.add
-        target = Gamma(add(shape, statistics["allocated"]), add(own["rate"].mean[:, None], statistics["reach"]))
-        taste = step("taste", target)
+        taste = step("taste", self._target(shape, own["rate"].mean[:, None], statistics))
         activity = self.kernels.row_totals(taste.mean)
         pooled_shape = self.kernels.xp.full_like(activity, rate_shape + self.model.factors * shape)
         return {"taste": taste, "rate": step("rate", Gamma(pooled_shape, rate_shape / rate_mean + activity))}

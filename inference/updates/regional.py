@@ -19,6 +19,7 @@ from zipfact.models.regional import Regional
 
 class RegionalUpdates(TwoSided[Regional]):
     needs_search: ClassVar[bool] = True
+    takes_tiles: ClassVar[bool] = True
     overshot_sites = ("user_taste", "item_taste")
     tolerance: ClassVar[float] = 1e-4  # the search has done most of the climb, and what is left changes no ranking
 

@@ -13,6 +13,7 @@ from archives import CHECKPOINTS, rewrite_array, rewrite_manifest
 import zipfact as zf
 from zipfact.inference import fitting, keeping
 from zipfact.inference.drivers import stochastic
+from zipfact.inference.kernels import tiles
 from zipfact.inference.updates import regional_start
 from zipfact.inference.zoo import closed_forms
 
@@ -133,6 +134,13 @@ def test_so_does_one_of_many_blocks_that_is_resumed_on_other_threads(method, eve
     assert_all_resume_exactly(
         every_checkpoint(BPF, counts, threads=1, **options)[1:2], BPF, counts, threads=3, **options
     )
+
+
+@pytest.mark.parametrize("method", [zf.methods.CAVI(overshoot=0.8), METHODS["gibbs"]], ids=["cavi", "gibbs"])
+def test_so_does_one_in_tiles(method, every_checkpoint, monkeypatch):
+    monkeypatch.setattr(tiles, "_TILE_BYTES", 100)
+    options, counts = {"method": method, "sweeps": 4}, small_counts(40, 60)
+    assert_all_resume_exactly(every_checkpoint(BPF, counts, **options)[1:3], BPF, counts, **options)
 
 
 def test_so_does_one_whose_objective_is_estimated_from_a_sample(every_checkpoint, monkeypatch):

@@ -83,7 +83,8 @@ def largest_z(model, sampled_as=None):
         fresh = from_prior(model, rng)
         forward.append(summaries(fresh, draw_table(model, fresh, inputs, rng)))
         values = draw_table(model, sites, inputs, rng)
-        state = updates.sweep(updates.shards(replace(BLANK, matrix=sparse.csr_array(values))), state, drawing(rng))
+        shards = updates.shards(replace(BLANK, matrix=sparse.csr_array(values)))
+        state = updates.sweep(shards, state, drawing(updates.kernels))
         sites = {site: state.sites()[site].value for site in sites}
         chain.append(summaries(sites, values))
     means = np.reshape([forward, chain], (2, BATCHES, ROUNDS // BATCHES, -1)).mean(axis=2)

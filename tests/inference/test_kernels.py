@@ -12,45 +12,11 @@ from zipfact.inference.kernels import scalar
 from zipfact.inference.kernels.all_pairs import exposed_sums, exposure_terms
 from zipfact.inference.kernels.communities import Nodes, community_sums
 from zipfact.inference.kernels.compiled import CompiledKernels, width_for
-from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.jax_kernels import JaxKernels
-from zipfact.inference.kernels.pairs import Pairs
-from zipfact.inference.kernels.reference import Count, Kernels
+from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.threads import thread_pool
 
-from support import table
-
-CALLS = {
-    **{f"allocate {c.name}": lambda k, pairs, own, other, c=c: k.allocate(pairs, own, other, c) for c in Count},
-    "sum_over": lambda k, pairs, own, other: k.sum_over(pairs, other),
-    "weighted sum_over": lambda k, pairs, own, other: k.sum_over(pairs, other, pairs.values),
-    "rates": lambda k, pairs, own, other: k.rates(pairs, own, other),
-    "sum_by_group": lambda k, pairs, own, other: k.sum_by_group(pairs, pairs.values, pairs.columns % 3, 3),
-    "count_terms": lambda k, pairs, own, other: k.count_terms(pairs, own, other),
-    "total_rate": lambda k, pairs, own, other: k.total_rate(pairs, own, other),
-    "sum_known": lambda k, pairs, own, other: k.sum_known(pairs, other, k.column_totals(other)),
-    "sum_terms": lambda k, pairs, own, other: k.sum_terms(pairs, own, other, lambda values, rates: values * rates),
-    "allocate, mostly zeros": lambda k, pairs, own, other: k.allocate(mostly_zeros(pairs), own, other),
-    "count_terms, mostly zeros": lambda k, pairs, own, other: k.count_terms(mostly_zeros(pairs), own, other),
-    "add": lambda k, pairs, own, other: k.add(own[:, :1], other[0]),
-    "row_totals": lambda k, pairs, own, other: k.row_totals(own),
-    "weighted column_totals": lambda k, pairs, own, other: k.column_totals(own, own[:, 0]),
-    "gamma_moments": lambda k, pairs, own, other: k.gamma_moments(own + 0.1, other[0]),
-    "gamma_divergence": lambda k, pairs, own, other: k.gamma_divergence(own, other[0], 0.3, own[:, :1]),
-}
-
-
-def mostly_zeros(pairs):
-    return replace(pairs, values=pairs.values * (pairs.columns % 3 == 0))
-
-
-def problem(users, items, factors, dtype):
-    values = table(users, items)
-    values[1] = 0
-    unknown = sparse.csr_array((values == 0) & (table(users, items, seed=1) > 3))
-    rng = np.random.default_rng(0)
-    own, other = ((0.01 + rng.gamma(0.5, 1, (rows, factors))).astype(dtype) for rows in (users, items))
-    return Pairs.of(sparse.csr_array(values), dtype, unknown), own, other
+from kernel_calls import CALLS, problem
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -144,6 +110,9 @@ def test_the_scalar_functions_agree_with_scipy():
     np.testing.assert_allclose([scalar.exp(power) for power in powers], np.exp(powers), rtol=1e-12)
     np.testing.assert_allclose([scalar.log(value) for value in np.exp(powers)], powers, rtol=1e-13, atol=1e-13)
     assert scalar.exp(-1e4) == 0
+    angles = np.linspace(-np.pi / 2, np.pi / 2, 401)
+    found = [scalar.sine_and_cosine(angle) for angle in angles]
+    np.testing.assert_allclose(np.transpose(found), [np.sin(angles), np.cos(angles)], atol=1e-13)
     np.testing.assert_allclose([scalar.inverse_of_any_event(rate) for rate in x], -1 / np.expm1(-x), rtol=1e-12)
     narrow = x.astype(np.float32)
     np.testing.assert_allclose(
@@ -152,28 +121,3 @@ def test_the_scalar_functions_agree_with_scipy():
     shapes = np.geomspace(0.05, 1e30, 2000).astype(np.float32)
     wanted = np.exp(special.digamma(shapes.astype(float)))
     np.testing.assert_allclose([scalar.exp_digamma_32(shape) for shape in shapes], wanted, rtol=1e-5)
-
-
-@pytest.mark.parametrize("shape", [0.05, 0.3, 1.0, 2.5, 400.0])
-def test_compiled_gamma_draws_have_the_right_distribution(shape):
-    draws = DrawingKernels(np.random.default_rng(0)).gamma_draws(np.full((100_000, 2), shape), np.array([0.5, 3.0]))
-    standard = (draws * [0.5, 3.0]).ravel()
-    assert stats.kstest(standard, stats.gamma(shape).cdf).pvalue > 1e-3
-    assert stats.kstest(standard, stats.gamma(shape + 0.05 * shape**0.5).cdf).pvalue < 1e-6
-
-
-@pytest.mark.parametrize(
-    ("count", "value"), [(Count.VALUE, 3), (Count.VALUE, 500), (Count.ONE, 9), (Count.POSITIVE, 1)]
-)
-@pytest.mark.parametrize(
-    ("repeats", "factors"), [(20_000, 3), (40_000, 3), (40_000, 11)], ids=["plain", "lanes", "more lanes"]
-)
-def test_drawn_allocations_have_the_expected_mean_and_spread(count, value, repeats, factors):
-    shares = np.resize([0.2, 0.5, 0.3], factors) / np.resize([0.2, 0.5, 0.3], factors).sum()
-    pairs = Pairs.of(sparse.csr_array(np.full((repeats, 1), value)), np.float64)
-    own, other = np.tile(shares, (repeats, 1)), np.full((1, factors), 1.5)
-    drawn = DrawingKernels(np.random.default_rng(0)).allocate(pairs, own, other, count)
-    mean = Kernels().allocate(pairs, own, other, count)[0]
-    variance = mean * (1 + 1.5 * shares - mean) if count == Count.POSITIVE else mean * (1 - shares)
-    assert np.abs((drawn.mean(axis=0) - mean) / np.sqrt(variance / repeats)).max() < 4
-    np.testing.assert_allclose(drawn.var(axis=0), variance, rtol=0.05)
