@@ -31,10 +31,15 @@ def seconds_of(work, pause):
     return time.perf_counter() - began
 
 
-def least_seconds(works, rounds=7, pause=0.0, in_a_row=1):
-    """For each. They take turns, so that all meet the same machine, whose other work can only add time."""
+def all_seconds(works, rounds=7, pause=0.0, in_a_row=1):
+    """For each, shape (rounds, in_a_row). They take turns, so that all meet the same machine."""
     seconds = [[[seconds_of(work, pause) for _ in range(in_a_row)] for work in works.values()] for _ in range(rounds)]
-    return dict(zip(works, np.min(seconds, axis=(0, 2)), strict=True))
+    return dict(zip(works, np.swapaxes(seconds, 0, 1), strict=True))
+
+
+def least_seconds(works, rounds=7, pause=0.0):
+    """For each. The machine's other work can only add time."""
+    return {name: seconds.min() for name, seconds in all_seconds(works, rounds, pause).items()}
 
 
 def megabytes(field):

@@ -20,7 +20,7 @@ from zipfact.inference.kernels.pairs import make_shards
 from zipfact.inference.threads import thread_pool
 from zipfact.inference.zoo import closed_forms
 
-from measuring import EVERY, FACTORS, least_seconds, log_likelihood, tastes_of
+from measuring import EVERY, FACTORS, all_seconds, least_seconds, log_likelihood, tastes_of
 from tables import heavy_tailed, table_named
 
 BPF, HPF = zf.models.BPF(factors=FACTORS), zf.models.HPF(factors=FACTORS)
@@ -53,7 +53,7 @@ def models(counts):
         "bpf, float64": (BPF, CompiledKernels(np.float64)),
         "bpf, gibbs": (BPF, DrawingKernels(np.random.default_rng(0))),
     }
-    found = least_seconds({name: ten_sweeps(model, counts, kernels) for name, (model, kernels) in cases.items()}, 5)
+    found = least_seconds({name: ten_sweeps(model, counts, kernels) for name, (model, kernels) in cases.items()}, 11)
     for name, seconds in found.items():
         print(f"{name:13} {1000 * seconds / EVERY:5.0f} ms, {seconds / found['bpf']:.2f} times bpf")
     print(f"gibbs is {found['bpf, gibbs'] / found['bpf, float64']:.2f} times cavi at equal precision")
@@ -79,8 +79,11 @@ def threads(counts):
         cases = {name: {n: ten_sweeps(HPF, table, k) for n, k in both.items()} for name, table in tables.items()}
         cases["arithmetic alone"] = {n: partial(k.each, multiply_add, arithmetic) for n, k in both.items()}
         for name, works in cases.items():
-            found = least_seconds(works, 5, in_a_row=4)  # a core that was idle takes a while to get going
-            print(f"{name:24} {1000 * found[2] / EVERY:4.0f} ms on two threads, {found[1] / found[2]:.2f} times one")
+            # A core that was idle takes a while to get going. Both ratios are shown, since on a shared machine one
+            # core is more often undisturbed than two are.
+            one, two = all_seconds(works, 11, in_a_row=2).values()
+            ratios = f"{np.median(one / two):.2f} times one in the median, {one.min() / two.min():.2f} at the quickest"
+            print(f"{name:24} {1000 * two.min() / EVERY:4.0f} ms on two threads; {ratios}", flush=True)
 
 
 def limits(counts):

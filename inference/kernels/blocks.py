@@ -10,9 +10,14 @@ def row_blocks(array: Array) -> list[tuple[slice]]:
 
 
 def long_blocks(array: Array) -> list[tuple[slice]]:
-    """For light work that makes no arrays along the way, so that threads seldom wait for the GIL."""
+    """For work that makes no arrays along the way, so that threads seldom wait for the GIL."""
     entries = min(max(array.size // 2 + 1, 2 * BLOCK_ENTRIES), 4 * BLOCK_ENTRIES)
     return blocks_of_rows(len(array), array.size // max(len(array), 1), entries)
+
+
+def light_blocks(array: Array) -> list[tuple[slice]]:
+    """For one sum an entry, where a shorter block would be done before another thread is awake."""
+    return blocks_of_rows(len(array), array.size // max(len(array), 1), 6 * BLOCK_ENTRIES)
 
 
 def blocks_of_rows(n_rows: int, width: int, entries: int = BLOCK_ENTRIES) -> list[tuple[slice]]:

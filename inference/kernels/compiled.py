@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.inference.kernels import lane_loops, loops, row_loops
-from zipfact.inference.kernels.blocks import BLOCK_ENTRIES, blocks_of_rows, long_blocks, row_blocks
+from zipfact.inference.kernels.blocks import BLOCK_ENTRIES, blocks_of_rows, light_blocks, long_blocks, row_blocks
 from zipfact.inference.kernels.lanes import Width
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.recycling import Recycler
@@ -83,7 +83,11 @@ class CompiledKernels(Kernels):
         shape = np.broadcast_shapes(np.shape(by_row), np.shape(array))
         if len(shape) < 2 or math.prod(shape) <= BLOCK_ENTRIES:
             return by_row + array
-        return self._filled(shape, row_loops.add, by_row, array)
+        if np.ndim(by_row):
+            return self._filled(shape, row_loops.add, by_row, array)
+        out = self.empty(shape)  # with one number for all, a flat loop need not stop at each row's end
+        self.each(lambda rows: np.add(array[rows], self.dtype.type(by_row), out=out[rows]), light_blocks(out))
+        return out
 
     def add_scaled(self, number: float, array: Array, by_row: Array, other: Array) -> Array:
         return self._filled(array.shape, partial(row_loops.add_scaled, self.dtype.type(number)), array, by_row, other)
@@ -93,7 +97,7 @@ class CompiledKernels(Kernels):
 
     def _filled(self, shape: tuple[int, ...], loop: Callable[..., None], *arrays: Array) -> Array:
         out, arrays = self.empty(shape), tuple(np.atleast_2d(self.dense(array)) for array in arrays)
-        self.each(lambda rows: loop(*rows.indices(len(out))[:2], *arrays, out), long_blocks(out))
+        self.each(lambda rows: loop(*rows.indices(len(out))[:2], *arrays, out), light_blocks(out))
         return out
 
     def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
@@ -114,11 +118,11 @@ class CompiledKernels(Kernels):
 
     def column_totals(self, array: Array, weights: Array = None) -> Array:
         array, weights = self.dense(array), self.dense([] if weights is None else weights)
-        return sum(self.each(lambda rows: row_loops.column_totals(array[rows], weights[rows]), long_blocks(array)))
+        return sum(self.each(lambda rows: row_loops.column_totals(array[rows], weights[rows]), light_blocks(array)))
 
     def row_totals(self, array: Array) -> Array:
         array, out = self.dense(array), self.empty(array.shape[:1])
-        self.each(lambda rows: row_loops.row_totals(array[rows], out[rows]), long_blocks(array))
+        self.each(lambda rows: row_loops.row_totals(array[rows], out[rows]), light_blocks(array))
         return out
 
     def gamma_moments(self, shape: Array, rate: Array) -> tuple[Array, Array]:
