@@ -341,7 +341,7 @@ class Point(Factor):
     @property
     def log_mean(self) -> Array:
         with np.errstate(divide="ignore"):
-            return np.log(self.value)
+            return np.log(self.geometric_mean)
 
     @property
     def log_complement(self) -> Array:
@@ -371,10 +371,6 @@ class Moments(Point):
     @property
     def geometric_mean(self) -> Array:
         return self.geometric
-
-    @property
-    def log_mean(self) -> Array:
-        return np.log(self.geometric)
 
 
 def as_floats(value: Array) -> Array:

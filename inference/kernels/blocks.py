@@ -5,19 +5,18 @@ from zipfact.models.namespace import Array
 BLOCK_ENTRIES = 65_536
 
 
-def row_blocks(array: Array) -> list[tuple[slice]]:
-    return blocks_of_rows(len(array), array.size // max(len(array), 1))
+def row_blocks(array: Array, entries: int = BLOCK_ENTRIES) -> list[tuple[slice]]:
+    return blocks_of_rows(len(array), array.size // max(len(array), 1), entries)
 
 
 def long_blocks(array: Array) -> list[tuple[slice]]:
     """For work that makes no arrays along the way, so that threads seldom wait for the GIL."""
-    entries = min(max(array.size // 2 + 1, 2 * BLOCK_ENTRIES), 4 * BLOCK_ENTRIES)
-    return blocks_of_rows(len(array), array.size // max(len(array), 1), entries)
+    return row_blocks(array, min(max(array.size // 2 + 1, 2 * BLOCK_ENTRIES), 4 * BLOCK_ENTRIES))
 
 
 def light_blocks(array: Array) -> list[tuple[slice]]:
     """For one sum an entry, where a shorter block would be done before another thread is awake."""
-    return blocks_of_rows(len(array), array.size // max(len(array), 1), 6 * BLOCK_ENTRIES)
+    return row_blocks(array, 6 * BLOCK_ENTRIES)
 
 
 def blocks_of_rows(n_rows: int, width: int, entries: int = BLOCK_ENTRIES) -> list[tuple[slice]]:

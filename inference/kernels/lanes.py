@@ -18,7 +18,7 @@ from numba.extending import intrinsic, models, register_model
 Width = tuple[int, ...]
 Code = tuple[Any, Callable[..., Any]]  # a signature, and what writes the instructions
 _LOOSE = ("reassoc", "contract", "nsz")
-_REGISTER_BYTES, _CACHE_LINE_BYTES = 32, 64
+REGISTER_BYTES, CACHE_LINE_BYTES = 32, 64
 _INT = ir.IntType(32)
 _ENTRIES = {types.float32: ir.FloatType(), types.float64: ir.DoubleType(), types.int32: _INT}
 
@@ -28,7 +28,7 @@ class Lanes(types.Type):  # type: ignore[misc]
 
     def __init__(self, dtype: Any, size: int) -> None:
         self.dtype, self.size, self.entry_bytes = dtype, size, dtype.bitwidth // 8
-        self.step = min(_REGISTER_BYTES // self.entry_bytes, 1 << (size.bit_length() - 1))
+        self.step = min(REGISTER_BYTES // self.entry_bytes, 1 << (size.bit_length() - 1))
         self.firsts = [min(first, size - self.step) for first in range(0, size, self.step)]
         self.register = ir.VectorType(_ENTRIES[dtype], self.step)
         super().__init__(f"Lanes({dtype}, {size})")
@@ -99,7 +99,7 @@ def prefetch(typing: Any, array: Any, row: Any, width: Any) -> Code:
         start = builder.bitcast(_addresses(context, builder, signature, arguments, lanes)[0], byte)
         kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in (*range(0, length - 1, _CACHE_LINE_BYTES), length - 1):
+        for offset in (*range(0, length - 1, CACHE_LINE_BYTES), length - 1):
             builder.call(function, [builder.gep(start, [_INT(offset)]), _INT(0), _INT(3), _INT(1)])
 
     return types.void(array, row, width), code

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from zipfact.inference.kernels.lanes import CACHE_LINE_BYTES
 from zipfact.models.namespace import Array
 
 # From this size the allocator hands freed memory back to the system, which must clear it before it is used again.
 _LEAST_BYTES = 16 << 20
-_CACHE_LINE_BYTES, _LEAST_ALIGNED_BYTES = 64, 1 << 16
+_LEAST_ALIGNED_BYTES = 1 << 16
 
 
 class Recycler:
@@ -43,8 +44,8 @@ class Recycler:
 
 def _aligned(size: int) -> Array:
     """Bytes that begin with a cache line, so that fewer rows straddle two."""
-    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE_BYTES :][:size]
+    memory = np.empty(size + CACHE_LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE_BYTES :][:size]
 
 
 def _give_back(lender: "weakref.ref[Recycler]", memory: Array) -> None:

@@ -4,13 +4,22 @@ import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.lane_loops import fetch_ahead, load_own
-from zipfact.inference.kernels.lanes import Width, load, plus_below, store, sums_across, sums_down, zeros
+from zipfact.inference.kernels.lanes import (
+    REGISTER_BYTES,
+    Width,
+    load,
+    plus_below,
+    store,
+    sums_across,
+    sums_down,
+    zeros,
+)
 from zipfact.inference.kernels.loops import row_of
 from zipfact.inference.kernels.pairs import Runs
 from zipfact.inference.kernels.randomness import narrow_uniforms
 from zipfact.models.namespace import Array
 
-LANES = 8  # of float32 in a register
+LANES = REGISTER_BYTES // 4  # of float32 in a register
 _REGISTER, _BATCH, _ONE = (0,) * LANES, 32, np.uint64(1)
 # Up to this count, placing each unit by itself is quicker than one binomial per column.
 _FEW, _FEW_IN_LANES = 16, 128
