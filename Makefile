@@ -3,12 +3,16 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
+# A strict editable install links every file into one tree under build/, where mypy finds the package whole. So it is
+# made again whenever a folder gains or loses a file.
+EDITABLE := --config-settings editable_mode=strict --editable
+SOURCES := $(sort $(shell find src models inference comparisons -name '*.py' -o -name '*.pyi' -o -name '*.html'))
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 # Compiling every module of the development install takes longer than unpacking it, so each is compiled when imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-all test-installs docs bench
+.PHONY: demo lint test test-all test-installs docs bench always
 
 demo: .venv/core-installed
 	$(BIN)/zipfact demo --report demo-report.html
@@ -16,7 +20,7 @@ demo: .venv/core-installed
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	MYPYPATH=$$(echo build/__editable__.zipfact-*) $(BIN)/mypy
 	$(BIN)/lint-imports
 
 test: lint
@@ -39,12 +43,15 @@ bench: .venv/bench-installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/core-installed: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable .
+.venv/sources: always | $(BIN)/python
+	@echo $(SOURCES) | cmp -s - $@ || echo $(SOURCES) > $@
+
+.venv/core-installed: pyproject.toml .venv/sources
+	$(INSTALL) $(EDITABLE) .
 	touch $@
 
-.venv/dev-installed: pyproject.toml constraints-dev.txt | $(BIN)/python
-	$(INSTALL) --no-compile --editable ".[pyro,dask,dev]"
+.venv/dev-installed: pyproject.toml constraints-dev.txt .venv/sources
+	$(INSTALL) --no-compile $(EDITABLE) ".[pyro,dask,dev]"
 	touch $@ .venv/core-installed
 
 .venv/bench-installed: .venv/core-installed

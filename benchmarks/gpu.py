@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 import zipfact as zf
-from zipfact.inference.drivers.ascent import Climber
+from zipfact.inference.drivers.cavi import CoordinateAscent
 from zipfact.inference.drivers.device import on_gpu
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.jax_kernels import JaxKernels
-from zipfact.inference.threads import thread_count, thread_pool
-from zipfact.inference.zoo import closed_forms
+from zipfact.inference.kernels.threads import thread_count, thread_pool
+from zipfact.inference.registry import closed_forms
 
 from tables import heavy_tailed
 
@@ -42,7 +42,7 @@ def in_four_cities(counts):
 def timed(model, counts, kernels, rounds):
     """Seconds for the first round of sweeps, the median for a later sweep, and the ELBO after two rounds."""
     updates = closed_forms(model)["cavi"](model, kernels)
-    climber, seconds, elbos = Climber(updates, updates.whole_table(counts)), [], []
+    climber, seconds, elbos = CoordinateAscent(updates, updates.whole_table(counts)), [], []
     states = climber.sweeps(updates.start(counts, np.random.default_rng(0)))
     for _ in range(rounds):
         began = time.perf_counter()

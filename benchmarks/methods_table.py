@@ -10,7 +10,7 @@ import numpy as np
 import zipfact as zf
 from zipfact.comparisons.agreement import Moments, agreement, moments
 from zipfact.comparisons.exact_zip import ExactZIP
-from zipfact.inference.zoo import methods_of
+from zipfact.inference.registry import methods_of
 
 AMP = zf.models.AMPZIPF(factors=2, communities=2)
 REFERENCE = zf.methods.NumPyroNUTS(draws=1000, warmup=500)

@@ -14,7 +14,7 @@ import pandas as pd
 
 import zipfact as zf
 from zipfact.counts.table import subtable
-from zipfact.inference.zoo import model_named
+from zipfact.inference.registry import model_named
 
 N = 20
 

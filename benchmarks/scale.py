@@ -12,7 +12,7 @@ from scipy import sparse
 
 import zipfact as zf
 from zipfact.inference.kernels.compiled import CompiledKernels
-from zipfact.inference.threads import thread_pool
+from zipfact.inference.kernels.threads import thread_pool
 
 from measuring import EVERY, all_seconds, in_fresh_process, megabytes
 from sweeps import HPF, ten_sweeps

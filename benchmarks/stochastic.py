@@ -13,9 +13,9 @@ import numpy as np
 import zipfact as zf
 from zipfact.comparisons.agreement import held_out_density
 from zipfact.counts.holdout import hold_out_cells
-from zipfact.inference.drivers.ascent import factorised
+from zipfact.inference.drivers.cavi import factorised
 from zipfact.inference.drivers.steps import assigning
-from zipfact.inference.drivers.stochastic import Stochastic
+from zipfact.inference.drivers.svi import Stochastic
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 

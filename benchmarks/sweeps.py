@@ -17,8 +17,8 @@ from zipfact.inference.kernels import lanes
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import make_shards
-from zipfact.inference.threads import thread_pool
-from zipfact.inference.zoo import closed_forms
+from zipfact.inference.kernels.threads import thread_pool
+from zipfact.inference.registry import closed_forms
 
 from measuring import EVERY, FACTORS, all_seconds, least_seconds, log_likelihood, tastes_of
 from tables import heavy_tailed, table_named

@@ -15,7 +15,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import zipfact as zf
-from zipfact.inference.zoo import model_named
+from zipfact.inference.registry import model_named
 
 from measuring import least_seconds
 from tables import heavy_tailed

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from zipfact.counts.holdout import HeldOut
-from zipfact.inference.fit import Fit
-from zipfact.inference.mixing import probe_cells
-from zipfact.inference.quantities import View
-from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.mixing import probe_cells
+from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.models.core.cells import Cells, Floats, Sites
 
 _DRAWS = 2_000
 _HELD_OUT_DRAWS = 200
@@ -28,7 +28,7 @@ class Agreement(NamedTuple):
 
 
 def moments(fit: Fit, quantity: str, rng: np.random.Generator) -> Moments:
-    view = View.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), *probe_cells(fit.counts))
+    view = CellPosterior.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), *probe_cells(fit.counts))
     values = view.draws(fit.model.quantity(quantity), 1 if fit.posterior.is_point else _DRAWS, rng)
     sd = np.full(view.cells.shape, np.nan) if fit.posterior.is_point else values.std(axis=(0, 1))
     return Moments(values.mean(axis=(0, 1)), sd)
@@ -48,7 +48,9 @@ def held_out_density(fit: Fit, held_out: HeldOut, rng: np.random.Generator) -> f
     """The log of the posterior predictive probability, per cell of the table."""
     if not len(held_out.rows):
         return np.nan
-    view = View.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), held_out.rows, held_out.columns)
+    view = CellPosterior.of_pairs(
+        fit.model, fit.posterior, fit.model.inputs(fit.counts), held_out.rows, held_out.columns
+    )
 
     def score(sites: Sites, cells: Cells) -> Floats:
         return fit.model.observation(sites, cells).log_probability(held_out.values, held_out.stored)

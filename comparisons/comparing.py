@@ -10,22 +10,22 @@ import pandas as pd
 from zipfact.comparisons.agreement import Moments, agreement, held_out_density, moments
 from zipfact.comparisons.plain import plain_rows
 from zipfact.comparisons.verdicts import judge
-from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.holdout import dense_core, hold_out_cells
 from zipfact.counts.table import Counts
-from zipfact.inference.custom.fitting import bound_request
-from zipfact.inference.custom.model import Bound, Custom
-from zipfact.inference.custom.programs import open_program
-from zipfact.inference.fit import Fit
-from zipfact.inference.fitting import checked_request, fit, require_counts
+from zipfact.errors import InputError, require_between, require_whole
+from zipfact.inference.api import checked_request, fit, require_counts
+from zipfact.inference.elementwise.ascent import bound_request
+from zipfact.inference.elementwise.model import Custom, ProgramModel
+from zipfact.inference.elementwise.programs import open_program
 from zipfact.inference.methods import CAVI, NUTS, Method, as_method
-from zipfact.inference.mixing import Mixing, mixing
-from zipfact.inference.posterior import Draws
-from zipfact.inference.zoo import methods_of
-from zipfact.models.base import FactorModel, Model, require_model
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.mixing import Mixing, mixing
+from zipfact.inference.registry import methods_of
+from zipfact.models.core.base import FactorModel, Model, require_model
 
 CORE_SHAPE = (120, 80)  # smaller cores of real data have too many modes to compare on
-MOST_NUTS_TERMS = 12_000
+MAX_NUTS_TERMS = 12_000
 SMALL_TABLE_RESTARTS = 10
 _SMALL_TABLE_SWEEPS = 2_000
 _CUSTOM_DRAWS = 4_000
@@ -72,7 +72,7 @@ class Comparison:
         digits = {"held_out_lpd": 4, "seconds": 1, "ess": 0, "divergences": 0}
         formats = {name: f"{{:.{digits.get(name, 3)}f}}".format for name in self.table}
         table = self.table.rename_axis(None).to_string(formatters=formats, na_rep="-")
-        where = "entry" if any(isinstance(one.model, Bound) for one in self.fits.values()) else "cell"
+        where = "entry" if any(isinstance(one.model, ProgramModel) for one in self.fits.values()) else "cell"
         heading = f"Posterior of the quantity {self.quantity!r} in each {where}, against {self.reference}"
         return "\n".join([heading, "", table, "", *self.verdicts.values(), *self.notes])
 
@@ -112,7 +112,7 @@ def compare(
 
     notes, core = [], None
     has_nuts = any(isinstance(method, NUTS) for method in chosen)
-    if has_nuts and isinstance(model, FactorModel) and model.likelihood_terms(counts) > MOST_NUTS_TERMS:
+    if has_nuts and isinstance(model, FactorModel) and model.likelihood_terms(counts) > MAX_NUTS_TERMS:
         whole, counts = counts, dense_core(counts, *CORE_SHAPE)
         core = counts.shape
         notes.append(
@@ -120,7 +120,7 @@ def compare(
             f"dense core of {core[0]} × {core[1]} with {counts.nonzeros:,} pairs: what is left after dropping, again "
             "and again, the tenth of the users and of the items that have the fewest pairs."
         )
-    model, is_small = model.for_counts(counts), model.likelihood_terms(counts) <= MOST_NUTS_TERMS
+    model, is_small = model.for_counts(counts), model.likelihood_terms(counts) <= MAX_NUTS_TERMS
     rng = np.random.default_rng(seed)
     train, test = hold_out_cells(counts, held_out, rng) if held_out else (counts, None)
     for method in chosen:

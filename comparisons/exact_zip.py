@@ -5,7 +5,7 @@ from scipy import stats
 from scipy.special import betaln, gammaln, softmax
 
 from zipfact.counts.table import Counts
-from zipfact.models.data import Tally
+from zipfact.models.core.data import Tally
 from zipfact.models.zip import ZIP
 
 

@@ -7,10 +7,10 @@ import pandas as pd
 from scipy.stats import rankdata
 
 from zipfact.counts.table import Positions
-from zipfact.inference.fit import Fit
-from zipfact.inference.quantities import View
-from zipfact.models.cells import Floats, Grid
-from zipfact.models.simulation import Simulation
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.models.core.cells import Floats, Grid
+from zipfact.models.core.simulation import Simulation
 
 
 class Transfer(NamedTuple):
@@ -73,7 +73,7 @@ def row_correlations(one: Floats, other: Floats) -> Floats:
 
 def tastes(fit: Fit) -> Floats:
     """Shape (n_users, n_items)."""
-    return View(fit.posterior, fit.model.inputs(fit.counts), Grid.whole(*fit.counts.shape)).mean(
+    return CellPosterior(fit.posterior, fit.model.inputs(fit.counts), Grid.whole(*fit.counts.shape)).mean(
         fit.model.quantity("taste")
     )
 

@@ -4,10 +4,10 @@ import math
 
 import pandas as pd
 
-from zipfact.inference.mixing import LARGEST_R_HAT
+from zipfact.inference.posterior.mixing import LARGEST_R_HAT
 
 NO_VERDICT = "No verdict"
-_LEAST_CORRELATION = 0.9
+_MIN_CORRELATION = 0.9
 _LARGEST_ERROR_IN_SDS = 0.5
 _SPREAD_MARGIN = 0.1
 
@@ -46,7 +46,7 @@ def _trouble(r_hat: float) -> str:
 
 
 def means_differ(row: pd.Series) -> bool:
-    return bool(row["correlation"] < _LEAST_CORRELATION or row["error_in_sds"] >= _LARGEST_ERROR_IN_SDS)
+    return bool(row["correlation"] < _MIN_CORRELATION or row["error_in_sds"] >= _LARGEST_ERROR_IN_SDS)
 
 
 def spreads_agree(row: pd.Series) -> bool:

@@ -5,18 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zipfact.counts.errors import InputError, listing, require_between, require_choice, require_whole
 from zipfact.counts.table import Counts
-from zipfact.inference.job import draws_that_fit, latent_size
-from zipfact.inference.methods import CAVI, MCMC, MOST_STEPS, NUTS, GenericSVI, Gibbs, Method
-from zipfact.inference.zoo import ON_GPU, closed_forms, methods_of
-from zipfact.models.base import Model
-from zipfact.models.simulation import MOST_SEED
+from zipfact.errors import InputError, listing, require_between, require_choice, require_whole
+from zipfact.inference.drivers.context import draws_that_fit, latent_size
+from zipfact.inference.methods import CAVI, MAX_STEPS, MCMC, NUTS, GenericSVI, Gibbs, Method
+from zipfact.inference.registry import ON_GPU, closed_forms, methods_of
+from zipfact.models.core.base import Model
+from zipfact.models.core.simulation import MAX_SEED
 
-MOST_LATENT_VALUES = 2_000_000_000
-MOST_SWEEPS = 1_000_000_000
-MOST_RESTARTS = 10_000
-MOST_REPEATS = 1_000_000  # of a check's or a diagnostic's draws, simulations or runs
+MAX_LATENT_VALUES = 2_000_000_000
+MAX_SWEEPS = 1_000_000_000
+MAX_RESTARTS = 10_000
+MAX_REPEATS = 1_000_000  # of a check's or a diagnostic's draws, simulations or runs
 # The least that a sweep holds for each latent value is four float32 numbers, so a fit that could run is never refused.
 _BYTES_PER_VALUE = 16
 # Roughly what one core takes per cell and sweep; it only sets the estimate in a message.
@@ -24,11 +24,11 @@ _SECONDS_PER_CELL = 1e-7
 
 
 def require_options(*, sweeps: Any, tol: Any, restarts: Any, objective_every: Any, seed: Any) -> None:
-    require_whole("restarts", restarts, most=MOST_RESTARTS)
+    require_whole("restarts", restarts, most=MAX_RESTARTS)
     require_whole("objective_every", objective_every)
-    require_whole("seed", seed, least=0, most=MOST_SEED)
+    require_whole("seed", seed, least=0, most=MAX_SEED)
     if sweeps is not None:
-        require_whole("sweeps", sweeps, most=MOST_SWEEPS)
+        require_whole("sweeps", sweeps, most=MAX_SWEEPS)
     if tol not in (None, 0):
         require_between("tol", tol)
 
@@ -50,14 +50,12 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
 
 
 def require_room(model: Model, counts: Counts, method: Method, sweeps: int | None = None) -> None:
-    if (size := latent_size(model, counts)) > MOST_LATENT_VALUES:
-        raise InputError(
-            f"This fit has {size:,} latent values; the limit is {MOST_LATENT_VALUES:,}. Use fewer factors."
-        )
+    if (size := latent_size(model, counts)) > MAX_LATENT_VALUES:
+        raise InputError(f"This fit has {size:,} latent values; the limit is {MAX_LATENT_VALUES:,}. Use fewer factors.")
     _require_time(model, counts, method)
     require_memory(_BYTES_PER_VALUE * size, "This fit", "Use fewer factors.")
     if isinstance(method, MCMC | GenericSVI) and sweeps is not None:
-        require_whole(f"sweeps, which {method.name} runs to the last,", sweeps, most=2 * MOST_STEPS)
+        require_whole(f"sweeps, which {method.name} runs to the last,", sweeps, most=2 * MAX_STEPS)
     if isinstance(method, GenericSVI):
         terms = model.likelihood_terms(counts)
         require_memory(8 * method.particles * (size + terms), "A gradient step", "Use fewer particles.")

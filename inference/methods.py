@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
-from zipfact.counts.errors import require_between, require_choice, require_whole
+from zipfact.errors import require_between, require_choice, require_whole
 
-MOST_STEPS = 10_000_000  # of a chain's warm-up, and of its draws
-_MOST_CELLS = 50_000_000
+MAX_STEPS = 10_000_000  # of a chain's warm-up, and of its draws
+_MAX_CELLS = 50_000_000
 
 Guide = Literal["mean-field", "low-rank", "full-rank", "point"]
 
@@ -73,7 +73,7 @@ class CAVI(Ascent):
 
     name: ClassVar[str] = "cavi"
 
-    size_limit: int = _MOST_CELLS
+    size_limit: int = _MAX_CELLS
     overshoot: float | None = None
 
     def __post_init__(self) -> None:
@@ -144,9 +144,9 @@ class MCMC(Method):
         require_whole("size_limit", self.size_limit)
         require_whole("chains", self.chains, most=1000)
         if self.draws is not None:
-            require_whole("draws", self.draws, most=MOST_STEPS)
+            require_whole("draws", self.draws, most=MAX_STEPS)
         if self.warmup is not None:
-            require_whole("warmup", self.warmup, least=0, most=MOST_STEPS)
+            require_whole("warmup", self.warmup, least=0, most=MAX_STEPS)
 
     def lengths(self, sweeps: int | None) -> tuple[int, int]:
         """The warm-up and the draws of a chain."""
@@ -161,7 +161,7 @@ class Gibbs(MCMC):
     name: ClassVar[str] = "gibbs"
     sweeps: ClassVar[int] = 2000
 
-    size_limit: int = _MOST_CELLS
+    size_limit: int = _MAX_CELLS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Factor
 from zipfact.inference.kernels.pairs import Pairs, Shard, make_shards
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.tiles import tiled
-from zipfact.models.base import FactorModel, Model
-from zipfact.models.namespace import Array
+from zipfact.inference.posterior.families import Factor
+from zipfact.models.core.base import FactorModel, Model
+from zipfact.models.core.namespace import Array
 
 Blocks = dict[str, Any]  # factors by name; under Gibbs sampling each is a Point
 Statistics = dict[str, Array]
@@ -26,7 +26,7 @@ M = TypeVar("M", bound=Model)
 Step = Callable[[str, Factor], Any]
 
 # exp(digamma(shape)) underflows in float32 for shapes much below this.
-_LEAST_FLOAT32_SHAPE = 0.05
+_MIN_FLOAT32_SHAPE = 0.05
 
 
 class State(NamedTuple):
@@ -79,7 +79,7 @@ class Updates(ABC, Generic[M]):
     def precision(cls, model: M) -> DTypeLike:
         """The narrowest floats that this model's settings allow."""
         shapes = [value for name, value in vars(model).items() if name.endswith("_shape")]
-        return np.float32 if min(shapes, default=1) >= _LEAST_FLOAT32_SHAPE else np.float64
+        return np.float32 if min(shapes, default=1) >= _MIN_FLOAT32_SHAPE else np.float64
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         return make_shards(counts, self.kernels.dtype, n_shards)

@@ -6,7 +6,7 @@ from zipfact.models.gr_zipf import GRZIPF
 from zipfact.models.hpf import HPF
 from zipfact.models.nmf import NMF
 from zipfact.models.nnm import NNM
-from zipfact.models.regional import Regional
+from zipfact.models.regional.model import Regional
 from zipfact.models.zip import ZIP
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.models.zipf import ZIPF

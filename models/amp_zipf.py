@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from zipfact.counts.errors import require_between, require_whole
 from zipfact.counts.table import Counts
-from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.data import Data
-from zipfact.models.namespace import Array, Namespace
-from zipfact.models.places import has
-from zipfact.models.regions import item_regions
+from zipfact.errors import require_between, require_whole
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.namespace import Array, Namespace
+from zipfact.models.regional.places import has
+from zipfact.models.regional.regions import item_regions
 from zipfact.models.zipf import ExposedTastes, Exposure
 
 _WITHOUT_REGIONS = 4
-_MOST_BY_DEFAULT = 16
+_MAX_BY_DEFAULT = 16
 
 
 @dataclass(frozen=True)
@@ -116,4 +116,4 @@ class AMPZIPF(ExposedTastes):
         if self.communities is not None:
             return self
         regions = len(item_regions(counts)[1]) if has(counts, "region") else _WITHOUT_REGIONS
-        return replace(self, communities=min(max(regions, 2), _MOST_BY_DEFAULT))
+        return replace(self, communities=min(max(regions, 2), _MAX_BY_DEFAULT))

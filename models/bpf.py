@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from zipfact.models.base import FactorModel
-from zipfact.models.data import Data
-from zipfact.models.likelihoods import poisson_factorization
-from zipfact.models.namespace import Array, Namespace
+from zipfact.models.core.base import FactorModel
+from zipfact.models.core.data import Data
+from zipfact.models.core.likelihoods import poisson_factorization
+from zipfact.models.core.namespace import Array, Namespace
 
 
 @dataclass(frozen=True, kw_only=True)

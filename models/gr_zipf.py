@@ -7,15 +7,15 @@ from typing import ClassVar, Literal, Self
 import pandas as pd
 
 from zipfact.counts.blocks import extremes
-from zipfact.counts.errors import InputError, require_between, require_choice, require_whole
 from zipfact.counts.table import Counts, Kind
-from zipfact.models.base import MOST_FACTORS
+from zipfact.errors import InputError, require_between, require_choice, require_whole
 from zipfact.models.bpf import GammaTastes
-from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.data import Data
-from zipfact.models.likelihoods import count_terms, pin, rates_at, split, total_rate
-from zipfact.models.namespace import Array, Namespace
-from zipfact.models.observations import Hurdle
+from zipfact.models.core.base import MAX_FACTORS
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.likelihoods import count_terms, pin, rates_at, split, total_rate
+from zipfact.models.core.namespace import Array, Namespace
+from zipfact.models.core.observations import Hurdle
 
 
 def offset_for(counts: Counts, given: float | None) -> float:
@@ -54,7 +54,7 @@ class GRZIPF(GammaTastes):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_whole("communities", self.communities, most=MOST_FACTORS)
+        require_whole("communities", self.communities, most=MAX_FACTORS)
         require_choice("link", self.link, ("bernoulli", "poisson"))
         if self.value_offset not in (None, 0):
             require_between("value_offset", self.value_offset)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from zipfact.models.base import FactorModel
-from zipfact.models.data import Data
-from zipfact.models.likelihoods import poisson_factorization
-from zipfact.models.namespace import Namespace
+from zipfact.models.core.base import FactorModel
+from zipfact.models.core.data import Data
+from zipfact.models.core.likelihoods import poisson_factorization
+from zipfact.models.core.namespace import Namespace
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from zipfact.counts.errors import require_choice
+from zipfact.errors import require_choice
 from zipfact.models.bpf import GammaTastes
-from zipfact.models.cells import Cells, Sites
-from zipfact.models.data import Data
-from zipfact.models.likelihoods import poisson_factorization, rates_at
-from zipfact.models.namespace import Namespace
-from zipfact.models.observations import Poisson, UnitNormal
+from zipfact.models.core.cells import Cells, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.likelihoods import poisson_factorization, rates_at
+from zipfact.models.core.namespace import Namespace
+from zipfact.models.core.observations import Poisson, UnitNormal
 
 
 @dataclass(frozen=True, kw_only=True)

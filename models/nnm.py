@@ -7,21 +7,21 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 import pandas as pd
 
-from zipfact.counts.errors import InputError, listing, require_between, require_choice
 from zipfact.counts.table import Counts, Kind, Positions
-from zipfact.models.base import FactorModel
-from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.data import CellList, Data
-from zipfact.models.likelihoods import rates_at
-from zipfact.models.namespace import Array, Namespace
-from zipfact.models.observations import Answers
+from zipfact.errors import InputError, listing, require_between, require_choice
+from zipfact.models.core.base import FactorModel
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.data import CellList, Data
+from zipfact.models.core.likelihoods import rates_at
+from zipfact.models.core.namespace import Array, Namespace
+from zipfact.models.core.observations import Answers
 
-MOST_ANSWERS = 101
+MAX_ANSWERS = 101
 _STARS = (1.0, 2.0, 3.0, 4.0, 5.0)
 _LIKED_SHARE = 0.25  # of the scale
 _COMMON_SHARE = 0.1  # of the items' shrinkage, for what all types have in common
 # Below this, exp E[log p] underflows for a type or an answer that a row does not use.
-_LEAST_CONCENTRATION = 0.004
+_MIN_CONCENTRATION = 0.004
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class NNM(FactorModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("user_concentration", "item_concentration"):
-            require_between(name, getattr(self, name), _LEAST_CONCENTRATION)
+            require_between(name, getattr(self, name), _MIN_CONCENTRATION)
         require_choice("loss", self.loss, ("ordinal", "squared"))
         self._require_positive(*(name for name in ("user_shrinkage", "item_shrinkage") if getattr(self, name) != 0))
         if self.like_from is not None:
@@ -111,9 +111,9 @@ class NNM(FactorModel):
                 f"nnm needs at least two different answers, and every value is {values[0]:g}. If 0 stands for a "
                 "dislike, read the data with --kind ratings (kind= in Python), which keeps it."
             )
-        if len(values) > MOST_ANSWERS:
+        if len(values) > MAX_ANSWERS:
             raise InputError(
-                f"nnm is for ratings on a scale of up to {MOST_ANSWERS} answers, and the data has {len(values):,} "
+                f"nnm is for ratings on a scale of up to {MAX_ANSWERS} answers, and the data has {len(values):,} "
                 "different values. Round them, or use a model of counts such as hpf."
             )
         return replace(self, answers=values.tolist() or _STARS)
@@ -213,9 +213,9 @@ def _as_scale(answers: Sequence[float] | str) -> tuple[float, ...]:
         scale = sorted({float(answer) for answer in (answers.split(",") if isinstance(answers, str) else answers)})
     except (TypeError, ValueError):
         scale = []
-    if not 2 <= len(scale) <= MOST_ANSWERS or not all(0 <= answer < np.inf for answer in scale):
+    if not 2 <= len(scale) <= MAX_ANSWERS or not all(0 <= answer < np.inf for answer in scale):
         raise InputError(
-            f"answers must be 2 to {MOST_ANSWERS} different numbers, none negative, such as 1,2,3,4,5, not {answers!r}."
+            f"answers must be 2 to {MAX_ANSWERS} different numbers, none negative, such as 1,2,3,4,5, not {answers!r}."
         )
     return tuple(scale)
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from zipfact.counts.table import Counts
-from zipfact.models.base import Model
-from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.data import Data
-from zipfact.models.likelihoods import generate_gated_counts, log_zero_inflated_zero, safe_log
-from zipfact.models.namespace import Namespace
-from zipfact.models.observations import ZeroInflated
+from zipfact.models.core.base import Model
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.likelihoods import generate_gated_counts, log_zero_inflated_zero, safe_log
+from zipfact.models.core.namespace import Namespace
+from zipfact.models.core.observations import ZeroInflated
 
 
 @dataclass(frozen=True, kw_only=True)

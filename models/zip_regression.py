@@ -12,15 +12,15 @@ from scipy.special import expit
 
 from zipfact.counts.cells import read_numbers
 from zipfact.counts.columns import Table
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
-from zipfact.models.base import Model
-from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.data import Data
-from zipfact.models.design import Term, design_matrix, find_terms
-from zipfact.models.likelihoods import generate_gated_counts
-from zipfact.models.namespace import Array, Namespace
-from zipfact.models.observations import ZeroInflated
+from zipfact.errors import InputError
+from zipfact.models.core.base import Model
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.design import Term, design_matrix, find_terms
+from zipfact.models.core.likelihoods import generate_gated_counts
+from zipfact.models.core.namespace import Array, Namespace
+from zipfact.models.core.observations import ZeroInflated
 
 PARTS = ("rate", "zero")
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from zipfact.counts.errors import require_choice
 from zipfact.counts.table import Counts
+from zipfact.errors import require_choice
 from zipfact.models.bpf import GammaTastes
-from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.data import Data
-from zipfact.models.likelihoods import count_terms, generate_counts, log_zero_inflated_zero, safe_log
-from zipfact.models.namespace import Array, Namespace
-from zipfact.models.observations import ZeroInflated
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.likelihoods import count_terms, generate_counts, log_zero_inflated_zero, safe_log
+from zipfact.models.core.namespace import Array, Namespace
+from zipfact.models.core.observations import ZeroInflated
 
 Sharing = Literal["constant", "item", "user"]
 

@@ -4,11 +4,10 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from archives import CHECKPOINTS
 
 import zipfact as zf
-from zipfact.inference.checkpoints import CHECKPOINT_VERSION, write_checkpoint
-from zipfact.inference.saving import FORMAT_VERSION
+from zipfact.inference.storage.checkpoints import CHECKPOINT_VERSION, write_checkpoint
+from zipfact.inference.storage.saving import FORMAT_VERSION
 
 from support import (
     FULL_REGIONAL,
@@ -20,6 +19,7 @@ from support import (
     masked_counts,
     small_rows,
 )
+from support.archives import CHECKPOINTS
 
 # Each model by its default method, then the other forms that a posterior is saved in.
 CASES = [
@@ -59,5 +59,5 @@ def write_the_fourth(path, request, fit, record):
 for name, (model, method) in CHECKPOINTS.items():
     path = ROOT / "tests" / "fixtures" / f"v{CHECKPOINT_VERSION}-{name}.checkpoint"
     if not path.exists():
-        with patch("zipfact.inference.fitting.write_checkpoint", write_the_fourth):
+        with patch("zipfact.inference.api.write_checkpoint", write_the_fourth):
             zf.fit(MODELS[model], masked_counts(), method=method, sweeps=6, checkpoint=path, checkpoint_every=0)

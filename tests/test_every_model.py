@@ -9,11 +9,12 @@ import pytest
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.inference.updates import amp_zipf, regional_start
-from zipfact.inference.zoo import closed_forms
+from zipfact.inference.registry import closed_forms
+from zipfact.inference.updates import amp_zipf
+from zipfact.inference.updates.regional import start as regional_start
 
-from served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 from support import assert_never_falls
+from support.served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 
 METHODS = {"svi": zf.methods.SVI(batch=3, zeros=2), "gibbs": zf.methods.Gibbs(chains=1, draws=2, warmup=3)}
 EACH_METHOD = pytest.mark.parametrize(
@@ -24,7 +25,7 @@ EACH_METHOD = pytest.mark.parametrize(
 @pytest.fixture
 def quick_fit(monkeypatch):
     monkeypatch.setattr(regional_start, "_SWEEPS", 2)
-    monkeypatch.setattr(regional_start, "_MOST_STARTS", 1)
+    monkeypatch.setattr(regional_start, "_MAX_STARTS", 1)
     monkeypatch.setattr(amp_zipf, "_TRIAL_SWEEPS", 2)
     return lambda model, counts, method=None, **options: zf.fit(
         model, counts, method=METHODS.get(method, method), sweeps=5, **options

@@ -8,15 +8,16 @@ import pandas as pd
 import pytest
 
 import zipfact as zf
-from zipfact.inference import updates, zoo
+from zipfact.inference import registry as zoo
+from zipfact.inference import updates
 
 from support import ROOT, assert_never_falls
 
 MODEL = """
 from dataclasses import dataclass
 
-from zipfact.models.base import FactorModel
-from zipfact.models.likelihoods import poisson_factorization
+from zipfact.models.core.base import FactorModel
+from zipfact.models.core.likelihoods import poisson_factorization
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Exponential(FactorModel):
         poisson_factorization(ppl, data, users, items)
 """
 UPDATES = """
-from zipfact.inference.factors import Gamma
+from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import State, TwoSided
 
 

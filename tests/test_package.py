@@ -14,24 +14,20 @@ import zipfact as zf
 from zipfact.inference.kernels.jit import compiled
 
 from support import ROOT
-from surface import MODULES
 
-FOLDERS = ("counts", "models", "inference", "serving", "comparisons")
+FOLDERS = ("models", "inference", "comparisons")
+MODULES = (zf, zf.models, zf.methods, zf.diagnostics, zf.plots, zf.studies)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_wheel_holds_every_module(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(
-        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "site", "*.egg-info")
-    )
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "site", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if name.endswith(".py")}
     layers = {f"zipfact/{path.relative_to(ROOT)}" for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")}
-    front = {
-        str(path.relative_to(ROOT)) for folder in ("zipfact", "zipfact/cli") for path in (ROOT / folder).glob("*.py")
-    }
+    front = {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
     assert packed == layers | front
 
 
@@ -88,7 +84,7 @@ def test_a_loop_runs_where_its_compiled_code_cannot_be_kept(tmp_path, monkeypatc
     "command", ["fit --method pyro-svi", "fit --method pyro-nuts", "compare --methods cavi,pyro-svi"]
 )
 def test_a_method_without_its_extra_says_how_to_install_it(cli, monkeypatch, command):
-    monkeypatch.setattr("zipfact.models.namespace.find_spec", lambda name: None)
+    monkeypatch.setattr("zipfact.models.core.namespace.find_spec", lambda name: None)
     status, printed, complaint = cli(*command.split(), ROOT / "examples" / "visits.csv", "--model", "bpf")
     assert (status, printed) == (2, "")
     assert 'pip install ".[pyro]"' in complaint

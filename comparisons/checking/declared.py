@@ -8,18 +8,27 @@ import numpy as np
 
 from zipfact.comparisons.checking.results import Finding
 from zipfact.counts.table import Counts
-from zipfact.inference.custom.atoms import IMPOSSIBLE, Unreadable
-from zipfact.inference.custom.elbo import Elbo
-from zipfact.inference.custom.in_numpyro import NumPyroProgram
-from zipfact.inference.custom.joint import Joint, read_joint
-from zipfact.inference.custom.latents import Latent, SplitLatent
-from zipfact.inference.custom.locals import Locals, Totals
-from zipfact.inference.custom.problem import conformed, latent_for
-from zipfact.inference.custom.programs import Program, placeholder
-from zipfact.inference.custom.terms import Terms
-from zipfact.inference.factors import Bernoulli, Beta, Categorical, Dirichlet, Factor, Gamma, Multinomial, Normal
-from zipfact.models.base import Model
-from zipfact.models.namespace import Array
+from zipfact.inference.elementwise.atoms import IMPOSSIBLE, Unreadable
+from zipfact.inference.elementwise.elbo import Elbo
+from zipfact.inference.elementwise.in_numpyro import NumPyroProgram
+from zipfact.inference.elementwise.joint import Joint, read_joint
+from zipfact.inference.elementwise.latents import Latent, SplitLatent
+from zipfact.inference.elementwise.locals import Locals, Totals
+from zipfact.inference.elementwise.problem import conformed, latent_for
+from zipfact.inference.elementwise.programs import Program, placeholder
+from zipfact.inference.elementwise.terms import Terms
+from zipfact.inference.posterior.families import (
+    Bernoulli,
+    Beta,
+    Categorical,
+    Dirichlet,
+    Factor,
+    Gamma,
+    Multinomial,
+    Normal,
+)
+from zipfact.models.core.base import Model
+from zipfact.models.core.namespace import Array
 
 Form = Literal["marginalised", "augmented"]
 _POINTS = 3
@@ -130,7 +139,7 @@ class Declaration:
 
     def frameworks_finding(self, rng: np.random.Generator) -> Finding:
         """Both forms must have the same log density in Pyro as in NumPyro, statement by statement."""
-        from zipfact.inference.custom.in_pyro import PyroProgram
+        from zipfact.inference.elementwise.in_pyro import PyroProgram
 
         points, found, wanted = self._points(rng), [], []
         forms: dict[Form, Program] = {"marginalised": self.marginalised, "augmented": self.augmented}

@@ -12,17 +12,17 @@ from scipy.special import expit, softmax
 
 from zipfact.comparisons.checking.models import examine
 from zipfact.comparisons.checking.results import Check
-from zipfact.counts.errors import InputError, listing
-from zipfact.inference.factors import Factor, Gamma, Normal, Point
+from zipfact.errors import InputError, listing
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.posterior.families import Factor, Gamma, Normal, Point
 from zipfact.inference.protocol import Blocks, Side, Statistics, Step, Updates
 from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
 from zipfact.inference.updates.zip import ZIPMaximumLikelihood
 from zipfact.inference.updates.zipf import ZIPFUpdates
-from zipfact.models.base import Model
-from zipfact.models.namespace import Array
+from zipfact.models.core.base import Model
+from zipfact.models.core.namespace import Array
 
 
 def _dense(pairs: Pairs) -> Array:

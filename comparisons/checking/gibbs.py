@@ -12,16 +12,16 @@ from scipy import stats
 
 from zipfact.comparisons.checking.results import Check, Finding, entry_name
 from zipfact.comparisons.checking.sites import POWER_MARGIN, threshold
-from zipfact.counts.errors import InputError, listing, require_whole
-from zipfact.inference.custom.atoms import IMPOSSIBLE
-from zipfact.inference.custom.programs import Program, converted, open_program
-from zipfact.inference.factors import Categorical, Factor, Multinomial, as_floats
-from zipfact.inference.limits import MOST_REPEATS
-from zipfact.models.namespace import Array
+from zipfact.errors import InputError, listing, require_whole
+from zipfact.inference.elementwise.atoms import IMPOSSIBLE
+from zipfact.inference.elementwise.programs import Program, converted, open_program
+from zipfact.inference.limits import MAX_REPEATS
+from zipfact.inference.posterior.families import Categorical, Factor, Multinomial, as_floats
+from zipfact.models.core.namespace import Array
 
 Conditional = Callable[[dict[str, Array], dict[str, Any], np.random.Generator], Any]
-_MOST_ENTRIES = 200  # that are tested one by one; their average covers the rest
-_LEAST_MOVED = 0.05
+_MAX_ENTRIES = 200  # that are tested one by one; their average covers the rest
+_MIN_MOVED = 0.05
 
 
 def check_gibbs(
@@ -41,7 +41,7 @@ def check_gibbs(
             from. Each is tested alone, so a failure names its site. Or one function, which returns a dict of values.
         splits: {"x": "r"} says that the site x sums to data["r"] over its last axis.
     """
-    require_whole("draws", draws, least=100, most=MOST_REPEATS)
+    require_whole("draws", draws, least=100, most=MAX_REPEATS)
     require_whole("seed", seed, least=0)
     opened, splits = open_program(program, data), splits or {}
     steps = sampler if isinstance(sampler, Mapping) else {"sweep": sampler}
@@ -107,14 +107,14 @@ def _finding(name: str, old: Mapping[str, Array], new: Mapping[str, Array], rise
     changes = {f"the log density of {site!r}": rise for site, rise in rises.items()}
     changes["the log joint"] = sum(rises.values())
     for site, values in new.items():
-        if (values != old[site]).reshape(len(values), -1).any(axis=1).mean() < _LEAST_MOVED:
+        if (values != old[site]).reshape(len(values), -1).any(axis=1).mean() < _MIN_MOVED:
             return Finding(name, "inconclusive", f"{site!r} hardly ever moves, which would keep any distribution")
         # Ranks, since a vague prior's draws have tails that would drown everything else.
         ranks = stats.rankdata(np.concatenate([old[site], values]), axis=0) / len(values) - 1
         for label, statistic in (("", ranks), ("the spread of ", ranks**2)):
             change = statistic[len(values) :] - statistic[: len(values)]
             changes[f"{label}{site}"] = change.reshape(len(values), -1).mean(axis=1)
-            for index in list(np.ndindex(values.shape[1:]))[:_MOST_ENTRIES]:
+            for index in list(np.ndindex(values.shape[1:]))[:_MAX_ENTRIES]:
                 changes[label + entry_name(site, index)] = change[:, *index]
     n_draws = len(changes["the log joint"])
     scores = {label: change.mean() / (change.std() + 1e-12) * np.sqrt(n_draws) for label, change in changes.items()}

@@ -7,19 +7,19 @@ import numpy as np
 
 from zipfact.comparisons.checking.results import Check, Finding, entry_name, worst
 from zipfact.comparisons.checking.sites import POWER_MARGIN, threshold
-from zipfact.counts.errors import InputError, listing, require_whole
-from zipfact.inference.drivers.stochastic import Stochastic
-from zipfact.inference.factors import Bernoulli, Categorical, Factor, Multinomial, Normal, as_floats
-from zipfact.inference.limits import MOST_REPEATS
+from zipfact.errors import InputError, listing, require_whole
+from zipfact.inference.drivers.svi import Stochastic
+from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.methods import SVI
+from zipfact.inference.posterior.families import Bernoulli, Categorical, Factor, Multinomial, Normal, as_floats
 from zipfact.inference.protocol import Side, TwoSided
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 if TYPE_CHECKING:
     from zipfact.comparisons.checking.sweeps import Sweeps
 
 _ROUNDING = 1e-6
-_MOST_UNSEEN = 0.25
+_MAX_UNSEEN = 0.25
 _MODEL_DRAWS = 500
 
 
@@ -32,7 +32,7 @@ def check_minibatch(
         estimate: `estimate(rng)` draws one minibatch and returns its target: a factor, an array, or a dict of these.
         exact: the same on all the data, as `derive` gives it. Factors are compared in their natural parameters.
     """
-    require_whole("draws", draws, least=100, most=MOST_REPEATS)
+    require_whole("draws", draws, least=100, most=MAX_REPEATS)
     require_whole("seed", seed, least=0)
     if not callable(estimate):
         raise InputError(f"estimate must be a function of a NumPy random generator, not {type(estimate).__name__}.")
@@ -81,8 +81,8 @@ def _finding(name: str, parameter: str, exact: Array, means: Array, draws: int, 
             name, "failed", f"{entry_name(parameter, at)} averages {mean} and is {exact[at]:.6g} on all the data"
         )
     power = f"{draws:,} minibatches can see a bias of {100 * seen:.2g}% or more, and saw none"
-    if seen > _MOST_UNSEEN:
-        return seen, Finding(name, "inconclusive", f"{power}. To pass they must see {_MOST_UNSEEN:.0%}: add draws")
+    if seen > _MAX_UNSEEN:
+        return seen, Finding(name, "inconclusive", f"{power}. To pass they must see {_MAX_UNSEEN:.0%}: add draws")
     return seen, Finding(name, "passed", power if seen > _ROUNDING else "the minibatches give the exact target")
 
 

@@ -10,11 +10,11 @@ from zipfact.comparisons.checking.declared import Declaration
 from zipfact.comparisons.checking.minibatch import stochastic_finding
 from zipfact.comparisons.checking.results import Check, Finding, worst
 from zipfact.comparisons.checking.sweeps import Sweeps
-from zipfact.counts.errors import require_whole
-from zipfact.inference.custom.atoms import Unreadable
-from zipfact.inference.zoo import ClosedForms, closed_forms
-from zipfact.models.base import Model, require_model
-from zipfact.models.namespace import has_pyro
+from zipfact.errors import require_whole
+from zipfact.inference.elementwise.atoms import Unreadable
+from zipfact.inference.registry import ClosedForms, closed_forms
+from zipfact.models.core.base import Model, require_model
+from zipfact.models.core.namespace import has_pyro
 
 _MORE_TABLES = 8
 

@@ -8,12 +8,12 @@ import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.table import Counts, hide_cells
-from zipfact.models.base import Model
+from zipfact.models.core.base import Model
 from zipfact.models.zip_regression import ZIPRegression
 
 _SHAPE = 6, 7
-_MOST_VALUE = 5
-_MOST_WIDTHS = {"factors": 3, "communities": 3}
+_MAX_VALUE = 5
+_MAX_WIDTHS = {"factors": 3, "communities": 3}
 _PRIOR = re.compile(r"(^|_)(shape|rate|mean|sd|concentration)$")
 _REGRESSION_ROWS = 300
 # For the parts of a model that switch on where the data allows. Each kind of area divides the one above it.
@@ -29,8 +29,8 @@ def small(model: Model, rng: np.random.Generator) -> Model:
     """With few factors, and with no two priors equal, since a formula with the wrong one would pass if they were."""
     settings = {}
     for name, value in ((field.name, getattr(model, field.name)) for field in fields(model) if field.init):
-        if name in _MOST_WIDTHS and value is not None:
-            settings[name] = min(value, _MOST_WIDTHS[name])
+        if name in _MAX_WIDTHS and value is not None:
+            settings[name] = min(value, _MAX_WIDTHS[name])
         elif _PRIOR.search(name) and isinstance(value, int | float) and not isinstance(value, bool):
             settings[name] = value * rng.uniform(1.1, 1.9)
     return replace(model, **settings)
@@ -44,7 +44,7 @@ def table(model: Model, masked: bool, rng: np.random.Generator) -> Counts:
 
 
 def _pairs(model: Model, rng: np.random.Generator) -> Counts:
-    scale = getattr(model, "answers", None) or np.arange(_MOST_VALUE) + (getattr(model, "value_offset", None) or 1)
+    scale = getattr(model, "answers", None) or np.arange(_MAX_VALUE) + (getattr(model, "value_offset", None) or 1)
     values = rng.choice([value for value in scale if value > 0], _SHAPE) * (rng.random(_SHAPE) < 0.55)
     values[-1, ::2] = 0  # one user keeps away from the first region
     blank = model.blank_table(*_SHAPE)
@@ -55,7 +55,7 @@ def _pairs(model: Model, rng: np.random.Generator) -> Counts:
 
 def _rows(model: ZIPRegression, rng: np.random.Generator) -> Counts:
     rows = pd.DataFrame(rng.normal(0, 0.3, (_REGRESSION_ROWS, len(model.columns))), columns=model.columns)
-    values = rng.poisson(2 * np.exp(rows.sum(axis=1))).clip(max=_MOST_VALUE) * (rng.random(len(rows)) < 0.7)
+    values = rng.poisson(2 * np.exp(rows.sum(axis=1))).clip(max=_MAX_VALUE) * (rng.random(len(rows)) < 0.7)
     for column in model.categorical:
         rows[column] = rng.integers(3, size=len(rows))
     name = "count" + "_" * max(map(len, model.columns), default=0)  # longer than any column's

@@ -7,11 +7,11 @@ import numpy as np
 from scipy import stats
 
 from zipfact.comparisons.checking.results import Finding, entry_name
-from zipfact.inference.custom.atoms import IMPOSSIBLE, incidence
-from zipfact.inference.custom.elbo import Elbo, Q
-from zipfact.inference.custom.problem import why_inexact
-from zipfact.inference.factors import Beta, Dirichlet, Factor, Gamma, Multinomial, Normal
-from zipfact.models.namespace import Array
+from zipfact.inference.elementwise.atoms import IMPOSSIBLE, incidence
+from zipfact.inference.elementwise.elbo import Elbo, Q
+from zipfact.inference.elementwise.problem import why_inexact
+from zipfact.inference.posterior.families import Beta, Dirichlet, Factor, Gamma, Multinomial, Normal
+from zipfact.models.core.namespace import Array
 
 FALSE_ALARMS = 1e-4  # the chance that a Monte-Carlo test fails something that is right
 POWER_MARGIN = 2.0  # standard errors beyond the threshold, at which an error is seen 98 times in 100
@@ -19,8 +19,8 @@ SEEN_TO_PASS = 0.01
 DRAWS = 20_000
 _BATCHES = 40
 _UNREAD_SHARE = 20  # a program that could not be read runs once for each draw, so it gets fewer
-_FEWEST_CHANGES = 200
-_MOST_REPEATS = 300
+_MIN_CHANGES = 200
+_MAX_REPEATS = 300
 SINGLE_PRECISION = 1e-4
 
 
@@ -134,7 +134,7 @@ def sampled_finding(
 
 
 def _at_rest(factor: Factor, again: Callable[[Factor], Factor]) -> Factor | None:
-    for _ in range(_MOST_REPEATS):
+    for _ in range(_MAX_REPEATS):
         before, factor = factor, again(factor)
         if gap(before, factor, 1e-9).excess <= 1:
             return factor
@@ -178,7 +178,7 @@ def _regression(
         solved(grams.sum(axis=0) - gram, pulls.sum(axis=0) - pull) for gram, pull in zip(grams, pulls, strict=True)
     ]
     # A state that was hardly ever drawn says nothing of its weight.
-    blind = (spread.sum(axis=1) > 0) & ((changes < _FEWEST_CHANGES) & np.isfinite(exact)).any(axis=1)
+    blind = (spread.sum(axis=1) > 0) & ((changes < _MIN_CHANGES) & np.isfinite(exact)).any(axis=1)
     blind &= np.ravel(getattr(right, "total", 1)) > 0
     errors = {}
     for name in [*_compared(right), *["mean"] * isinstance(right, Gamma | Beta | Dirichlet)]:

@@ -9,18 +9,18 @@ import numpy as np
 from zipfact.comparisons.checking.declared import Declaration
 from zipfact.comparisons.checking.results import Finding
 from zipfact.comparisons.checking.sites import DRAWS, elbo_finding, exact_finding, exact_gap, sampled_finding
-from zipfact.counts.errors import InputError, listing
-from zipfact.inference.custom.atoms import IMPOSSIBLE, Unreadable
-from zipfact.inference.custom.elbo import Elbo
-from zipfact.inference.custom.problem import conformed
-from zipfact.inference.custom.programs import Run, placeholder
-from zipfact.inference.drivers.ascent import ascending
+from zipfact.errors import InputError, listing
+from zipfact.inference.drivers.cavi import ascending
 from zipfact.inference.drivers.steps import assigning
-from zipfact.inference.factors import Factor
+from zipfact.inference.elementwise.atoms import IMPOSSIBLE, Unreadable
+from zipfact.inference.elementwise.elbo import Elbo
+from zipfact.inference.elementwise.problem import conformed
+from zipfact.inference.elementwise.programs import Run, placeholder
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.posterior.families import Factor
 from zipfact.inference.protocol import State, Updates
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 _TOLERANCE = 1e-8
 _TRIALS = 2

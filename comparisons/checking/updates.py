@@ -15,13 +15,13 @@ from zipfact.comparisons.checking.sites import (
     exact_gap,
     sampled_finding,
 )
-from zipfact.counts.errors import InputError, listing, require_between, require_choice, require_whole
-from zipfact.inference.custom.elbo import Q
-from zipfact.inference.custom.latents import Discrete
-from zipfact.inference.custom.model import Update
-from zipfact.inference.custom.problem import Problem, conformed
-from zipfact.inference.factors import Factor, as_floats
-from zipfact.inference.limits import MOST_REPEATS
+from zipfact.errors import InputError, listing, require_between, require_choice, require_whole
+from zipfact.inference.elementwise.elbo import Q
+from zipfact.inference.elementwise.latents import Discrete
+from zipfact.inference.elementwise.model import Update
+from zipfact.inference.elementwise.problem import Problem, conformed
+from zipfact.inference.limits import MAX_REPEATS
+from zipfact.inference.posterior.families import Factor, as_floats
 
 _TRIALS = 3
 _SURELY_NOT = 1e-5
@@ -76,7 +76,7 @@ def check_updates(
         draws: for a site that is outside the exact method and is tested by Monte Carlo.
     """
     require_between("tolerance", tolerance, high=1)
-    require_whole("draws", draws, most=MOST_REPEATS)
+    require_whole("draws", draws, most=MAX_REPEATS)
     require_whole("seed", seed, least=0)
     problem, rng = Problem(program, data, q, splits), np.random.default_rng(seed)
     problem.require_updates(updates)

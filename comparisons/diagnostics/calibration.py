@@ -14,13 +14,13 @@ from scipy import stats
 
 from zipfact.comparisons.diagnostics.subjects import generator
 from zipfact.comparisons.diagnostics.trials import program_trials, table_trials
-from zipfact.counts.errors import InputError, require_whole
-from zipfact.inference.custom.model import Custom
-from zipfact.inference.fitting import fit
-from zipfact.inference.limits import MOST_REPEATS
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.api import fit
+from zipfact.inference.elementwise.model import Custom
+from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.methods import Method
-from zipfact.models.base import Model, require_model
-from zipfact.models.cells import Floats
+from zipfact.models.core.base import Model, require_model
+from zipfact.models.core.cells import Floats
 
 FALSE_ALARMS = 0.01  # the chance that a right method fails, over all the quantities together
 GRID = np.arange(1, 50) / 50  # where the distribution of the ranks is tested
@@ -72,7 +72,7 @@ def calibrate(
         data: for a `Custom` program, its arguments. The observed ones only lend their shape.
         method, sweeps, progress: as for `zipfact.fit`.
     """
-    require_whole("simulations", simulations, least=20, most=MOST_REPEATS)
+    require_whole("simulations", simulations, least=20, most=MAX_REPEATS)
     rng = generator(seed)
     data_seeds, fit_seeds = rng.integers(2**31, size=(simulations, 2)).T.tolist()
     if isinstance(model, Custom):

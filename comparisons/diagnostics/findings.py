@@ -7,14 +7,14 @@ import pandas as pd
 
 from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import predictive
+from zipfact.comparisons.diagnostics.elpd import LOO
+from zipfact.comparisons.diagnostics.factor_summary import Taste
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching
 from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, Replicated
-from zipfact.comparisons.diagnostics.scoring import LOO
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES
-from zipfact.comparisons.diagnostics.tastes import Taste
 from zipfact.comparisons.verdicts import NO_VERDICT, judge, means_differ, spreads_agree
-from zipfact.inference.fit import Fit
-from zipfact.inference.mixing import LARGEST_R_HAT, Mixing
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.mixing import LARGEST_R_HAT, Mixing
 
 # A large table makes any misfit detectable, so one is reported only if it is both beyond chance and this large.
 _DOUBTFUL, _BEYOND_CHANCE = 0.05, 0.01  # p-values

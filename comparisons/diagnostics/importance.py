@@ -8,25 +8,25 @@ from scipy import stats
 from scipy.special import gammaln, logit, xlogy
 
 from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator
-from zipfact.counts.errors import InputError, require_whole
-from zipfact.inference import factors
-from zipfact.inference.fit import Fit, require_fit
-from zipfact.inference.limits import MOST_REPEATS
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.methods import GenericSVI
-from zipfact.inference.posterior import Factorised
-from zipfact.models.cells import Floats, Sites
+from zipfact.inference.posterior import families
+from zipfact.inference.posterior.fit import Fit, require_fit
+from zipfact.inference.posterior.kinds import Factorised
+from zipfact.models.core.cells import Floats, Sites
 
-FEWEST_DRAWS = 50
+MIN_DRAWS = 50
 # Weights that all lie within 1% of each other need no smoothing, and the shape of their tail means nothing.
 _FLAT = 0.01
 
-_LOG_DENSITIES: Mapping[type[factors.Factor], Callable[[Any, Floats], Floats]] = {
-    factors.Gamma: lambda q, x: stats.gamma.logpdf(x * q.rate, np.float64(q.shape)) + np.log(q.rate),
-    factors.Beta: lambda q, x: stats.beta.logpdf(x, q.yes, q.no),
-    factors.Normal: lambda q, x: stats.norm.logpdf(x, q.location, q.scale),
-    factors.LogNormal: lambda q, x: stats.norm.logpdf(np.log(x), q.location, q.scale) - np.log(x),
-    factors.LogitNormal: lambda q, x: stats.norm.logpdf(logit(x), q.location, q.scale) - np.log(x) - np.log1p(-x),
-    factors.Dirichlet: lambda q, x: (
+_LOG_DENSITIES: Mapping[type[families.Factor], Callable[[Any, Floats], Floats]] = {
+    families.Gamma: lambda q, x: stats.gamma.logpdf(x * q.rate, np.float64(q.shape)) + np.log(q.rate),
+    families.Beta: lambda q, x: stats.beta.logpdf(x, q.yes, q.no),
+    families.Normal: lambda q, x: stats.norm.logpdf(x, q.location, q.scale),
+    families.LogNormal: lambda q, x: stats.norm.logpdf(np.log(x), q.location, q.scale) - np.log(x),
+    families.LogitNormal: lambda q, x: stats.norm.logpdf(logit(x), q.location, q.scale) - np.log(x) - np.log1p(-x),
+    families.Dirichlet: lambda q, x: (
         gammaln(q.concentration.sum(-1)) + (xlogy(q.concentration - 1, x) - gammaln(q.concentration)).sum(-1)
     ),
 }
@@ -41,8 +41,8 @@ def smoothed(log_ratios: Floats) -> tuple[Floats, float]:
     """Normalised log weights and their Pareto k, from log importance ratios of shape (n_draws,)."""
     from arviz_stats.base import array_stats
 
-    if len(log_ratios) < FEWEST_DRAWS:
-        raise InputError(f"Importance sampling needs {FEWEST_DRAWS} draws, and this has {len(log_ratios)}. Draw more.")
+    if len(log_ratios) < MIN_DRAWS:
+        raise InputError(f"Importance sampling needs {MIN_DRAWS} draws, and this has {len(log_ratios)}. Draw more.")
     even = np.full(len(log_ratios), -np.log(len(log_ratios)))
     if not np.isfinite(top := log_ratios.max()):
         return even, np.inf
@@ -65,7 +65,7 @@ def pareto_k(fit: Fit, *, draws: int = 4000, seed: int = 0) -> float:
     far above that, though its means may be good: `zipfact.compare` measures those.
     """
     require_fit(fit)
-    require_whole("draws", draws, least=FEWEST_DRAWS, most=MOST_REPEATS)
+    require_whole("draws", draws, least=MIN_DRAWS, most=MAX_REPEATS)
     rng, posterior = generator(seed), _with_density(fit)
     if (terms := fit.model.likelihood_terms(fit.counts)) > GenericSVI.size_limit:
         raise InputError(

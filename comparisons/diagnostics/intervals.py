@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.diagnostics.importance import FEWEST_DRAWS, largest_good_k, smoothed
-from zipfact.comparisons.diagnostics.outcomes import Observation, Outcome, draw_stored, drawable_outcome_of
+from zipfact.comparisons.diagnostics.elpd import log_likelihood
+from zipfact.comparisons.diagnostics.importance import MIN_DRAWS, largest_good_k, smoothed
+from zipfact.comparisons.diagnostics.outcomes import Observation, RunResult, draw_stored, drawable_outcome_of
 from zipfact.comparisons.diagnostics.samples import Sample, held_out_sample, in_chunks, known_sample
-from zipfact.comparisons.diagnostics.scoring import log_likelihood
 from zipfact.comparisons.diagnostics.subjects import generator
-from zipfact.counts.errors import require_between, require_whole
 from zipfact.counts.table import Counts
-from zipfact.inference.fit import Fit
-from zipfact.models.cells import Floats
+from zipfact.errors import require_between, require_whole
+from zipfact.inference.posterior.fit import Fit
+from zipfact.models.core.cells import Floats
 
 LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
@@ -41,7 +41,7 @@ def coverage(
         unreliable is the share of the stored pairs whose Pareto k is too high for them to be left out by weights.
     """
     outcome, rng = drawable_outcome_of(fit), generator(seed)
-    require_whole("draws", draws, least=FEWEST_DRAWS)
+    require_whole("draws", draws, least=MIN_DRAWS)
     levels = np.ravel(levels).tolist()
     for level in levels:
         require_between("A level", level, high=1)
@@ -58,7 +58,7 @@ def coverage(
     absent, below, through, unreliable = np.concatenate(parts, axis=1)
 
     # An absent pair comes before every value.
-    stored = sample.stored if outcome is not Outcome.COUNT else sample.values > 0
+    stored = sample.stored if outcome is not RunResult.COUNT else sample.values > 0
     low = np.where(stored, absent + (1 - absent) * below, 0)
     high = np.where(stored, absent + (1 - absent) * through, absent)
     table = {

@@ -9,15 +9,15 @@ import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
 from zipfact.comparisons.diagnostics.subjects import Fits, named
-from zipfact.counts.errors import InputError
 from zipfact.counts.ids import find
 from zipfact.counts.table import Positions
-from zipfact.inference.fit import Fit
-from zipfact.inference.posterior import Draws, Factorised
-from zipfact.models.cells import Floats
+from zipfact.errors import InputError
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.kinds import Draws, Factorised
+from zipfact.models.core.cells import Floats
 
 SAME_FACTOR = 0.8  # the correlation from which two factors count as one
-_FEWEST_ITEMS = 3
+_MIN_ITEMS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -61,8 +61,8 @@ def match_factors(fits: Fits, *, axis: str = "factor") -> Matching:
         shared = places >= 0
         if loadings.shape[3:] != target.shape[1:]:
             raise InputError(f"{name} and {last_name} do not have the same number or kind of {axis}. Fit them alike.")
-        if shared.sum() < _FEWEST_ITEMS:
-            raise InputError(f"Matching needs {_FEWEST_ITEMS} items that both {name} and {last_name} know by one id.")
+        if shared.sum() < _MIN_ITEMS:
+            raise InputError(f"Matching needs {_MIN_ITEMS} items that both {name} and {last_name} know by one id.")
         orders = np.array([_orders(chain, target[shared], places[shared]) for chain in loadings])
         matched[name] = _reordered(fit, axis, orders)
         for number, (chain, order) in enumerate(zip(loadings, orders, strict=True)):

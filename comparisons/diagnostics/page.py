@@ -15,10 +15,10 @@ from zipfact.comparisons.diagnostics.canvas import as_png
 from zipfact.comparisons.diagnostics.importance import is_variational
 from zipfact.comparisons.diagnostics.sections import Section
 from zipfact.comparisons.diagnostics.subjects import is_of_table
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
-from zipfact.inference.fit import Fit
-from zipfact.models.base import FactorModel
+from zipfact.errors import InputError
+from zipfact.inference.posterior.fit import Fit
+from zipfact.models.core.base import FactorModel
 
 _DPI = 200
 

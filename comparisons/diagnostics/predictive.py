@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from zipfact.comparisons.diagnostics.outcomes import (
-    Outcome,
+    RunResult,
     draw_cells,
     drawable_outcome_of,
     drawn_observations,
@@ -17,22 +17,22 @@ from zipfact.comparisons.diagnostics.outcomes import (
 )
 from zipfact.comparisons.diagnostics.samples import known_sample
 from zipfact.comparisons.diagnostics.subjects import generator
-from zipfact.counts.errors import require_between, require_whole
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.fit import Fit
-from zipfact.inference.limits import MOST_REPEATS
-from zipfact.inference.quantities import View
-from zipfact.models.cells import Cells, Floats, Grid
+from zipfact.errors import require_between, require_whole
+from zipfact.inference.limits import MAX_REPEATS
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.models.core.cells import Cells, Floats, Grid
 
 ZEROS, MEAN, SPREAD = "share of zeros", "mean stored value", "sd of stored values"
 USER_SPREAD, ITEM_SPREAD = "sd of user degrees", "sd of item degrees"
 
-_MOST_CELLS = 2_000_000  # in one drawn part of the table
+_MAX_CELLS = 2_000_000  # in one drawn part of the table
 _PAIR_COST = 20  # of a listed pair, in cells of a grid
-_MOST_ROWS = 50_000
+_MAX_ROWS = 50_000
 _CELLS_IN_ALL = 100_000_000  # sets the default number of draws
-_FEWEST_DRAWS, _MOST_DRAWS = 40, 400
-_MOST_BINS = 20
+_MIN_DRAWS, _MAX_DRAWS = 40, 400
+_MAX_BINS = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,9 +93,9 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
     """
     outcome, rng = drawable_outcome_of(fit), generator(seed)
     counts = fit.counts
-    has_degrees = outcome is not Outcome.ANSWER and min(counts.shape) > 1
-    if outcome is Outcome.ANSWER:
-        pairs = known_sample(counts, outcome, _MOST_CELLS // _PAIR_COST, rng)
+    has_degrees = outcome is not RunResult.ANSWER and min(counts.shape) > 1
+    if outcome is RunResult.ANSWER:
+        pairs = known_sample(counts, outcome, _MAX_CELLS // _PAIR_COST, rng)
         places, seen = [Cells(pairs.rows, pairs.columns)], [_Part(pairs.stored, pairs.stored, pairs.values)]
         share, cost = len(pairs.rows) / counts.nonzeros, _PAIR_COST * len(pairs.rows)
     else:
@@ -103,11 +103,11 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
         seen, share = [_observed(counts, grid, outcome) for grid in places], len(places[0].users) / counts.shape[0]
         cost = sum(part.known.size for part in seen)
     if draws is None:
-        draws = int(np.clip(_CELLS_IN_ALL // cost, _FEWEST_DRAWS, _MOST_DRAWS))
-    require_whole("draws", draws, least=2, most=MOST_REPEATS)
+        draws = int(np.clip(_CELLS_IN_ALL // cost, _MIN_DRAWS, _MAX_DRAWS))
+    require_whole("draws", draws, least=2, most=MAX_REPEATS)
 
     labels, count_values = _bins(fit, seen[0], outcome)
-    indexes = [pd.Index([ZEROS] * (outcome is not Outcome.ANSWER) + [MEAN, SPREAD]), labels]
+    indexes = [pd.Index([ZEROS] * (outcome is not RunResult.ANSWER) + [MEAN, SPREAD]), labels]
     if has_degrees:
         indexes[0] = indexes[0].append(pd.Index([USER_SPREAD, ITEM_SPREAD]))
         indexes += [counts.users[places[0].users].rename("user"), counts.items[places[-1].items].rename("item")]
@@ -116,7 +116,7 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
         known, stored, values = parts[0]
         values = values[stored]
         degrees = [stored.sum(axis=1), parts[-1].stored.sum(axis=0)] if has_degrees else []
-        zeros = [] if outcome is Outcome.ANSWER else [1 - len(values) / max(int(np.count_nonzero(known)), 1)]
+        zeros = [] if outcome is RunResult.ANSWER else [1 - len(values) / max(int(np.count_nonzero(known)), 1)]
         moments = [values.mean(), values.std()] if len(values) else [np.nan, np.nan]
         return [np.array([*zeros, *moments, *map(np.std, degrees)]), count_values(values), *degrees]
 
@@ -137,29 +137,29 @@ def _grids(counts: Counts, with_columns: bool, rng: np.random.Generator) -> Iter
 
     def some(degrees: Positions, length: int) -> Positions:
         """Evenly spaced in order of degree, since a plain sample of so few would often miss the busy ones."""
-        wanted = min(len(degrees), _MOST_ROWS, max(_MOST_CELLS // length, 2))
+        wanted = min(len(degrees), _MAX_ROWS, max(_MAX_CELLS // length, 2))
         places = (len(degrees) * np.arange(wanted) + rng.integers(len(degrees))) // wanted
         return np.sort(np.lexsort((rng.random(len(degrees)), degrees))[places])
 
     users = some(np.diff(counts.matrix.indptr), n_items)
     yield Grid(users, np.arange(n_items))
-    if with_columns and (len(users) < n_users or n_items > _MOST_ROWS):
+    if with_columns and (len(users) < n_users or n_items > _MAX_ROWS):
         yield Grid(np.arange(n_users), some(np.bincount(counts.matrix.indices, minlength=n_items), n_users))
 
 
-def _observed(counts: Counts, grid: Cells, outcome: Outcome) -> _Part:
+def _observed(counts: Counts, grid: Cells, outcome: RunResult) -> _Part:
     part = counts.matrix[grid.users][:, grid.items]
     values, stored = part.toarray(), np.zeros(grid.shape, bool)
     stored[part.tocoo().coords] = True
     known = ~counts.unknown[grid.users][:, grid.items].toarray()
-    return _Part(known, values > 0 if outcome is Outcome.COUNT else stored, values)
+    return _Part(known, values > 0 if outcome is RunResult.COUNT else stored, values)
 
 
 def _replicates(
-    fit: Fit, outcome: Outcome, places: list[Cells], seen: list[_Part], draws: int, rng: np.random.Generator
+    fit: Fit, outcome: RunResult, places: list[Cells], seen: list[_Part], draws: int, rng: np.random.Generator
 ) -> Iterator[list[_Part]]:
     model, inputs = fit.model, fit.model.inputs(fit.counts)
-    view_of = View.of_pairs if outcome is Outcome.ANSWER else View.of_grid
+    view_of = CellPosterior.of_pairs if outcome is RunResult.ANSWER else CellPosterior.of_grid
     views = (view_of(model, fit.posterior, inputs, cells.users, cells.items) for cells in places)
     for observations in zip(*(drawn_observations(model, view, draws, rng) for view in views), strict=True):
         drawn = (draw_cells(observation, outcome, rng) for observation in observations)
@@ -168,19 +168,19 @@ def _replicates(
         ]
 
 
-def _bins(fit: Fit, seen: _Part, outcome: Outcome) -> tuple[pd.Index, Callable[[Floats], NDArray[Any]]]:
+def _bins(fit: Fit, seen: _Part, outcome: RunResult) -> tuple[pd.Index, Callable[[Floats], NDArray[Any]]]:
     """The labels of a rootogram's bars, and what counts stored values into them."""
     edges: NDArray[Any]
     values, n_known = seen.values[seen.stored], np.count_nonzero(seen.known)
-    if outcome is Outcome.ANSWER:
+    if outcome is RunResult.ANSWER:
         answers = first_cell(fit).scale
         edges, labels = answers[:-1], [f"{answer:g}" for answer in answers]
     else:
         least, most = int(np.ceil(values.min(initial=1))), int(np.ceil(values.max(initial=1)))
-        if most <= _MOST_BINS:
+        if most <= _MAX_BINS:
             edges = np.arange(least, most + 1)
         else:
-            spaced = np.geomspace(max(values.min(), 1), most, _MOST_BINS)
+            spaced = np.geomspace(max(values.min(), 1), most, _MAX_BINS)
             edges = np.unique(np.append(spaced.round(), [0] * (least == 0)))
         starts = np.append(least, edges[:-1] + 1)
         labels = [
@@ -190,6 +190,6 @@ def _bins(fit: Fit, seen: _Part, outcome: Outcome) -> tuple[pd.Index, Callable[[
 
     def count(stored_values: Floats) -> NDArray[Any]:
         bars = np.bincount(np.searchsorted(edges, stored_values), minlength=len(edges) + 1)
-        return bars if outcome is Outcome.ANSWER else np.append(n_known - len(stored_values), bars)
+        return bars if outcome is RunResult.ANSWER else np.append(n_known - len(stored_values), bars)
 
     return pd.Index(labels, name="value"), count

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zipfact.comparisons.diagnostics.outcomes import Observation, Outcome, drawn_observations
+from zipfact.comparisons.diagnostics.outcomes import Observation, RunResult, drawn_observations
 from zipfact.comparisons.diagnostics.subjects import generator
-from zipfact.counts.errors import InputError, require_between, require_whole
 from zipfact.counts.holdout import hold_out_cells, nth_free
 from zipfact.counts.table import Counts, Positions, cell_numbers
-from zipfact.inference.fit import Fit
-from zipfact.inference.fitting import require_counts
-from zipfact.inference.quantities import View
-from zipfact.models.cells import Floats
+from zipfact.errors import InputError, require_between, require_whole
+from zipfact.inference.api import require_counts
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.models.core.cells import Floats
 
 # Draws are held for about this many (draw, cell) combinations at a time.
 CHUNK_VALUES = 2_000_000
@@ -58,7 +58,7 @@ def hold_out(counts: Counts, share: float = 0.1, *, seed: int = 0) -> Counts:
     return hold_out_cells(counts, share, generator(seed))[0]
 
 
-def known_sample(counts: Counts, outcome: Outcome, most: int, rng: np.random.Generator) -> Sample:
+def known_sample(counts: Counts, outcome: RunResult, most: int, rng: np.random.Generator) -> Sample:
     """Up to `most` of the cells that a fit saw."""
     n_zeros = _n_zeros(counts, outcome)
     stored, zeros = _ranks(counts.nonzeros, n_zeros, most, rng)
@@ -66,7 +66,7 @@ def known_sample(counts: Counts, outcome: Outcome, most: int, rng: np.random.Gen
     return _sample(counts, stored, nth_free(taken, zeros), n_zeros)
 
 
-def held_out_sample(fitted: Counts, whole: Counts, outcome: Outcome, most: int, rng: np.random.Generator) -> Sample:
+def held_out_sample(fitted: Counts, whole: Counts, outcome: RunResult, most: int, rng: np.random.Generator) -> Sample:
     """Up to `most` of the cells that are unknown in `fitted` and known in `whole`."""
     require_counts(whole)
     hidden = np.zeros(0, np.int64)
@@ -83,8 +83,8 @@ def held_out_sample(fitted: Counts, whole: Counts, outcome: Outcome, most: int, 
     return _sample(whole, stored[some_stored], zeros[some_zeros], n_zeros)
 
 
-def _n_zeros(counts: Counts, outcome: Outcome) -> int:
-    return 0 if outcome is Outcome.ANSWER else counts.known_cells - counts.nonzeros
+def _n_zeros(counts: Counts, outcome: RunResult) -> int:
+    return 0 if outcome is RunResult.ANSWER else counts.known_cells - counts.nonzeros
 
 
 def _ranks(n_stored: int, n_zeros: int, most: int, rng: np.random.Generator) -> tuple[Any, Any]:
@@ -115,6 +115,6 @@ def in_chunks(
     inputs = model.inputs(fit.counts)
     for first in range(0, len(sample.rows), size):
         chunk = sample.take(slice(first, first + size))
-        view = View.of_pairs(model, fit.posterior, inputs, chunk.rows, chunk.columns)
+        view = CellPosterior.of_pairs(model, fit.posterior, inputs, chunk.rows, chunk.columns)
         observations = drawn_observations(model, view, draws, rng)
         yield chunk, np.array([figure(observation, chunk) for observation in observations], dtype=float)

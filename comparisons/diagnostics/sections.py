@@ -11,29 +11,29 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from zipfact.comparisons.comparing import Comparison
-from zipfact.comparisons.diagnostics import findings, plots
+from zipfact.comparisons.diagnostics import charts, findings
+from zipfact.comparisons.diagnostics.elpd import compare_fits, loo
+from zipfact.comparisons.diagnostics.factor_summary import Taste, item_names, strongest_tastes
 from zipfact.comparisons.diagnostics.findings import Finding, number, share
 from zipfact.comparisons.diagnostics.importance import largest_good_k, pareto_k
 from zipfact.comparisons.diagnostics.intervals import coverage
 from zipfact.comparisons.diagnostics.matching import match_factors
 from zipfact.comparisons.diagnostics.predictive import ZEROS, predictive_check
-from zipfact.comparisons.diagnostics.scoring import compare_fits, loo
 from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator, is_of_table
-from zipfact.comparisons.diagnostics.tastes import Taste, item_names, strongest_tastes
-from zipfact.counts.errors import InputError
 from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
-from zipfact.inference.fit import Fit
-from zipfact.inference.job import latent_size
-from zipfact.inference.mixing import mixing
-from zipfact.models.cells import Floats, Sites
+from zipfact.errors import InputError
+from zipfact.inference.drivers.context import latent_size
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.mixing import mixing
+from zipfact.models.core.cells import Floats, Sites
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.serving.regression import coefficients
 
 # Beyond these, Pareto k takes long to say what is already known.
-_MOST_LATENT_VALUES, _MOST_TERMS = 5_000, 100_000
+_MAX_LATENT_VALUES, _MAX_TERMS = 5_000, 100_000
 _CELLS, _DRAWS, _MANY_DRAWS = 2400, 400, 2000
-_MOST_ENTRIES = 10
+_MAX_ENTRIES = 10
 
 
 class Table(NamedTuple):
@@ -73,18 +73,18 @@ def convergence(fit: Fit) -> Section:
             "Gain over the last tenth": number(gain),
         }
     table = Table("", pd.DataFrame({"Value": facts}).rename_axis("Figure"))
-    return Section("Convergence", text, [finding], [plots.objective(fit)], [table])
+    return Section("Convergence", text, [finding], [charts.objective(fit)], [table])
 
 
 def progress(fits: Mapping[str, Fit]) -> Section:
     text = "Each method's own objective. They are different quantities, so their heights cannot be compared."
     unsettled = [findings.settled(fit) for fit in fits.values() if not fit.converged and chains_of(fit) is None]
-    return Section("Convergence", text, unsettled, [plots.objective(fit) for fit in fits.values()])
+    return Section("Convergence", text, unsettled, [charts.objective(fit) for fit in fits.values()])
 
 
 def closeness(fit: Fit, seed: int) -> Section:
     size = latent_size(fit.model, fit.counts)
-    if size > _MOST_LATENT_VALUES or fit.model.likelihood_terms(fit.counts) > _MOST_TERMS:
+    if size > _MAX_LATENT_VALUES or fit.model.likelihood_terms(fit.counts) > _MAX_TERMS:
         raise InputError(
             f"It says nothing new of a fit this large ({size:,} latent values). The command compare measures a "
             "method against a sampler, on a dense core of the table."
@@ -121,7 +121,7 @@ def agreement(comparison: Comparison) -> Section:
         "intervals that are too narrow. The error and the ratio in the table are medians over the dots."
     )
     figures = [
-        plots.agreement(comparison, method, of=of)
+        charts.agreement(comparison, method, of=of)
         for method in comparison.moments
         for of in ("mean", "sd")
         if method != reference and (of == "mean" or not np.isnan(table.loc[method, "sd_ratio"]))
@@ -139,7 +139,7 @@ def held_out(fits: Mapping[str, Fit], counts: Counts, seed: int) -> Section:
         return Section("Held-out score", text, tables=[Table("", cells)])
     cells["Behind the best"] = ["–", *_with_error(-table["difference"], table["difference_se"]).iloc[1:]]
     caption = "The differences are paired by cell, so their standard errors are smaller than those of the scores."
-    return Section("Held-out score", text, [findings.ranking(table)], [plots.scores(table)], [Table(caption, cells)])
+    return Section("Held-out score", text, [findings.ranking(table)], [charts.scores(table)], [Table(caption, cells)])
 
 
 def matching(fits: Mapping[str, Fit]) -> Section:
@@ -151,7 +151,7 @@ def matching(fits: Mapping[str, Fit]) -> Section:
     others = matched.similarity.drop(index=matched.reference)
     shown = {"Median": others.median(axis="columns"), "Least": others.min(axis="columns")}
     table = Table("", pd.DataFrame(shown).map("{:.2f}".format).rename_axis("Fit"))
-    return Section("Matched factors", text, [findings.same_factors(matched)], [plots.matching(matched)], [table])
+    return Section("Matched factors", text, [findings.same_factors(matched)], [charts.matching(matched)], [table])
 
 
 def replication(fit: Fit, seed: int) -> Section:
@@ -163,14 +163,14 @@ def replication(fit: Fit, seed: int) -> Section:
         interval = f"{spell(row['low'])} to {spell(row['high'])}"
         rows[str(name).capitalize().replace("Sd", "SD")] = (spell(row["observed"]), spell(row["predicted"]), interval)
     cells = pd.DataFrame.from_dict(rows, orient="index", columns=["Data", "Model", "90% interval"])
-    figures = [plots.zeros(check)] if ZEROS in table.index else []
-    figures.append(plots.rootogram(check))
+    figures = [charts.zeros(check)] if ZEROS in table.index else []
+    figures.append(charts.rootogram(check))
     text = (
         f"{len(check.statistics.replicates):,} tables were drawn from the fit by {fit.method}. If the model is right, "
         "the data looks like one of them."
     )
     if check.user_degrees is not None:
-        figures += [plots.degrees(check, of="user"), plots.degrees(check, of="item")]
+        figures += [charts.degrees(check, of="user"), charts.degrees(check, of="item")]
         text += " A degree is a user's or an item's number of stored pairs."
     caption = ""
     if check.share < 1:
@@ -204,7 +204,7 @@ def intervals(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> Sect
         shown["All cells"] = _with_error(at["cells"], at["cells_se"], "%")
         text += " Zeros are easy to cover and can hide much, so stored values are also judged alone."
     table = Table("The share inside the 90% interval.", pd.DataFrame(shown).rename_axis("Method"))
-    figure = plots.coverage(tables if len(tables) > 1 else tables[last])
+    figure = charts.coverage(tables if len(tables) > 1 else tables[last])
     return Section("Predictive intervals", text, findings.intervals(tables[last], which), [figure], [table])
 
 
@@ -225,7 +225,7 @@ def leave_one_out(fit: Fit, seed: int) -> Section:
     if fit.counts.shape[1] == 1:
         cells = cells.drop(columns="Item").rename_axis("Row")
     table = Table("The scored cells that surprise the model most.", cells)
-    return Section("Leave-one-out", text, [findings.leave_one_out(result)], [plots.loo(result)], [table])
+    return Section("Leave-one-out", text, [findings.leave_one_out(result)], [charts.loo(result)], [table])
 
 
 def factors(fit: Fit) -> Section:
@@ -243,17 +243,17 @@ def estimates(fit: Fit) -> Section:
         sites = continuous_sites(fit)
 
         def leading(values: Sites) -> Floats:
-            return np.concatenate([np.ravel(values[site])[:_MOST_ENTRIES] for site in sites])
+            return np.concatenate([np.ravel(values[site])[:_MAX_ENTRIES] for site in sites])
 
         shapes = fit.model.site_shapes(fit.counts)
-        places = ((site, place) for site in sites for place in islice(np.ndindex(shapes[site]), _MOST_ENTRIES))
+        places = ((site, place) for site in sites for place in islice(np.ndindex(shapes[site]), _MAX_ENTRIES))
         table = pd.DataFrame(index=[f"{site}{list(place) or ''}" for site, place in places])
         table["Estimate"] = np.mean([leading(values) for values in fit.posterior.for_means()], axis=0)
         if not fit.posterior.is_point:
             table["Posterior sd"] = np.std(
                 [leading(one) for one in fit.posterior.draws(_MANY_DRAWS, generator(0))], axis=0
             )
-        text = f"As found by {fit.method}. A site shows its first {_MOST_ENTRIES} entries at most."
+        text = f"As found by {fit.method}. A site shows its first {_MAX_ENTRIES} entries at most."
     return Section("Estimates", text, tables=[Table("", table.map(number).rename_axis("Parameter"))])
 
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from zipfact.counts.errors import InputError, require_whole
-from zipfact.inference.custom.model import Bound
-from zipfact.inference.fit import Fit, require_fit
-from zipfact.inference.posterior import Draws
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.elementwise.model import ProgramModel
+from zipfact.inference.posterior.fit import Fit, require_fit
+from zipfact.inference.posterior.kinds import Draws
 
 Fits = Fit | Sequence[Fit] | Mapping[str, Fit]
 
@@ -23,7 +23,7 @@ OBJECTIVES = {
 
 def is_of_table(fit: Fit) -> bool:
     """Whether it is the fit of a `Model` to `Counts`, and not of a `Custom` program to its own data."""
-    return not isinstance(fit.model, Bound)
+    return not isinstance(fit.model, ProgramModel)
 
 
 def require_table_fit(fit: Fit) -> None:
@@ -36,7 +36,7 @@ def require_table_fit(fit: Fit) -> None:
 
 
 def continuous_sites(fit: Fit) -> list[str]:
-    return fit.model.compared if isinstance(fit.model, Bound) else list(fit.model.sites)
+    return fit.model.compared if isinstance(fit.model, ProgramModel) else list(fit.model.sites)
 
 
 def chains_of(fit: Fit) -> Draws | None:

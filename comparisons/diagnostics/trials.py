@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
-from zipfact.inference.custom.model import Custom
-from zipfact.inference.custom.problem import Problem
-from zipfact.models.base import Model
-from zipfact.models.cells import Cells, Grid, Sites
-from zipfact.models.data import Data
-from zipfact.models.observations import UnitNormal
-from zipfact.models.simulation import simulate
+from zipfact.errors import InputError
+from zipfact.inference.elementwise.model import Custom
+from zipfact.inference.elementwise.problem import Problem
+from zipfact.models.core.base import Model
+from zipfact.models.core.cells import Cells, Grid, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.observations import UnitNormal
+from zipfact.models.core.simulation import simulate
 
 
 class Trial(NamedTuple):

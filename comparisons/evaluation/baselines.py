@@ -9,13 +9,13 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from zipfact.comparisons.evaluation.scoring import Recommender
+from zipfact.comparisons.evaluation.lists import Recommender
 from zipfact.comparisons.evaluation.tasks import Task
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts, Positions
-from zipfact.models.cells import Floats
+from zipfact.errors import InputError
+from zipfact.models.core.cells import Floats
 
-MOST_EASE_ROWS = 20_000  # its dense inverse then takes 1.6 GB
+MAX_EASE_ROWS = 20_000  # its dense inverse then takes 1.6 GB
 _BLOCK = 1_000
 _TIE_BREAK = 0.01
 
@@ -112,9 +112,9 @@ PEERS = {
 def require_peer(name: str, counts: Counts) -> None:
     if name == "als" and find_spec("implicit") is None:
         raise InputError("als comes from the library implicit. Install it with: pip install implicit")
-    if name == "ease" and min(counts.shape) > MOST_EASE_ROWS:
+    if name == "ease" and min(counts.shape) > MAX_EASE_ROWS:
         raise InputError(
-            f"ease needs at most {MOST_EASE_ROWS:,} users, or at most that many items. Drop rare ones with "
+            f"ease needs at most {MAX_EASE_ROWS:,} users, or at most that many items. Drop rare ones with "
             "--min-user-pairs and --min-item-pairs, or leave it out."
         )
 

@@ -12,15 +12,15 @@ import pandas as pd
 
 from zipfact.comparisons.evaluation import ratings
 from zipfact.comparisons.evaluation.baselines import PEERS, popularity, require_peer, visitor_popularity
+from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.result import Evaluation
-from zipfact.comparisons.evaluation.scoring import Recommender, score
 from zipfact.comparisons.evaluation.tasks import SHARES, Task, make_task
-from zipfact.counts.errors import InputError, listing, require_choice, require_whole
 from zipfact.counts.splits import Source, pair_times, without_rare
 from zipfact.counts.table import Counts
-from zipfact.inference.fitting import checked_request, fit, require_counts
+from zipfact.errors import InputError, listing, require_choice, require_whole
+from zipfact.inference.api import checked_request, fit, require_counts
 from zipfact.inference.methods import Method
-from zipfact.models.base import FactorModel, Model, require_model
+from zipfact.models.core.base import FactorModel, Model, require_model
 
 Models = Model | str | Iterable[Model | str] | Mapping[str, Model | str]
 _BASELINES = {"popularity", "visitor popularity", *ratings.BASELINES}

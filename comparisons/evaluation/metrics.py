@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from zipfact.counts.table import Positions
-from zipfact.models.cells import Floats
+from zipfact.models.core.cells import Floats
 
 
 class Lists(NamedTuple):

@@ -11,16 +11,16 @@ import numpy as np
 import pandas as pd
 
 from zipfact.comparisons.evaluation.result import Evaluation
-from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.splits import Split, split_at
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.fit import Fit, served_inputs
-from zipfact.inference.fitting import checked_request, fit, require_counts
-from zipfact.inference.quantities import View
-from zipfact.models.base import FactorModel, Model
-from zipfact.models.cells import Floats
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.api import checked_request, fit, require_counts
+from zipfact.inference.posterior.fit import Fit, served_inputs
+from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.models.core.base import FactorModel, Model
+from zipfact.models.core.cells import Floats
+from zipfact.models.core.observations import answer_at
 from zipfact.models.nnm import NNM
-from zipfact.models.observations import answer_at
 from zipfact.serving.predicting import posterior_means
 
 RIVALS = 1_000  # the unrated items that a held-out top rating is ranked among
@@ -150,7 +150,7 @@ def model_learner(model: Model, counts: Counts, **fit_options: Any) -> Learner:
         inputs, items = served_inputs(fitted), np.arange(train.shape[1])
         return Predictor(
             partial(predictions, fitted, scale),
-            lambda rows: View.of_grid(model, fitted.posterior, inputs, rows, items).mean(model.expected_at),
+            lambda rows: CellPosterior.of_grid(model, fitted.posterior, inputs, rows, items).mean(model.expected_at),
         )
 
     return learn

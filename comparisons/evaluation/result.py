@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from zipfact.comparisons.plain import plain_rows
-from zipfact.counts.errors import InputError, require_choice
-from zipfact.inference.fit import Fit
+from zipfact.errors import InputError, require_choice
+from zipfact.inference.posterior.fit import Fit
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts import splits
-from zipfact.counts.errors import InputError, require_between, require_choice, require_whole
 from zipfact.counts.table import Counts, Positions, cell_numbers
-from zipfact.models.places import has, with_regions
-from zipfact.models.regions import item_regions, regional_pairs, user_homes
+from zipfact.errors import InputError, require_between, require_choice, require_whole
+from zipfact.models.regional.places import has, with_regions
+from zipfact.models.regional.regions import item_regions, regional_pairs, user_homes
 
 # The share held out by default: of the travellers for trips, else of the pairs.
 SHARES = {"trips": 0.5, "random": 0.2, "time": 0.2, "location": 0.2}

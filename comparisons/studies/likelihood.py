@@ -5,15 +5,15 @@ import pandas as pd
 
 from zipfact.comparisons.evaluation.evaluating import Models
 from zipfact.comparisons.studies.study import PAPER_MODELS, Core, Study, prepared, require_plain_tastes
-from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.holdout import HeldOut, hold_out_cells
 from zipfact.counts.table import Counts
-from zipfact.inference.fit import Fit
-from zipfact.inference.fitting import fit
-from zipfact.inference.limits import MOST_REPEATS
-from zipfact.inference.quantities import View
-from zipfact.models.cells import Cells, Floats, Sites
-from zipfact.models.observations import Poisson
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.api import fit
+from zipfact.inference.limits import MAX_REPEATS
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.observations import Poisson
 
 _HIDDEN_SHARE = 0.1
 _POINTS = 14
@@ -34,7 +34,7 @@ def likelihood_curves(
     The table holds their last values, and the details the curves.
     """
     sweeps = 100 if sweeps is None else sweeps
-    require_whole("sweeps", sweeps, most=MOST_REPEATS)
+    require_whole("sweeps", sweeps, most=MAX_REPEATS)
     require_whole("seed", seed, least=0)
     named, counts, notes = prepared(models, counts, factors, core)
     require_plain_tastes(named)
@@ -64,7 +64,7 @@ def likelihood_curves(
 
 def _figures(fitted: Fit, sample: HeldOut) -> dict[str, float]:
     model, values, stored = fitted.model, sample.values, sample.stored
-    view = View(fitted.posterior, model.inputs(fitted.counts), Cells(sample.rows, sample.columns))
+    view = CellPosterior(fitted.posterior, model.inputs(fitted.counts), Cells(sample.rows, sample.columns))
 
     def whole(sites: Sites, cells: Cells) -> Floats:
         return model.observation(sites, cells).log_probability(values, stored)

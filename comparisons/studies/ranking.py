@@ -6,19 +6,19 @@ import numpy as np
 import pandas as pd
 
 from zipfact.comparisons.evaluation.evaluating import Models, evaluate_on
-from zipfact.comparisons.evaluation.scoring import Recommender, score
+from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.tasks import Task, make_task
 from zipfact.comparisons.geography import row_correlations
 from zipfact.comparisons.studies.study import WITH_REGIONAL, Core, Study, prepared, require_plain_tastes
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Point
-from zipfact.inference.fit import Fit
-from zipfact.inference.fitting import fit
-from zipfact.inference.posterior import Factorised
-from zipfact.inference.starts import as_factors
-from zipfact.models.places import has
+from zipfact.inference.api import fit
+from zipfact.inference.drivers.warm_start import as_factors
+from zipfact.inference.posterior.families import Point
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.kinds import Factorised
+from zipfact.models.regional.places import has
 
-_MOST_USERS = 500  # whose whole rankings are correlated
+_MAX_USERS = 500  # whose whole rankings are correlated
 
 
 def ranking(
@@ -90,7 +90,7 @@ def _likeness(own: Fit, average: Fit, task: Task) -> dict[str, float]:
     train, places = task.train, task.places
     pairs = np.bincount(train.matrix.indices, minlength=train.shape[1])
     mean_value = train.matrix.sum(axis=0) / np.maximum(pairs, 1)
-    sample, parts = np.random.default_rng(task.seed).permutation(train.shape[0])[:_MOST_USERS], []
+    sample, parts = np.random.default_rng(task.seed).permutation(train.shape[0])[:_MAX_USERS], []
     for home in np.unique(places.home[sample]):
         users, items = sample[places.home[sample] == home], np.flatnonzero((places.region == home) & (pairs > 0))
         if len(items) > 1:

@@ -13,12 +13,12 @@ from zipfact.comparisons.evaluation.metrics import rank_correlations
 from zipfact.comparisons.evaluation.tasks import make_task
 from zipfact.comparisons.studies.study import Core, Study, prepared
 from zipfact.counts import splits
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts, Positions, cell_numbers
-from zipfact.inference.fitting import fit
+from zipfact.errors import InputError
+from zipfact.inference.api import fit
 from zipfact.models import GRZIPF, NNM
-from zipfact.models.base import FactorModel
-from zipfact.models.cells import Floats
+from zipfact.models.core.base import FactorModel
+from zipfact.models.core.cells import Floats
 from zipfact.serving.predicting import posterior_means
 
 _MODELS: Mapping[str, FactorModel] = {

@@ -8,19 +8,19 @@ import pandas as pd
 
 from zipfact.comparisons.evaluation.baselines import popularity
 from zipfact.comparisons.evaluation.evaluating import Models
-from zipfact.comparisons.evaluation.scoring import Recommender, score
+from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.tasks import SHARES, Task
 from zipfact.comparisons.geography import loadings, spread
 from zipfact.comparisons.studies.study import WITH_REGIONAL, Core, Study, prepared, require_plain_tastes
 from zipfact.counts import splits
-from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.table import Counts
-from zipfact.inference.fit import Fit
-from zipfact.inference.fitting import fit
-from zipfact.inference.limits import MOST_REPEATS
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.api import fit
+from zipfact.inference.limits import MAX_REPEATS
+from zipfact.inference.posterior.fit import Fit
 from zipfact.models import BPF
-from zipfact.models.places import has
-from zipfact.models.regions import item_regions, regional_pairs
+from zipfact.models.regional.places import has
+from zipfact.models.regional.regions import item_regions, regional_pairs
 
 _PAPER_BPF = BPF(factors=100)
 _HOLD_OUTS = {"uniform": splits.from_each_user, "location": splits.by_location}
@@ -65,7 +65,7 @@ def hold_outs(
 
     Figures are means over `runs` hold-outs and starts; the details and the plot are of the first.
     """
-    require_whole("runs", runs, least=2, most=MOST_REPEATS)
+    require_whole("runs", runs, least=2, most=MAX_REPEATS)
     require_whole("seed", seed, least=0)
     named, counts, notes = prepared(models, counts, factors, core)
     require_plain_tastes(named)

@@ -8,14 +8,14 @@ import pandas as pd
 
 from zipfact.comparisons.evaluation.evaluating import Models, labelled_models
 from zipfact.comparisons.plain import plain_rows
-from zipfact.counts.errors import InputError, require_whole
 from zipfact.counts.holdout import dense_core
 from zipfact.counts.splits import without_rare
 from zipfact.counts.table import Counts
-from zipfact.inference.fitting import checked_request, require_counts
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.api import checked_request, require_counts
 from zipfact.models import AMPZIPF, BPF, GRZIPF, ZIPF, Regional
-from zipfact.models.base import FactorModel
-from zipfact.models.places import with_regions
+from zipfact.models.core.base import FactorModel
+from zipfact.models.regional.places import with_regions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,9 +44,9 @@ class Study:
 
     def plot(self) -> "Figure":
         """A matplotlib figure of the findings."""
-        from zipfact.comparisons.studies import plots
+        from zipfact.comparisons.studies import figures
 
-        return self._draw(plots)
+        return self._draw(figures)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON: each table as a list of rows, with None for a figure that does not apply."""

@@ -15,12 +15,12 @@ from scipy import sparse
 
 from zipfact.counts.blocks import Future, WorkerRows, explained, reduced, sent, submitted
 from zipfact.counts.table import Counts
-from zipfact.inference.drivers.ascent import Climber
+from zipfact.inference.drivers.cavi import CoordinateAscent
 from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.protocol import Blocks, State, Statistics, TwoSided, added, joined
-from zipfact.inference.threads import thread_pool
 
 # Dask remembers every task that led to a result, and runs them all again if the result is lost. So after this many
 # sweeps the state is fetched and sent anew, which bounds both that memory and the cost of a dead worker.
@@ -64,7 +64,7 @@ class _WorkerKernels(CompiledKernels):
     def pool(self, _: Any) -> None: ...
 
 
-class ClusterClimber(Climber):
+class ClusterClimber(CoordinateAscent):
     updates: TwoSided[Any]
 
     def __init__(self, updates: TwoSided[Any], counts: Counts) -> None:

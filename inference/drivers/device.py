@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zipfact.counts.errors import InputError
+from zipfact.errors import InputError
 from zipfact.inference.drivers.steps import assigning, climbing
-from zipfact.inference.factors import Factor, Point
 from zipfact.inference.kernels.jax_kernels import DevicePairs
 from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.posterior.families import Factor, Point
 from zipfact.inference.protocol import State, Updates
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 Parameters = dict[str, list[Array]]
 

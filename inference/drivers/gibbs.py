@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from zipfact.counts.errors import InputError
-from zipfact.inference.drivers.ascent import starting_state
+from zipfact.errors import InputError
+from zipfact.inference.drivers.cavi import starting_state
+from zipfact.inference.drivers.context import RunContext, RunResult, draws_that_fit, require_finite
+from zipfact.inference.drivers.runner import Position, Snapshot
 from zipfact.inference.drivers.steps import drawing
-from zipfact.inference.job import Job, Outcome, draws_that_fit, require_finite
-from zipfact.inference.keeping import Position, Snapshot
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.methods import Gibbs
-from zipfact.inference.mixing import chains_outcome
-from zipfact.inference.posterior import Draws
+from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.mixing import chains_outcome
 from zipfact.inference.protocol import State, Updates
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 _LOG_JOINT = "lp"
 
 
-def run(closed_form: type[Updates[Any]], method: Gibbs, job: Job) -> Outcome:
+def run(closed_form: type[Updates[Any]], method: Gibbs, job: RunContext) -> RunResult:
     shards = closed_form(job.model, DrawingKernels(np.random.default_rng(job.seed))).whole_table(job.counts)
     if any((shard.by_user.values % 1).any() for shard in shards):
         raise InputError("Gibbs sampling splits whole counts, and this table has fractions. Round them, or use cavi.")
@@ -54,7 +54,7 @@ def run(closed_form: type[Updates[Any]], method: Gibbs, job: Job) -> Outcome:
 
 def _run_chain(
     closed_form: type[Updates[Any]],
-    job: Job,
+    job: RunContext,
     shards: Sequence[Shard],
     rng: np.random.Generator,
     places: Mapping[int, int],
@@ -98,6 +98,6 @@ def _run_chain(
         keeper.offer(snapshot, sweep, state, filled)
 
 
-def _unfinished(stored: dict[str, Array]) -> Outcome:
+def _unfinished(stored: dict[str, Array]) -> RunResult:
     log_joint = stored.pop(_LOG_JOINT)
-    return Outcome(Draws(stored, {_LOG_JOINT: log_joint}), log_joint.mean(axis=0), "log_joint", False)
+    return RunResult(Draws(stored, {_LOG_JOINT: log_joint}), log_joint.mean(axis=0), "log_joint", False)

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from zipfact.inference.factors import Bernoulli, Beta, Dirichlet, Factor, Gamma, Normal, Point
-from zipfact.inference.job import Job
+from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.posterior.families import Bernoulli, Beta, Dirichlet, Factor, Gamma, Normal, Point
 from zipfact.inference.protocol import State, Step, Updates
 
 _MANY_DRAWS = 10_000  # from which the compiled sampler pays
@@ -42,7 +42,7 @@ def drawing(kernels: DrawingKernels) -> Step:
     return step
 
 
-def first_state(updates: Updates[Any], job: Job, rng: np.random.Generator) -> State:
+def first_state(updates: Updates[Any], job: RunContext, rng: np.random.Generator) -> State:
     """The model's own start, with the sites of any earlier fit laid over it."""
 
     def choose(site: str, fresh: Factor) -> Factor:

@@ -8,8 +8,8 @@ from scipy import sparse
 from zipfact.counts.holdout import nth_free
 from zipfact.counts.table import Counts, Positions, cell_numbers
 from zipfact.inference.kernels.pairs import Pairs
-from zipfact.models.base import Model
-from zipfact.models.cells import Cells, Floats, Sites
+from zipfact.models.core.base import Model
+from zipfact.models.core.cells import Cells, Floats, Sites
 
 
 def with_sampled_zeros(pairs: Pairs, size: int, rng: np.random.Generator, likely: Pairs | None = None) -> Pairs:

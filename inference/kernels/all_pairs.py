@@ -10,8 +10,8 @@ import numpy as np
 
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.models.cells import Cells, Grid
-from zipfact.models.namespace import Array
+from zipfact.models.core.cells import Cells, Grid
+from zipfact.models.core.namespace import Array
 
 # From cells whose `users` are the rows and whose `items` are the columns, to E[log p] and E[log(1 − p)] there.
 LogExposure = Callable[[Cells], tuple[Array, Array]]

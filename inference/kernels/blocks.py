@@ -1,6 +1,6 @@
 """Runs of rows of a dense array, for threads to share. They never depend on the thread count."""
 
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 BLOCK_ENTRIES = 65_536
 

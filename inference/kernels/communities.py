@@ -14,7 +14,7 @@ from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.pairs import Pairs, even_blocks
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.scalar import exp, log
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 _TILE = 256  # columns whose locals are held at once, few enough to stay in the processor's cache
 

@@ -14,7 +14,7 @@ from zipfact.inference.kernels.lanes import Width
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.recycling import Recycler
 from zipfact.inference.kernels.reference import Count, Kernels, Result, Term
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 # Compiling for one K takes about a second, once. Below this many pairs, or above this K, it would not pay.
 _SPECIALISE_FROM_PAIRS = 30_000

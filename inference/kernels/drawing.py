@@ -12,7 +12,7 @@ from zipfact.inference.kernels.blocks import long_blocks, row_blocks
 from zipfact.inference.kernels.compiled import CompiledKernels, width_for
 from zipfact.inference.kernels.pairs import Pairs, Runs
 from zipfact.inference.kernels.reference import Count
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 
 class DrawingKernels(CompiledKernels):

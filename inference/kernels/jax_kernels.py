@@ -11,8 +11,8 @@ import numpy as np
 
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.models.data import Tally
-from zipfact.models.namespace import Array
+from zipfact.models.core.data import Tally
+from zipfact.models.core.namespace import Array
 
 _BLOCK_ENTRIES = 2**26  # of each array in a pass over all cells
 

@@ -8,7 +8,7 @@ from zipfact.inference.kernels.loops import row_of
 from zipfact.inference.kernels.pairs import Runs
 from zipfact.inference.kernels.reference import Count
 from zipfact.inference.kernels.scalar import inverse_of_any_event
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 _AHEAD = np.uint64(24)  # pairs between asking for a column's row and using it
 _RUNS_AHEAD = 3

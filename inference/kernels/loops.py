@@ -6,7 +6,7 @@ from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.pairs import Runs
 from zipfact.inference.kernels.reference import Count
 from zipfact.inference.kernels.scalar import inverse_of_any_event, log
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 _TINY = np.finfo(float).tiny
 _VALUE, _ONE = int(Count.VALUE), int(Count.ONE)

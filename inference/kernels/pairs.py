@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
 from zipfact.counts.table import Counts
-from zipfact.models.data import Tally
+from zipfact.models.core.data import Tally
 
 _BLOCK_WORK = 60_000  # pairs and rows: enough to outweigh handing the block to a thread
-_MOST_BLOCKS = 256
+_MAX_BLOCKS = 256
 
 # What a compiled loop is given: its first run, the one after its last, `starts`, `run_rows` and `columns`.
 Runs = tuple[int, int, NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint32]]
@@ -99,7 +99,7 @@ class Pairs:
 def even_blocks(cells_before: NDArray[np.integer[Any]], first: int = 0) -> list[tuple[int, int]]:
     """Ranges of runs, from `first`, of about equal work. They never depend on the thread count, so no result does."""
     work = (cells_before - cells_before[0]).astype(np.int64) + np.arange(len(cells_before))
-    n_blocks = int(np.clip(work[-1] // _BLOCK_WORK, 1, _MOST_BLOCKS))
+    n_blocks = int(np.clip(work[-1] // _BLOCK_WORK, 1, _MAX_BLOCKS))
     return list(pairwise((first + np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_blocks + 1)))).tolist()))
 
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
-from zipfact.inference.kernels.reference import LEAST_DRAW
+from zipfact.inference.kernels.reference import MIN_DRAW
 from zipfact.inference.kernels.scalar import exp, log, sine_and_cosine
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 _SIDE_BY_SIDE = 128
 _EXPONENT_OF_ONE = np.float64(1).view(np.uint64)
@@ -82,10 +82,10 @@ def gammas(shape: Array, rate: Array, out: Array, seeds: Array, rng: np.random.G
         out[at] = centre * cube / rate[at]
     for at in range(len(out)):
         # An exponential has no memory, so where it passes the test its excess is a fresh one: −log U.
-        out[at] = max(out[at] * exp(-excess[at] / shape[at] * (shape[at] < 1)), LEAST_DRAW)
+        out[at] = max(out[at] * exp(-excess[at] / shape[at] * (shape[at] < 1)), MIN_DRAW)
     for at in range(len(out)):
         if not excess[at] > 0:
-            out[at] = max(rng.standard_gamma(shape[at]) / rate[at], LEAST_DRAW)
+            out[at] = max(rng.standard_gamma(shape[at]) / rate[at], MIN_DRAW)
 
 
 @compiled

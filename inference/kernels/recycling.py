@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.inference.kernels.lanes import CACHE_LINE_BYTES
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 # From this size the allocator hands freed memory back to the system, which must clear it before it is used again.
-_LEAST_BYTES = 16 << 20
-_LEAST_ALIGNED_BYTES = 1 << 16
+_MIN_BYTES = 16 << 20
+_MIN_ALIGNED_BYTES = 1 << 16
 
 
 class Recycler:
@@ -28,9 +28,9 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _LEAST_ALIGNED_BYTES:
+        if size < _MIN_ALIGNED_BYTES:
             return np.empty(shape, dtype)
-        if size < _LEAST_BYTES:
+        if size < _MIN_BYTES:
             return _aligned(size).view(dtype).reshape(shape)
         try:
             memory = self._spares[size].pop()

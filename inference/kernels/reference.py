@@ -9,11 +9,11 @@ from numpy.typing import DTypeLike
 from scipy import sparse, special
 
 from zipfact.inference.kernels.pairs import Pairs
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 Result = TypeVar("Result")
 Term = Callable[[Array, Array], Array]  # from the values and the rates of some pairs to one number each
-LEAST_DRAW = 1e-150  # a small shape can give exactly 0, which has no logarithm
+MIN_DRAW = 1e-150  # a small shape can give exactly 0, which has no logarithm
 
 
 class Count(IntEnum):

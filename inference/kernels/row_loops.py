@@ -6,7 +6,7 @@ import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.scalar import digamma_and_log_gamma, exp, exp_digamma_32, log
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 
 @compiled

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 # Few scores beat the worst of the best, so they are tested this many at once.
 _RUN = np.uint64(32)

@@ -8,7 +8,7 @@ from zipfact.inference.kernels.blocks import row_blocks
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 _STEPS = 10
 # This much of a simplex stays evenly spread, so that nothing is ever given a chance of 0.

@@ -17,14 +17,14 @@ from zipfact.inference.kernels.lanes import (
 from zipfact.inference.kernels.loops import row_of
 from zipfact.inference.kernels.pairs import Runs
 from zipfact.inference.kernels.randomness import narrow_uniforms
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 LANES = REGISTER_BYTES // 4  # of float32 in a register
 _REGISTER, _BATCH, _ONE = (0,) * LANES, 32, np.uint64(1)
 # Up to this count, placing each unit by itself is quicker than one binomial per column.
 _FEW, _FEW_IN_LANES = 16, 128
 # Shares below the first are dropped, so that no product is subnormal. That could show in a sum below the second.
-_LEAST_SHARE, _LEAST_TOTAL = 1e-18, np.float32(1e-9)
+_MIN_SHARE, _MIN_TOTAL = 1e-18, np.float32(1e-9)
 
 
 @compiled
@@ -51,7 +51,7 @@ def shares(factors: Array, out: Array) -> None:
         scale = 1 / total
         for k in range(factors.shape[1]):
             share = factors[row, k] * scale
-            out[row, k] = 0 if share < _LEAST_SHARE else share
+            out[row, k] = 0 if share < _MIN_SHARE else share
 
 
 @compiled
@@ -94,7 +94,7 @@ def split_in_lanes(
                 store(across, at, sums_across(load(registers, at * depth + depth - _ONE, _REGISTER)))
             n_units = np.uint64(0)
             for at in range(size):
-                if units[begin + at] <= _FEW_IN_LANES and across[at, LANES - 1] > _LEAST_TOTAL:
+                if units[begin + at] <= _FEW_IN_LANES and across[at, LANES - 1] > _MIN_TOTAL:
                     n_units = _repeat(owners, n_units, at, np.uint64(np.int32(units[begin + at])))
                 else:
                     left[n_left], n_left = begin + at, n_left + 1

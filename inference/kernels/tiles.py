@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from zipfact.inference.kernels.jit import compiled
 from zipfact.inference.kernels.pairs import Pairs, even_blocks
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 
 # Of factors. It is fixed, and not read off the machine, since the order of the pairs decides how sums round.
 _TILE_BYTES = 8 << 20
 # Each run reads and writes its own row, which fewer pairs than this would not repay. They wait for the next tile.
-_LEAST_RUN = 4
+_MIN_RUN = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ def tiled(pairs: Pairs, row_bytes: int) -> Pairs:
     columns, values, cursors = np.empty_like(pairs.columns), np.empty_like(pairs.values), pairs.starts[:-1].copy()
     rows, ends, placed = [], [np.zeros(1, np.uint64)], np.uint64(0)
     for tile in range(n_tiles):
-        limit, least = pairs.n_columns * (tile + 1) // n_tiles, {0: 0, n_tiles - 1: 1}.get(tile, _LEAST_RUN)
+        limit, least = pairs.n_columns * (tile + 1) // n_tiles, {0: 0, n_tiles - 1: 1}.get(tile, _MIN_RUN)
         runs = _move_runs(pairs.starts, pairs.columns, pairs.values, cursors, limit, least, columns, values, placed)
         if len(runs[0]) or not tile:
             rows.append(runs[0])

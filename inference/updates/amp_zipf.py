@@ -9,27 +9,27 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.ascent import Climber
-from zipfact.inference.factors import Dirichlet, Gamma, Normal
+from zipfact.inference.drivers.cavi import CoordinateAscent
 from zipfact.inference.kernels.communities import Nodes, Sums, community_sums
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.posterior.families import Dirichlet, Gamma, Normal
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
 from zipfact.inference.updates.bpf import BPFUpdates
-from zipfact.inference.updates.regional import RegionalUpdates
+from zipfact.inference.updates.regional.updates import RegionalUpdates
 from zipfact.inference.updates.zipf import PlugIn, ZIPFUpdates, register_exposure
 from zipfact.models import AMPZIPF, BPF, Regional
 from zipfact.models.amp_zipf import Communities
-from zipfact.models.namespace import Array
-from zipfact.models.places import has
-from zipfact.models.regional import PLAIN
-from zipfact.models.regions import item_regions
+from zipfact.models.core.namespace import Array
+from zipfact.models.regional.model import PLAIN
+from zipfact.models.regional.places import has
+from zipfact.models.regional.regions import item_regions
 
 _START_SD = 0.1
 _EXPOSURE_SHAPE = 0.1
 _FINDER_STARTS = 4
 _TRIAL_SWEEPS = 80
 _RIVALS = 8
-_MOST_CELLS_FOR_RIVALS = 20_000
+_MAX_CELLS_FOR_RIVALS = 20_000
 
 
 class CommunityUpdates(PlugIn[Communities]):
@@ -100,9 +100,9 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
         """A small table without regions may have no geography to find, so there random starts compete too."""
         start = self._start_from_regions(counts, rng)
-        if has(counts, "region") or counts.known_cells > _MOST_CELLS_FOR_RIVALS:
+        if has(counts, "region") or counts.known_cells > _MAX_CELLS_FOR_RIVALS:
             return start
-        climber = Climber(self, self.shards(counts))
+        climber = CoordinateAscent(self, self.shards(counts))
         starts = [start, *(self.start(counts, rng) for _ in range(_RIVALS))]
         return max((climber.settled(one, _TRIAL_SWEEPS) for one in starts), key=lambda result: result[0])[1]
 
@@ -137,7 +137,7 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     def _find_regions(self, counts: Counts, rng: np.random.Generator) -> Positions:
         """BPF spends its factors on geography, so with one factor for each community it finds the regions."""
         finder = BPFUpdates(BPF(factors=self.model.plug_in.size), self.kernels)
-        climber = Climber(finder, finder.shards(counts))
+        climber = CoordinateAscent(finder, finder.shards(counts))
         fits = (climber.settled(finder.start(counts, rng), _TRIAL_SWEEPS) for _ in range(_FINDER_STARTS))
         best = max(fits, key=lambda result: result[0])[1]
         return np.asarray((best.items["taste"].mean * best.users["taste"].mean.sum(axis=0)).argmax(axis=1))

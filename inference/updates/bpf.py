@@ -5,11 +5,11 @@ from typing import ClassVar, TypeVar
 import numpy as np
 
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Gamma
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
-from zipfact.models.base import FactorModel
-from zipfact.models.namespace import Array
+from zipfact.models.core.base import FactorModel
+from zipfact.models.core.namespace import Array
 
 M = TypeVar("M", bound=FactorModel)
 

@@ -6,13 +6,13 @@ from typing import ClassVar
 import numpy as np
 
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Gamma
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.kernels.reference import Count
+from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
 from zipfact.inference.updates.bpf import noisy_gamma
+from zipfact.models.core.namespace import Array
 from zipfact.models.gr_zipf import GRZIPF
-from zipfact.models.namespace import Array
 
 _PRIORS = {
     "taste": ("shape", "rate"),

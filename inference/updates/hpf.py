@@ -3,11 +3,11 @@
 import numpy as np
 
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Gamma
+from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
 from zipfact.inference.updates.bpf import BPFUpdates
+from zipfact.models.core.namespace import Array
 from zipfact.models.hpf import HPF
-from zipfact.models.namespace import Array
 
 
 class HPFUpdates(BPFUpdates[HPF]):

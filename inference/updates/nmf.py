@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Point
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.posterior.families import Point
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
 from zipfact.inference.updates.bpf import BPFUpdates
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 from zipfact.models.nmf import NMF
 
 # A multiplicative step can never leave an exact zero.

@@ -11,16 +11,16 @@ from numpy.typing import DTypeLike
 from scipy.special import gammaln, xlogy
 
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Dirichlet, Point
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.kernels.reference import Count, Kernels
 from zipfact.inference.kernels.simplices import Quadratics, descend
+from zipfact.inference.posterior.families import Dirichlet, Point
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
-from zipfact.models.namespace import Array
+from zipfact.models.core.namespace import Array
 from zipfact.models.nnm import NNM, by_outcome, centred
 
 # exp E[log p] underflows in float32 for concentrations much below this.
-_LEAST_FLOAT32_CONCENTRATION = 0.05
+_MIN_FLOAT32_CONCENTRATION = 0.05
 # With less curvature than this, no answer bears on a mixture or on a type's answers to an item.
 _FLAT = 1e-9
 
@@ -68,7 +68,7 @@ class NNMUpdates(_OverOutcomes):
     @classmethod
     def precision(cls, model: NNM) -> DTypeLike:
         least = min(model.user_concentration, model.item_concentration)
-        return np.float32 if least >= _LEAST_FLOAT32_CONCENTRATION else np.float64
+        return np.float32 if least >= _MIN_FLOAT32_CONCENTRATION else np.float64
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         users, items = ({"taste": Dirichlet(1 + rng.random(shape))} for shape in self.shapes(counts))

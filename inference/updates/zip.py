@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.special import expit, xlogy
 
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Beta, Binomial, Gamma, Point
+from zipfact.errors import InputError
 from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.posterior.families import Beta, Binomial, Gamma, Point
 from zipfact.inference.protocol import Blocks, State, Step, Updates
-from zipfact.models.data import Tally
+from zipfact.models.core.data import Tally
 from zipfact.models.zip import ZIP
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.special import expit, gammaln, log_expit
 
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Point
+from zipfact.errors import InputError
 from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.posterior.families import Point
 from zipfact.inference.protocol import State, Step, Updates
-from zipfact.models.cells import Floats
-from zipfact.models.namespace import Array
+from zipfact.models.core.cells import Floats
+from zipfact.models.core.namespace import Array
 from zipfact.models.zip_regression import ZIPRegression
 
 

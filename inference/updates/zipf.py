@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from zipfact.counts.errors import InputError
 from zipfact.counts.table import Counts
-from zipfact.inference.factors import Beta
+from zipfact.errors import InputError
 from zipfact.inference.kernels.all_pairs import LogExposure, exposed_sums, exposure_terms
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.posterior.families import Beta
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
 from zipfact.inference.updates.bpf import BPFUpdates
-from zipfact.models.cells import Cells
-from zipfact.models.namespace import Array
+from zipfact.models.core.cells import Cells
+from zipfact.models.core.namespace import Array
 from zipfact.models.zipf import BetaExposure, ExposedTastes, Exposure
 
 E = TypeVar("E", bound=Exposure)

@@ -191,7 +191,7 @@ def test_ids_survive_an_ascii_locale(cli, folder, write, monkeypatch):
 @pytest.mark.parametrize("with_pyro", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_demo(cli, monkeypatch, with_pyro):
     if not with_pyro:
-        monkeypatch.setattr("zipfact.models.namespace.find_spec", lambda name: None)
+        monkeypatch.setattr("zipfact.models.core.namespace.find_spec", lambda name: None)
     status, printed, _ = cli("demo")
     assert status == 0
     assert "venue-" in printed

@@ -161,7 +161,7 @@ def test_resume_without_a_checkpoint_starts_anew_and_says_so(cli, folder):
     ],
 )
 def test_a_fit_that_could_not_be_kept_is_not_begun(command, message, cli, monkeypatch):
-    monkeypatch.delattr("zipfact.inference.fitting._run")
+    monkeypatch.delattr("zipfact.inference.api._run")
     status, _, complaint = cli(*command)
     assert (status, message in complaint) == (2, True)
 
@@ -174,6 +174,6 @@ def test_ctrl_c_says_so_when_nothing_was_kept(command, message, cli, monkeypatch
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("zipfact.inference.fitting._run", interrupt)
+    monkeypatch.setattr("zipfact.inference.api._run", interrupt)
     status, _, complaint = cli(*command)
     assert (status, message in complaint) == (130, True)

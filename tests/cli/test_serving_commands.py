@@ -12,7 +12,7 @@ import pytest
 import zipfact as zf
 from zipfact.counts import sources
 
-from served import fitted
+from support.served import fitted
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from served import MODELS, fitted
+from support.served import MODELS, fitted
 
 # Runs each command in turn. Numba announces every function that it compiles, whether or not it keeps it on disk.
 WATCH = """

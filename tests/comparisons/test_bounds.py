@@ -5,8 +5,8 @@ import pytest
 import zipfact as zf
 from zipfact.inference import limits
 
-from served import fitted
 from support import MODELS, small_counts
+from support.served import fitted
 
 MANY = 10**12
 

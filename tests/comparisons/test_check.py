@@ -10,9 +10,9 @@ from zipfact.comparisons.checking.errata import ERRATA, check_planted
 from zipfact.comparisons.checking.models import examine
 from zipfact.experimental import poisson_factorization
 from zipfact.inference.kernels import loops
+from zipfact.inference.registry import ZOO, model_named
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.nmf import NMFUpdates
-from zipfact.inference.zoo import ZOO, model_named
 
 from support import REGRESSION, ROOT
 

@@ -10,8 +10,8 @@ from scipy.special import softmax
 
 import zipfact as zf
 
-import programs
-from programs import case
+from support import programs
+from support.programs import case
 
 VALUES = np.random.default_rng(0).gamma(2, 1, 30)
 

@@ -15,12 +15,11 @@ from scipy.special import gammaln, xlogy
 
 import zipfact as zf
 from zipfact.comparisons.checking import updates as checking
-from zipfact.inference.custom import operations
-from zipfact.inference.custom.problem import Problem
+from zipfact.inference.elementwise import operations
+from zipfact.inference.elementwise.problem import Problem
 
-import programs
-from programs import FRAMEWORKS, MAKERS, case
-from support import ROOT
+from support import ROOT, programs
+from support.programs import FRAMEWORKS, MAKERS, case
 
 
 def check(one, **options):

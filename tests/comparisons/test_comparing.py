@@ -9,11 +9,10 @@ import zipfact as zf
 from zipfact.comparisons.agreement import Moments, agreement, held_out_density
 from zipfact.comparisons.verdicts import judge
 from zipfact.counts.holdout import hold_out_cells
-from zipfact.inference.mixing import mixing
-from zipfact.inference.posterior import Draws
+from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.mixing import mixing
 
-import oracles
-from support import MODELS, each_model, small_counts
+from support import MODELS, each_model, oracles, small_counts
 
 PLANTED = {"bpf": zf.models.BPF(factors=2), "gr-zipf": zf.models.GRZIPF(factors=2, communities=2)}
 

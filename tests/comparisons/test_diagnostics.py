@@ -8,13 +8,13 @@ from scipy import sparse, stats
 
 import zipfact as zf
 from zipfact.comparisons.diagnostics import findings, importance, predictive
-from zipfact.comparisons.diagnostics.outcomes import Outcome, draw_stored
+from zipfact.comparisons.diagnostics.outcomes import RunResult, draw_stored
 from zipfact.comparisons.exact_zip import ExactZIP
-from zipfact.inference import factors
-from zipfact.inference.picking import picking
-from zipfact.inference.posterior import Draws, Factorised
-from zipfact.inference.quantities import View
-from zipfact.models.observations import Poisson
+from zipfact.inference.posterior import families as factors
+from zipfact.inference.posterior.kinds import Draws, Factorised
+from zipfact.inference.posterior.picking import picking
+from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.models.core.observations import Poisson
 
 from support import MODELS, as_counts, each_model, expected_counts, small_counts, table
 
@@ -104,7 +104,7 @@ def test_a_stored_zero_and_a_fraction_fall_in_the_bar_that_the_model_gives_them(
 
 
 def test_a_large_table_is_checked_on_whole_rows_and_columns_under_their_ids(monkeypatch):
-    monkeypatch.setattr(predictive, "_MOST_CELLS", 300)
+    monkeypatch.setattr(predictive, "_MAX_CELLS", 300)
     values = table(40, 30)
     counts = zf.Counts.from_sparse(values, user_ids=[f"u{row}" for row in range(40)])
     check = d.predictive_check(zf.fit(ZIP, counts), draws=20)
@@ -114,7 +114,7 @@ def test_a_large_table_is_checked_on_whole_rows_and_columns_under_their_ids(monk
     assert items.tolist() == [np.count_nonzero(values[:, item]) for item in items.index]
 
 
-@pytest.mark.parametrize("view_of", [View.of_pairs, View.of_grid], ids=["pairs", "grid"])
+@pytest.mark.parametrize("view_of", [CellPosterior.of_pairs, CellPosterior.of_grid], ids=["pairs", "grid"])
 def test_drawing_only_the_entries_that_cells_read_changes_no_distribution(view_of):
     items = pd.DataFrame({"item": range(80), "region": [f"town-{item // 2}" for item in range(80)]})
     fit = zf.fit(MODELS["regional"], zf.Counts.from_sparse(table(6, 80), items=items), sweeps=3)
@@ -131,7 +131,7 @@ def test_drawing_only_the_entries_that_cells_read_changes_no_distribution(view_o
 
 @pytest.mark.parametrize("rate", [1e-9, 0.7, 800])
 def test_a_stored_value_is_drawn_from_the_poisson_without_its_zero(rate):
-    values, weights = draw_stored(Poisson(np.full(20_000, rate)), Outcome.COUNT, np.random.default_rng(0))
+    values, weights = draw_stored(Poisson(np.full(20_000, rate)), RunResult.COUNT, np.random.default_rng(0))
     assert values.min() >= 1
     assert values.mean() == pytest.approx(rate / -np.expm1(-rate), rel=0.02)
     assert weights == pytest.approx(-np.expm1(-rate))

@@ -8,9 +8,10 @@ import pytest
 from scipy import stats
 
 import zipfact as zf
-from zipfact.comparisons.evaluation import baselines, scoring
+from zipfact.comparisons.evaluation import baselines
+from zipfact.comparisons.evaluation import lists as scoring
+from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.metrics import accuracy, rank_correlations, top_lists
-from zipfact.comparisons.evaluation.scoring import Recommender, score
 from zipfact.comparisons.evaluation.tasks import make_task
 from zipfact.counts.splits import pair_times
 

@@ -7,7 +7,7 @@ from scipy import sparse
 import zipfact as zf
 from zipfact.comparisons.evaluation import ratings
 
-from planted_ratings import tables
+from support.planted_ratings import tables
 
 COUNTS = zf.Counts.from_frame(tables(users=120)[0])
 

@@ -12,7 +12,7 @@ from matplotlib.text import Text
 
 import zipfact as zf
 from zipfact.comparisons.diagnostics import findings, page
-from zipfact.inference.zoo import methods_of
+from zipfact.inference.registry import methods_of
 
 from support import MODELS, REGRESSION, ROOT, each_model, small_counts, small_rows, table
 

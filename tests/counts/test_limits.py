@@ -108,7 +108,7 @@ def test_the_same_files_with_true_claims_are_read(write):
 
 
 def test_a_file_past_the_limit_is_refused_unread(write, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES", 10)
+    monkeypatch.setattr(limits, "MAX_BYTES", 10)
     with pytest.raises(zf.InputError, match="GB, which is the limit"):
         zf.read(write("user,item\na,x\n"))
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from archives import CHECKPOINTS, rewrite_array, rewrite_manifest
 
 import zipfact as zf
-from zipfact.inference import fitting, keeping
-from zipfact.inference.drivers import stochastic
+from zipfact.inference import api as fitting
+from zipfact.inference.drivers import runner as keeping
+from zipfact.inference.drivers import svi as stochastic
 from zipfact.inference.kernels import tiles
-from zipfact.inference.updates import regional_start
-from zipfact.inference.zoo import closed_forms
+from zipfact.inference.registry import closed_forms
+from zipfact.inference.updates.regional import start as regional_start
 
 from support import (
     FULL_REGIONAL,
@@ -28,6 +28,7 @@ from support import (
     small_counts,
     small_rows,
 )
+from support.archives import CHECKPOINTS, rewrite_array, rewrite_manifest
 
 METHODS = {
     "cavi": "cavi",
@@ -46,7 +47,7 @@ BPF, COUNTS = TASKS["bpf"]
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     monkeypatch.setattr(regional_start, "_SWEEPS", 2)
-    monkeypatch.setattr(regional_start, "_MOST_STARTS", 2)
+    monkeypatch.setattr(regional_start, "_MAX_STARTS", 2)
 
 
 @pytest.fixture
@@ -78,14 +79,14 @@ def ctrl_c(monkeypatch):
     """Press it so many times as the given sweep ends."""
 
     def arrange(sweep, presses=1):
-        offer, offers = keeping.Keeper.offer, iter(range(1, 10**6))
+        offer, offers = keeping.Checkpointer.offer, iter(range(1, 10**6))
 
         def press_and_offer(*arguments, **options):
             for _ in range(presses * (next(offers) == sweep)):
                 signal.raise_signal(signal.SIGINT)
             offer(*arguments, **options)
 
-        monkeypatch.setattr(keeping.Keeper, "offer", press_and_offer)
+        monkeypatch.setattr(keeping.Checkpointer, "offer", press_and_offer)
 
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
     yield arrange

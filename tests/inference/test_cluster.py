@@ -17,10 +17,10 @@ from scipy import sparse
 import zipfact as zf
 from zipfact.counts import blocks, shards, stored
 from zipfact.inference.drivers import cluster
-from zipfact.inference.keeping import Keeper
-from zipfact.inference.updates import regional_start
-from zipfact.inference.updates.alignment import matched_orders
-from zipfact.models.regions import item_regions
+from zipfact.inference.drivers.runner import Checkpointer
+from zipfact.inference.updates.regional import start as regional_start
+from zipfact.inference.updates.regional.alignment import matched_orders
+from zipfact.models.regional.regions import item_regions
 
 from support import FULL_REGIONAL, described_counts
 
@@ -44,7 +44,7 @@ def client():
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     monkeypatch.setattr(regional_start, "_SWEEPS", 6)
-    monkeypatch.setattr(regional_start, "_MOST_STARTS", 1)
+    monkeypatch.setattr(regional_start, "_MAX_STARTS", 1)
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +140,7 @@ def test_changed_files_are_not_taken_for_what_was_seen(client, folder, monkeypat
     fit = zf.fit(BPF, folder, client=client, sweeps=1)
     assert_same_fit(zf.fit(BPF, fit.counts, client=client, sweeps=1), fit, rtol=1e-4)
     with monkeypatch.context() as patch:
-        patch.setattr(stored, "MOST_PAIRS_READ_BACK", 100)
+        patch.setattr(stored, "MAX_PAIRS_READ_BACK", 100)
         with pytest.raises(zf.InputError, match="fewer users"):
             zf.recommend(fit, None)
     part = pd.read_parquet(folder / "part-0.parquet")
@@ -209,7 +209,7 @@ def test_a_new_worker_takes_over_from_a_dead_one(client, cities):
 
 
 def test_a_checkpoint_of_shards_resumes(client, folder, tmp_path, monkeypatch):
-    path, offer = tmp_path / "m.checkpoint", Keeper.offer
+    path, offer = tmp_path / "m.checkpoint", Checkpointer.offer
 
     def stopping(keeper, snapshot, sweep, *rest, **options):
         offer(keeper, snapshot, sweep, *rest, **options)
@@ -218,7 +218,7 @@ def test_a_checkpoint_of_shards_resumes(client, folder, tmp_path, monkeypatch):
 
     counts = zf.read_shards(folder, client=client)
     with monkeypatch.context() as patch:
-        patch.setattr(Keeper, "offer", stopping)
+        patch.setattr(Checkpointer, "offer", stopping)
         with pytest.raises(KeyboardInterrupt):
             zf.fit(BPF, counts, client=client, checkpoint=path, checkpoint_every=0, **EXACT)
     assert len(zf.load(path).objective) == 2

@@ -6,13 +6,12 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import zipfact as zf
-from zipfact.inference.custom.marginal import log_marginal
-from zipfact.inference.custom.problem import Problem
-from zipfact.models.namespace import bind
+from zipfact.inference.elementwise.marginal import log_marginal
+from zipfact.inference.elementwise.problem import Problem
+from zipfact.models.core.namespace import bind
 
-import programs
-from programs import MAKERS, case
-from support import assert_never_falls
+from support import assert_never_falls, programs
+from support.programs import MAKERS, case
 
 
 def custom(one, updates=None):

@@ -8,7 +8,7 @@ import pytest
 
 import zipfact as zf
 from zipfact.inference.drivers import device
-from zipfact.inference.zoo import ON_GPU
+from zipfact.inference.registry import ON_GPU
 
 from support import FULL_REGIONAL, MODELS, assert_never_falls, described_counts, masked_counts
 

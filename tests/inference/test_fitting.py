@@ -8,9 +8,9 @@ import pytest
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.inference import job
-from zipfact.inference.drivers import ascent
-from zipfact.inference.zoo import ZOO
+from zipfact.inference.drivers import cavi as ascent
+from zipfact.inference.drivers import context as job
+from zipfact.inference.registry import ZOO
 
 from support import MODELS, REGRESSION, as_counts, assert_never_falls, each_model, expected_counts, small_counts, table
 
@@ -139,7 +139,7 @@ def test_the_progress_bar_goes_to_standard_error(capsys, monkeypatch):
 
 
 def test_draws_are_thinned_to_a_bound(monkeypatch):
-    monkeypatch.setattr(job, "MOST_STORED_VALUES", 28 * 2 * 10)
+    monkeypatch.setattr(job, "MAX_STORED_VALUES", 28 * 2 * 10)
     fit = zf.fit(MODELS["bpf"], small_counts(), method=zf.methods.Gibbs(chains=2, draws=200, warmup=5))
     assert fit.posterior.sites["user_taste"].shape == (2, 10, 6, 2)
 
@@ -180,6 +180,6 @@ def test_the_wrong_kind_of_argument_is_explained():
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr("zipfact.models.namespace.find_spec", lambda name: None)
+    monkeypatch.setattr("zipfact.models.core.namespace.find_spec", lambda name: None)
     with pytest.raises(zf.InputError, match=r"\[pyro\]"):
         zf.fit(MODELS["bpf"], small_counts(), method="pyro-svi")

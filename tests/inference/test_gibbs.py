@@ -8,10 +8,10 @@ import pytest
 from scipy import sparse
 
 from zipfact.inference.drivers.steps import drawing
-from zipfact.inference.factors import Point
 from zipfact.inference.kernels.drawing import DrawingKernels
-from zipfact.inference.zoo import closed_forms
-from zipfact.models.cells import Grid
+from zipfact.inference.posterior.families import Point
+from zipfact.inference.registry import closed_forms
+from zipfact.models.core.cells import Grid
 
 from support import MODELS, each_model, small_counts
 

@@ -14,9 +14,9 @@ from zipfact.inference.kernels.communities import Nodes, community_sums
 from zipfact.inference.kernels.compiled import CompiledKernels, width_for
 from zipfact.inference.kernels.jax_kernels import JaxKernels
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.threads import thread_pool
+from zipfact.inference.kernels.threads import thread_pool
 
-from kernel_calls import CALLS, problem
+from support.kernel_calls import CALLS, problem
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

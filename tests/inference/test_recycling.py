@@ -18,8 +18,8 @@ from support import each_model, masked_counts, small_counts
 @pytest.fixture
 def recycle_all(monkeypatch):
     def arrange():
-        monkeypatch.setattr(recycling, "_LEAST_BYTES", 1)
-        monkeypatch.setattr(recycling, "_LEAST_ALIGNED_BYTES", 1)
+        monkeypatch.setattr(recycling, "_MIN_BYTES", 1)
+        monkeypatch.setattr(recycling, "_MIN_ALIGNED_BYTES", 1)
 
     return arrange
 

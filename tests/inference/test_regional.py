@@ -11,10 +11,9 @@ import zipfact as zf
 from zipfact.comparisons.agreement import agreement, moments
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.compiled import CompiledKernels
-from zipfact.inference.updates.regional import RegionalUpdates
-from zipfact.models import regional
+from zipfact.inference.updates.regional.updates import RegionalUpdates
+from zipfact.models.regional import model as regional
 
-import oracles
 from support import (
     DISTRICT,
     FULL_REGIONAL,
@@ -26,6 +25,7 @@ from support import (
     assert_never_falls,
     described_counts,
     expected_counts,
+    oracles,
     table,
 )
 
@@ -147,7 +147,7 @@ def test_neighbourhoods_lie_within_regions_and_grow_where_they_would_cost_too_mu
     place = model.layout(model.completed(counts)).places.of_item
     assert np.bincount(place).max() <= 6
     assert len(set(zip(place, city, strict=True))) == len(set(place))
-    monkeypatch.setattr(regional, "MOST_NEIGHBOURHOOD_CELLS", 1000)
+    monkeypatch.setattr(regional, "MAX_NEIGHBOURHOOD_CELLS", 1000)
     assert len(model.layout(model.completed(counts)).places.names) == 4
 
 

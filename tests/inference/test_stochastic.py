@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import zipfact as zf
-from zipfact.inference.drivers import stochastic
-from zipfact.inference.drivers.ascent import Climber, factorised
+from zipfact.inference.drivers import svi as stochastic
+from zipfact.inference.drivers.cavi import CoordinateAscent, factorised
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.compiled import CompiledKernels
-from zipfact.inference.zoo import closed_forms
+from zipfact.inference.registry import closed_forms
 
 from support import MODELS, assert_never_falls, each_model, small_counts
 
@@ -21,7 +21,7 @@ def begin(model, **options):
         closed_forms(model)["svi"](model.for_counts(COUNTS), CompiledKernels(float)),
         np.random.default_rng(0),
     )
-    state = Climber(updates, updates.shards(COUNTS)).settled(updates.start(COUNTS, rng), 5)[1]
+    state = CoordinateAscent(updates, updates.shards(COUNTS)).settled(updates.start(COUNTS, rng), 5)[1]
     return stochastic.Stochastic(updates, zf.methods.SVI(**options), COUNTS, state, rng)
 
 

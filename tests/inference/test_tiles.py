@@ -10,12 +10,12 @@ from zipfact.inference.kernels.compiled import CompiledKernels, width_for
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.threads import thread_pool
-from zipfact.inference.updates import regional_start
-from zipfact.inference.zoo import closed_forms
+from zipfact.inference.kernels.threads import thread_pool
+from zipfact.inference.registry import closed_forms
+from zipfact.inference.updates.regional import start as regional_start
 
-from kernel_calls import OVER_PAIRS, problem
 from support import FULL_REGIONAL, MODELS, described_counts, masked_counts, small_counts
+from support.kernel_calls import OVER_PAIRS, problem
 
 EXACT = {"sweeps": 5, "tol": 0, "restarts": 1}
 TASKS = {
@@ -32,7 +32,7 @@ def in_tiles(pairs, n_tiles=4):
 
 def shrink_tiles(monkeypatch, tile_bytes, least_run=2):
     monkeypatch.setattr(tiles, "_TILE_BYTES", tile_bytes)
-    monkeypatch.setattr(tiles, "_LEAST_RUN", least_run)
+    monkeypatch.setattr(tiles, "_MIN_RUN", least_run)
 
 
 def test_tiles_hold_each_pair_once_and_each_row_once_a_tile():
@@ -89,7 +89,7 @@ def test_a_table_with_no_pairs_has_tiles_too():
 @pytest.mark.parametrize("name", TASKS)
 def test_a_fit_in_tiles_is_the_same_fit(name, monkeypatch):
     monkeypatch.setattr(regional_start, "_SWEEPS", 2)
-    monkeypatch.setattr(regional_start, "_MOST_STARTS", 1)
+    monkeypatch.setattr(regional_start, "_MAX_STARTS", 1)
     model, counts = TASKS[name]
     method = zf.methods.EM(dtype="float64") if "nmf" in name else zf.methods.CAVI(dtype="float64", overshoot=0.8)
     wanted = zf.fit(model, counts, method=method, **EXACT)

@@ -8,15 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zipfact as zf
-from zipfact.inference.drivers.ascent import levelled_off
+from zipfact.inference.drivers.cavi import levelled_off
 from zipfact.inference.drivers.steps import assigning, climbing
-from zipfact.inference.factors import Point
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.zoo import closed_forms
+from zipfact.inference.posterior.families import Point
+from zipfact.inference.registry import closed_forms
 
-import oracles
-from support import MODELS, assert_never_falls, each_model, masked_counts, small_counts
+from support import MODELS, assert_never_falls, each_model, masked_counts, oracles, small_counts
 
 
 def begin(model, counts, kernels):

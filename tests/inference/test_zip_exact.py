@@ -7,8 +7,7 @@ from scipy import integrate, optimize
 import zipfact as zf
 from zipfact.comparisons.exact_zip import ExactZIP
 
-import oracles
-from support import MODELS, assert_never_falls
+from support import MODELS, assert_never_falls, oracles
 
 MODEL = MODELS["zip"]
 VALUES = np.random.default_rng(0).poisson(2.5, 200) * (np.random.default_rng(1).random(200) < 0.7)

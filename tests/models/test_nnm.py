@@ -15,8 +15,8 @@ from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.simplices import project
 from zipfact.inference.updates.nnm import NNMLeastSquares
 
-from planted_ratings import tables
 from support import ROOT, assert_never_falls, small_counts
+from support.planted_ratings import tables
 
 NNM = zf.models.NNM
 PLAIN = {"loss": "squared", "user_shrinkage": 0, "item_shrinkage": 0}

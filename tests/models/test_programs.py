@@ -14,12 +14,21 @@ from pyro import poutine
 from scipy import special, stats
 
 import zipfact as zf
-from zipfact.models.cells import Grid
-from zipfact.models.likelihoods import log_zero_inflated_zero
-from zipfact.models.namespace import bind
+from zipfact.models.core.cells import Grid
+from zipfact.models.core.likelihoods import log_zero_inflated_zero
+from zipfact.models.core.namespace import bind
 
-import oracles
-from support import MODELS, REGRESSION, VARIANTS, as_counts, each_model, masked_counts, small_counts, small_rows
+from support import (
+    MODELS,
+    REGRESSION,
+    VARIANTS,
+    as_counts,
+    each_model,
+    masked_counts,
+    oracles,
+    small_counts,
+    small_rows,
+)
 
 FRAMEWORKS = pytest.mark.parametrize("framework", ["numpyro", "pyro"])
 

@@ -1,6 +1,6 @@
 import pytest
 
-from served import MODELS, fitted
+from support.served import MODELS, fitted
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import zipfact as zf
-from zipfact.inference import affinity
+from zipfact.inference.updates.regional import affinity
 
 USERS, ITEMS, TAGS = 120, 96, 12
 TAG, FAVOURITE = np.arange(ITEMS) // 2 % TAGS, np.arange(USERS) % TAGS
@@ -100,7 +100,7 @@ def test_newcomers_get_theirs_and_the_rest_keep_their_own(fit, tmp_path):
 
 
 def test_a_large_table_keeps_its_commonest_tags(monkeypatch):
-    monkeypatch.setattr(affinity, "_MOST_CELLS", 7 * USERS)
+    monkeypatch.setattr(affinity, "_MAX_CELLS", 7 * USERS)
     fit = fitted()
     assert fit.affinity.values.shape == (USERS, 8)
     assert "open late" in fit.affinity.tags

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import zipfact as zf
-from zipfact.inference.posterior import Draws
+from zipfact.inference.posterior.kinds import Draws
 
-from served import each_fit, fitted, scores, visits
 from support import MODELS
+from support.served import each_fit, fitted, scores, visits
 
 
 @each_fit(factor_models=True)

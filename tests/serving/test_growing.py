@@ -9,12 +9,12 @@ import pytest
 from scipy import stats
 
 import zipfact as zf
-from zipfact.inference import frozen
-from zipfact.inference.factors import Beta, Dirichlet, Gamma, LogitNormal, LogNormal, Normal
-from zipfact.inference.moments import matched, moments
+from zipfact.inference.cold_start import frozen
+from zipfact.inference.posterior.families import Beta, Dirichlet, Gamma, LogitNormal, LogNormal, Normal
+from zipfact.inference.posterior.moments import matched, moments
 
-from served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 from support import REGRESSION, small_rows
+from support.served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 
 NEW = pd.DataFrame({"user": ["ana", "ana", "bo"], "item": [1, 3, 4], "value": [2, 1, 3]})
 OPENED = pd.DataFrame(

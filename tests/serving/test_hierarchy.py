@@ -11,8 +11,8 @@ import pytest
 import zipfact as zf
 from zipfact.serving.hierarchy import inclusion_graph
 
-from planted_ratings import EDGES, LIKED_BY, planted_fit
 from support import small_counts
+from support.planted_ratings import EDGES, LIKED_BY, planted_fit
 
 
 @pytest.fixture(scope="module")

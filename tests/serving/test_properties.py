@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from archives import rewrite_manifest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import zipfact as zf
 
-from served import ITEMS, MODELS, fitted, scores, visits
 from support import expected_counts
+from support.archives import rewrite_manifest
+from support.served import ITEMS, MODELS, fitted, scores, visits
 
 IDS = st.one_of(st.text(min_size=1).filter(str.strip), st.integers(), st.sampled_from(["NA", "007", "=1", 2**53 + 1]))
 TABLES = arrays(int, st.tuples(st.integers(1, 5), st.integers(2, 6)), elements=st.integers(0, 4)).filter(np.any)

@@ -10,8 +10,8 @@ from scipy import stats
 
 import zipfact as zf
 
-from planted_ratings import LIKED_BY, planted_fit, tables
 from support import small_counts
+from support.planted_ratings import LIKED_BY, planted_fit, tables
 
 BOTH = pytest.mark.parametrize("by", ["hierarchy", "information"])
 

@@ -11,13 +11,13 @@ from scipy import sparse, stats
 import zipfact as zf
 from zipfact.counts.tags import item_tags
 from zipfact.inference.kernels.selection import weigh_by_presence
-from zipfact.inference.posterior import Draws
-from zipfact.models.cells import Grid
+from zipfact.inference.posterior.kinds import Draws
+from zipfact.models.core.cells import Grid
 from zipfact.serving import ranking
 from zipfact.serving.scoring import fast_scorer
 
-from served import MODELS, each_fit, each_served_model, fitted, scores
 from support import expected_counts, small_counts, table
+from support.served import MODELS, each_fit, each_served_model, fitted, scores
 
 
 @each_fit()

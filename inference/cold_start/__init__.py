@@ -1,0 +1,1 @@
+"""New users and new items without a refit."""

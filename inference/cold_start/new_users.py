@@ -1,0 +1,113 @@
+"""New users without a refit."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from zipfact.counts.files import FilePath
+from zipfact.counts.ids import find
+from zipfact.counts.sources import is_table
+from zipfact.counts.table import Counts, read_like, subtable
+from zipfact.errors import InputError, InputWarning, listing, require_whole
+from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
+from zipfact.inference.kernels.threads import thread_pool
+from zipfact.inference.posterior.fit import Fit, require_servable
+from zipfact.models.zip_regression import ZIPRegression
+
+
+def fold_in(
+    fit: Fit,
+    new_counts: Counts | pd.DataFrame | FilePath,
+    *,
+    returning: bool = False,
+    threads: int | None = None,
+    seed: int = 0,
+) -> Fit:
+    """A fit that also knows the users of `new_counts`. The items, the other users and `fit` itself stay as they are.
+
+    Pairs with an item that the fit does not know are left out, with a warning; `add_items` makes such items known.
+
+    Args:
+        new_counts: `Counts`, or a long table, which is read as the fitted one was.
+        returning: also take users whom the fit knows. Their new counts are added to the old, or a newer rating wins.
+        threads: by default one per core. The result is the same for any number.
+        seed: matters only where the posterior is a set of draws.
+    """
+    require_whole("seed", seed, least=0)
+    require_servable(fit)
+    model, old = fit.model, fit.counts
+    if isinstance(model, ZIPRegression):
+        raise InputError(f"{model.name} has no users to fold in. Give new rows to predict.")
+    new = _on_catalogue(_as_counts(new_counts, old), old)
+    if (known := find(old.users, new.users) >= 0).any() and not returning:
+        raise InputError(
+            f"The fit already has {known.sum():,} of these users: {listing(new.users[known], most=5)}. Leave them "
+            "out, or add these counts to theirs with --returning (returning=True in Python)."
+        )
+    merged = replace(old.merge(new), item_attributes=old.item_attributes)
+    model.for_counts(merged)  # refuses values that the model cannot have
+    merged = model.completed(merged)
+    require_same_axes(fit, merged, "users")
+    sites = sites_of(model, "user")
+    if not sites:
+        return replace(fit, counts=merged)
+
+    rows = np.unique(find(merged.users, new.users))
+    part = subtable(merged, rows, np.arange(merged.shape[1]))
+    with thread_pool(threads) as pool:
+        found = given_the_rest(fit, "user", part, np.arange(len(rows)), seed, pool)
+    order = np.arange(merged.shape[0])
+    order[rows] = old.shape[0] + np.arange(len(rows))
+    posterior = fit.posterior.extended(found).take(dict.fromkeys(sites, order))
+    affinity = fit.affinity and fit.affinity.with_users(model, merged, posterior, rows)
+    return replace(fit, counts=merged, posterior=posterior, affinity=affinity)
+
+
+def require_same_axes(fit: Fit, counts: Counts, newcomers: str) -> None:
+    """The sites keep their columns, so regions, tags and the like must keep their labels."""
+    old_axes = fit.model.axes(fit.counts)
+    for axis, labels in fit.model.axes(counts).items():
+        if axis not in ("user", "item") and not labels.equals(old_axes[axis]):
+            raise InputError(
+                f"The new {newcomers} bring the {axis} {listing(labels.difference(old_axes[axis]), most=5)}, and the "
+                f"fit has only {listing(old_axes[axis], most=5)}. Give each a known place, or fit again with them."
+            )
+
+
+def _as_counts(given: object, fitted: Counts) -> Counts:
+    if is_table(given):
+        return read_like(given, fitted)
+    if not isinstance(given, Counts):
+        raise InputError(f"The new counts must be Counts, a DataFrame or a file, not {type(given).__name__}.")
+    return replace(given, kind="binary", matrix=(given.matrix > 0).astype(float)) if fitted.kind == "binary" else given
+
+
+def _on_catalogue(new: Counts, fitted: Counts) -> Counts:
+    """The new users' pairs with the fitted items as columns."""
+    places = find(fitted.items, new.items)
+
+    def moved(matrix: sparse.csr_array) -> sparse.csr_array:
+        entries = matrix.tocoo()
+        kept = places[entries.col] >= 0
+        cells = entries.row[kept], places[entries.col[kept]]
+        return sparse.csr_array((entries.data[kept], cells), shape=(new.shape[0], fitted.shape[1]))
+
+    matrix = moved(new.matrix)
+    if lost := new.nonzeros - matrix.nnz:
+        strangers = new.items[np.intersect1d(np.flatnonzero(places < 0), new.matrix.indices)]
+        emptied = int(np.sum((np.diff(matrix.indptr) == 0) & (np.diff(new.matrix.indptr) > 0)))
+        message = (
+            f"Left out {lost:,} of {new.nonzeros:,} new pairs, for {counted(len(strangers), 'unknown item')}: "
+            f"{listing(strangers, most=5)}."
+        )
+        nothing_left = f" That leaves {counted(emptied, 'user')} with no new counts." if emptied else ""
+        warnings.warn(message + nothing_left, InputWarning, stacklevel=3)
+    attributes = pd.DataFrame(index=fitted.items)
+    return replace(new, matrix=matrix, unknown=moved(new.unknown), items=fitted.items, item_attributes=attributes)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

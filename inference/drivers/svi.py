@@ -1,0 +1,186 @@
+"""Closed-form stochastic inference: update a few users and items at a time, blending each block toward its target."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from zipfact.counts.table import Counts, Positions, cell_numbers
+from zipfact.inference.drivers.cavi import CoordinateAscent, climb, kernels_for, starting_state
+from zipfact.inference.drivers.context import RunContext, RunResult
+from zipfact.inference.drivers.runner import Checkpointer, Position
+from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
+from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.methods import SVI
+from zipfact.inference.posterior.families import Factor
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided, Updates
+from zipfact.models.core.namespace import Array
+
+_OPPOSITE: dict[Side, Side] = {"user": "item", "item": "user"}
+_LARGE_TABLE_SWEEPS = 100
+# Up to this many cells the ELBO is exact. Beyond, it is estimated from one fixed sample of each user's zeros.
+_EXACT_CELLS = 2_000_000
+_OBJECTIVE_ZEROS = 128
+
+
+class Stochastic:
+    """A state that is updated in place, so that a step costs nothing for the users and items that it leaves alone."""
+
+    def __init__(
+        self, updates: TwoSided[Any], method: SVI, counts: Counts, state: State, rng: np.random.Generator
+    ) -> None:
+        self.updates, self.method, self.counts, self.rng = updates, method, counts, rng
+        self.state = state.map(lambda _, block: block.map(np.array).prepared(updates.kernels))
+        self.shard = updates.shards(counts)[0]
+        self.pairs: dict[Side, Pairs] = {"user": self.shard.by_user, "item": self.shard.by_item}
+        self.blocks: dict[Side, Blocks] = {"user": self.state.users, "item": self.state.items}
+        self.totals = {side: updates.totals(side, blocks) for side, blocks in self.blocks.items()}
+        self.visits = {side: np.zeros(pairs.n_rows) for side, pairs in self.pairs.items()}
+        self.steps = self.sweeps = 0
+        self.samples_zeros = updates.visits_zeros and method.zeros != "all"
+        self.heap = sparse.csr_array(counts.shape)
+        self.likely: dict[Side, Pairs] = {}
+
+    def sweep(self) -> State:
+        """Visit every user and every item once, in a random order."""
+        sizes = self.counts.shape
+        # Steps that shrank from the first would die out before the slow drifts, such as of the tastes' scale, end.
+        if self.sweeps <= (self.method.hold or 0):
+            self.steps = 0
+            for visits in self.visits.values():
+                visits[:] = 0
+        self.sweeps += 1
+        n_steps = min(-(-max(sizes) // self.method.batch), *sizes)
+        batches = (np.array_split(self.rng.permutation(size), n_steps) for size in sizes)
+        for users, items in zip(*batches, strict=True):
+            self.step(np.sort(users), np.sort(items))
+        if self.samples_zeros and self.method.heap:
+            self.refill_heap()
+        return self.state
+
+    def step(self, users: Positions, items: Positions) -> None:
+        # Where both sides' rows estimate the same sum over the whole table, the two are averaged.
+        by_users, by_items = self._update("user", users), self._update("item", items)
+        pooled = {name: (by_users.get(name, value) + value) / 2 for name, value in by_items.items()}
+        self.steps += 1
+        shared = self.state.shared
+        shared.update(self.updates.update_globals(pooled, shared, self._blending(shared, self.steps, noisy=True)))
+
+    def estimate(self, side: Side, rows: Positions) -> tuple[Blocks, Statistics, Statistics]:
+        """These rows' blocks, and unbiased estimates of their statistics and of the table's pooled ones."""
+        pairs, other = self.pairs[side].take(rows), self.blocks[_OPPOSITE[side]]
+        if self.samples_zeros:
+            likely = self.likely[side].take(rows) if self.likely else None
+            pairs = with_sampled_zeros(pairs, int(self.method.zeros), self.rng, likely)
+        if self.samples_zeros or not self.updates.visits_zeros:
+            pairs, other = _neighbours_only(pairs, other)
+        own = {name: block.take(rows) for name, block in self.blocks[side].items()}
+        statistics = self.updates.gather(side, pairs, own, other, self.totals[_OPPOSITE[side]], self.state.shared)
+        scale = self.pairs[side].n_rows / len(rows)
+        pooled = self.updates.pool(statistics, own, self.state.shared)
+        return own, statistics, {name: scale * value for name, value in pooled.items()}
+
+    def _update(self, side: Side, rows: Positions) -> Statistics:
+        old, statistics, pooled = self.estimate(side, rows)
+        self.visits[side][rows] += 1
+        step = self._blending(old, self.visits[side][rows], noisy=self.samples_zeros)
+        new = self.updates.update(side, statistics, old, self.state.shared, step)
+        for name, block in self.blocks[side].items():
+            block.put(rows, new[name])
+        before, after = (self.updates.totals(side, blocks) for blocks in (old, new))
+        self.totals[side] = {name: total + after[name] - before[name] for name, total in self.totals[side].items()}
+        return pooled
+
+    def _blending(self, blocks: Blocks, visits: Array, noisy: bool) -> Step:
+        forgetting = self.method.forgetting
+        weight = (self.method.delay + visits) ** -(0.6 * noisy if forgetting is None else float(forgetting))
+
+        def step(name: str, target: Factor) -> Factor:
+            blended: Factor = blocks[name].blend(target, weight)
+            return blended.prepared(self.updates.kernels)
+
+        return step
+
+    def refill_heap(self) -> None:
+        seen = with_sampled_zeros(self.shard.by_user, int(self.method.zeros), self.rng).zeros
+        assert seen is not None
+        means = {site: block.mean for site, block in self.state.sites().items()}
+        self._set_heap(likeliest_zeros(self.updates.model, self.counts, means, self.heap, seen))
+
+    def _set_heap(self, heap: sparse.csr_array) -> None:
+        self.heap = heap
+        self.likely = {"user": Pairs.of(heap, float), "item": Pairs.of(heap.T.tocsr(), float)}
+
+    def running_sums(self) -> dict[str, Array]:
+        """What a checkpoint needs beside the blocks. Totals that were summed afresh would round differently."""
+        totals = {f"totals/{side}/{name}": total for side, part in self.totals.items() for name, total in part.items()}
+        visits = {f"visits/{side}": visits for side, visits in self.visits.items()}
+        return {**totals, **visits, "steps": np.array(self.steps), "heap": cell_numbers(self.heap)}
+
+    def resume(self, keeper: Checkpointer, position: Position) -> None:
+        self.state = keeper.restored(position, self.state)
+        self.blocks = {"user": self.state.users, "item": self.state.items}
+        for side, totals in self.totals.items():
+            self.visits[side] = keeper.array(position, f"visits/{side}", self.visits[side].shape)
+            for name, total in totals.items():
+                totals[name] = keeper.array(position, f"totals/{side}/{name}", np.shape(total))
+        self.sweeps, self.steps = position.sweep, int(keeper.array(position, "steps", ()))
+        keeper.rewind(self.rng, position, "steps")
+        if self.samples_zeros and self.method.heap:
+            cells = position.arrays["heap"]
+            self._set_heap(
+                sparse.csr_array((np.ones(len(cells)), np.divmod(cells, self.counts.shape[1])), self.counts.shape)
+            )
+
+
+class _Walker(CoordinateAscent):
+    """The objective of a stochastic walk. Given `rng`, it is estimated from one sample of the zeros."""
+
+    def __init__(self, walk: Stochastic, rng: np.random.Generator | None) -> None:
+        self._walk, shard = walk, walk.shard
+        self._streams: dict[str, Any] = {}
+        if rng is not None:
+            self._streams["objective"] = rng.bit_generator.state
+            shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
+        super().__init__(walk.updates, [shard])
+
+    @property
+    def objective_name(self) -> str:
+        return "elbo_estimate" if self._streams else super().objective_name
+
+    def position(self, sweep: int, objective: list[float], state: State) -> Position:
+        sites = {site: state.sites()[site] for site in self.updates.model.sites}
+        streams = {**self._streams, "steps": self._walk.rng.bit_generator.state}
+        return Position(sweep, objective, sites, self._walk.running_sums(), streams)
+
+
+def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
+    """Renumber the columns that these pairs involve, and keep only their rows of the other side."""
+    parts = {"stored": pairs, "unknown": pairs.unknown, "zeros": pairs.zeros}
+    lists = {name: part for name, part in parts.items() if part is not None}
+    # Column 0 keeps the other side from being empty.
+    places, kept = pd.factorize(np.concatenate([*(part.columns for part in lists.values()), np.zeros(1, np.uint32)]))
+    pieces = np.split(places.astype(np.uint32), np.cumsum([len(part.columns) for part in lists.values()]))
+    new: dict[str, Any] = {
+        name: replace(part, columns=columns, n_columns=len(kept))
+        for (name, part), columns in zip(lists.items(), pieces[:-1], strict=True)
+    }
+    return replace(new.pop("stored"), **new), {name: block.take(kept) for name, block in other.items()}
+
+
+def run(closed_form: type[Updates[Any]], method: SVI, job: RunContext) -> RunResult:
+    updates, rng = closed_form(job.model, kernels_for(closed_form, method, job)), np.random.default_rng(job.seed)
+    assert isinstance(updates, TwoSided)
+    estimated = updates.visits_zeros and job.counts.known_cells > _EXACT_CELLS
+    sweeps = job.sweeps or (_LARGE_TABLE_SWEEPS if estimated else updates.sweeps)
+    job, method = replace(job, sweeps=sweeps), replace(method, hold=sweeps // 2 if method.hold is None else method.hold)
+    walk = Stochastic(updates, method, job.counts, starting_state(updates, job, rng), rng)
+    position = job.keeper.record.position
+    if position and estimated:
+        job.keeper.rewind(rng, position, "objective")
+    walker = _Walker(walk, rng if estimated else None)
+    if position:
+        walk.resume(job.keeper, position)
+    return climb(walker, iter(walk.sweep, None), job)

@@ -1,0 +1,1 @@
+"""`Fit`, its kinds of posterior, their quantities and their export."""

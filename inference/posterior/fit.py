@@ -1,0 +1,88 @@
+"""`Fit`: what every method returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from zipfact.counts.files import FilePath
+from zipfact.counts.table import Counts
+from zipfact.errors import InputError
+from zipfact.inference.elementwise.model import ProgramModel
+from zipfact.inference.posterior.kinds import Posterior
+from zipfact.inference.updates.regional.affinity import Affinity
+from zipfact.models.core.base import Model
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fit:
+    """A fitted model.
+
+    Attributes:
+        model: the model, with any settings that depend on the data filled in.
+        counts: the data that it was fitted to.
+        method: the method's name.
+        objective: its value as the fit went on. `objective_name` is "elbo" or "log_likelihood", which never fall;
+            "elbo_estimate", which is noisy; or "log_joint", the mean over the chains at each draw.
+        converged: the objective had stopped rising or, for MCMC, the chains agree (R-hat at most 1.05).
+        seconds: time taken, compiling included.
+        affinity: for `Regional` with tags, each user's liking for single tags, if there is any.
+    """
+
+    model: Model
+    counts: Counts
+    method: str
+    posterior: Posterior
+    objective: NDArray[np.float64]
+    objective_name: str
+    converged: bool
+    seconds: float
+    seed: int
+    affinity: Affinity | None = None
+
+    def to_frames(self) -> dict[str, pd.DataFrame]:
+        """The posterior mean of each site, labelled with the user's ids.
+
+        Chains order the factors differently, so for a factor model fitted by MCMC this is the first chain's mean.
+        """
+        from zipfact.inference.posterior.export import to_frames
+
+        return to_frames(self)
+
+    def to_arviz(self, *, draws: int | None = None, seed: int = 0) -> Any:
+        """An xarray DataTree of the sites. A variational fit gives one chain of independent draws.
+
+        By default there are as many draws as were kept, or for a variational fit 1,000 (fewer if it is large).
+        """
+        from zipfact.inference.posterior.export import to_arviz
+
+        return to_arviz(self, draws, seed)
+
+    def save(self, path: FilePath) -> None:
+        """Write one file, which `zipfact.load` opens. A failure leaves any earlier file whole."""
+        from zipfact.inference.storage.saving import save
+
+        if isinstance(self.model, ProgramModel):
+            self.model.refuse("saved")
+        save(self, path)
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "not converged"
+        return f"Fit({self.model.name} by {self.method}, {self.objective_name} {self.objective[-1]:.6g}, {state})"
+
+
+def served_inputs(fit: Fit) -> dict[str, Any]:
+    """The model's fixed inputs, with what was learnt after the fit. Checks of the posterior leave that out."""
+    return fit.model.inputs(fit.counts) | (fit.affinity.inputs(fit.counts) if fit.affinity else {})
+
+
+def require_fit(fit: object) -> None:
+    if not isinstance(fit, Fit):
+        raise InputError(f"This needs a Fit, from zipfact.fit or zipfact.load, not {type(fit).__name__}.")
+
+
+def require_servable(fit: Fit) -> None:
+    require_fit(fit)
+    fit.model.quantity("expected")  # refused by a program that has no users and items

@@ -1,0 +1,119 @@
+"""The three forms of a posterior: factorised, a set of draws, or a point."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipfact.inference.posterior.families import Factor, Point
+from zipfact.models.core.cells import Floats, Sites
+
+
+class Posterior(ABC):
+    @property
+    def is_point(self) -> bool:
+        return False
+
+    @abstractmethod
+    def for_means(self) -> Iterator[Sites]:
+        """Values of the sites over which the average of a product θ·β is its posterior mean."""
+
+    @abstractmethod
+    def draws(self, most: int, rng: np.random.Generator) -> Iterator[Sites]:
+        """Up to `most` draws, one at a time. Stored draws come chain by chain, as many from each."""
+
+    @abstractmethod
+    def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
+        """Keep only these rows of the named sites."""
+
+    @abstractmethod
+    def extended(self, more: Self) -> Self:
+        """With the rows of `more`, which has some of the sites in the same families, after the rows of each."""
+
+    def one_draw(self, rng: np.random.Generator) -> Sites:
+        """A single draw, taken at random."""
+        return next(self.draws(1, rng))
+
+    @property
+    def chains(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, eq=False)
+class Factorised(Posterior):
+    """Independent factors, one per site. Where all are Points, this is a point estimate."""
+
+    factors: Mapping[str, Factor]
+
+    @property
+    def is_point(self) -> bool:
+        return all(isinstance(factor, Point) for factor in self.factors.values())
+
+    def for_means(self) -> Iterator[Sites]:
+        yield {site: np.asarray(factor.mean) for site, factor in self.factors.items()}
+
+    def draws(self, most: int, rng: np.random.Generator) -> Iterator[Sites]:
+        for _ in range(most):
+            yield {site: np.asarray(factor.draw(rng)) for site, factor in self.factors.items()}
+
+    def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
+        return type(self)({site: q.take(rows[site]) if site in rows else q for site, q in self.factors.items()})
+
+    def extended(self, more: Self) -> Self:
+        def joined(old: Factor, new: Factor) -> Factor:
+            return type(old)(*map(partial(_appended, axis=0), old.parameters.values(), new.parameters.values()))
+
+        return type(self)({**self.factors, **{site: joined(self.factors[site], q) for site, q in more.factors.items()}})
+
+
+@dataclass(frozen=True, eq=False)
+class Draws(Posterior):
+    """Each array has the shape (n_chains, n_draws, ...). Only Markov chains have `statistics`."""
+
+    sites: Mapping[str, Floats]
+    statistics: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+
+    @property
+    def chains(self) -> int:
+        return len(next(iter(self.sites.values())))
+
+    @property
+    def length(self) -> int:
+        return int(next(iter(self.sites.values())).shape[1])
+
+    def spread(self, most: int) -> NDArray[np.int64]:
+        """Evenly spaced places along a chain, for about `most` draws in all."""
+        return np.linspace(0, self.length - 1, min(self.length, max(most // self.chains, 1))).round().astype(np.int64)
+
+    def for_means(self) -> Iterator[Sites]:
+        # Factors swap labels between draws, so their products are averaged, never the factors themselves.
+        return self._at(np.arange(self.length))
+
+    def draws(self, most: int, rng: np.random.Generator) -> Iterator[Sites]:
+        return self._at(self.spread(most))
+
+    def one_draw(self, rng: np.random.Generator) -> Sites:
+        return self._draw(int(rng.integers(self.chains)), int(rng.integers(self.length)))
+
+    def _at(self, places: NDArray[np.int64]) -> Iterator[Sites]:
+        return (self._draw(chain, place) for chain in range(self.chains) for place in places)
+
+    def _draw(self, chain: int, place: int) -> Sites:
+        return {site: np.asarray(values[chain, place], dtype=float) for site, values in self.sites.items()}
+
+    def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
+        taken = {site: values[:, :, rows[site]] if site in rows else values for site, values in self.sites.items()}
+        return type(self)(taken, self.statistics)
+
+    def extended(self, more: Self) -> Self:
+        joined = {site: _appended(self.sites[site], values, axis=2) for site, values in more.sites.items()}
+        return type(self)({**self.sites, **joined}, self.statistics)
+
+
+def _appended(old: Floats, new: Floats, axis: int) -> Floats:
+    """In the precision of `old`, so that nothing worked out from its rows changes."""
+    return np.concatenate([old, new.astype(old.dtype)], axis)

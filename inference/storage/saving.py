@@ -1,0 +1,230 @@
+"""A fit as one file. docs/saving.md gives the format."""
+
+from dataclasses import fields, replace
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from zipfact.counts.files import FilePath
+from zipfact.counts.ids import as_index
+from zipfact.counts.stored import FileRows
+from zipfact.counts.table import Counts, Kind
+from zipfact.errors import InputError, listing
+from zipfact.inference.drivers.context import RunResult
+from zipfact.inference.posterior.families import FAMILIES, Factor
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
+from zipfact.inference.registry import ZOO
+from zipfact.inference.storage.archive import (
+    Archive,
+    Arrays,
+    Manifest,
+    opened,
+    require,
+    require_version,
+    unsavable,
+    write_archive,
+)
+from zipfact.inference.updates.regional.affinity import Affinity
+from zipfact.models.core.base import Model
+
+FORMAT_VERSION = 3
+_SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
+_ID_TYPES: set[type] = {str, int, float, bool}
+# Of the attributes that models and filters read.
+_ATTRIBUTE_TYPES: dict[str, dict[str, set[type]]] = {
+    "user_attributes": {"home": _ID_TYPES},
+    "item_attributes": {
+        **dict.fromkeys(("region", "district", "neighbourhood", "tags", "title"), _ID_TYPES),
+        **{name: {int, float} for name in ("lat", "lon")},
+    },
+}
+_CSR_PARTS = ("data", "indices", "indptr")
+# Of a factor's parameters, by name. The others may be any finite number.
+_POSITIVE = ("shape", "rate", "yes", "no", "concentration")
+_RANGES = {**dict.fromkeys(_POSITIVE, (np.nextafter(0, 1), np.inf)), "scale": (0, np.inf), "probs": (0, 1)}
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def save(fit: Fit, path: FilePath) -> None:
+    arrays: Arrays = {}
+    write_archive(path, pack_fit(fit, arrays), arrays)
+
+
+def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
+    """Open a saved fit, or the fit so far in a checkpoint. Nothing in the file is run.
+
+    Args:
+        path: the file. One that is damaged, foreign or from a newer release is refused by name.
+        model: for a model from outside the zoo, its class or an instance. Settings come from the file, except those
+            that are objects, such as an exposure model of your own: these need the instance.
+    """
+    with opened(path) as archive:
+        manifest = archive.manifest
+        require_version(path, manifest["format_version"], FORMAT_VERSION)
+        fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
+        outcome = unpack_outcome(manifest, archive, fitted.site_shapes(counts))
+        method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
+        require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
+        fit = Fit(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **outcome._asdict())
+        if "affinity" in manifest:
+            return replace(fit, affinity=_unpack_affinity(manifest["affinity"], archive, fit))
+        return fit
+
+
+def pack_fit(fit: Fit, arrays: Arrays) -> Manifest:
+    """Like every `pack_` function, this adds to `arrays` and returns the rest."""
+    return {
+        "format_version": FORMAT_VERSION,
+        **pack_model(fit.model),
+        "counts": pack_counts(fit.counts, arrays),
+        **pack_outcome(fit, arrays),
+        **{name: getattr(fit, name) for name in ("method", "seconds", "seed")},
+        **(_pack_affinity(fit.affinity, arrays) if fit.affinity else {}),
+    }
+
+
+def _pack_affinity(affinity: Affinity, arrays: Arrays) -> Manifest:
+    arrays["affinity"] = affinity.values
+    return {"affinity": {"shape": affinity.shape, "tags": affinity.tags.tolist()}}
+
+
+def _unpack_affinity(packed: Manifest, archive: Archive, fit: Fit) -> Affinity:
+    shape, tags, values = float(packed["shape"]), pd.Index(packed["tags"], dtype=object), archive.array("affinity")
+    require(0 < shape < np.inf and tags.is_unique and tags.isin(fit.model.axes(fit.counts)["tag"]).all())
+    require(values.shape == (fit.counts.shape[0], len(tags) + 1) and _within(values, 0, np.inf))
+    return Affinity(shape, tags, values)
+
+
+def pack_model(model: Model) -> Manifest:
+    settings = {setting.name: getattr(model, setting.name) for setting in fields(model)}
+    objects = [name for name, value in settings.items() if not isinstance(value, _SETTING_TYPES)]
+    plain = {name: value for name, value in settings.items() if name not in objects}
+    return {"model": model.name, "settings": plain, "object_settings": objects}
+
+
+def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: FilePath) -> Model:
+    name, settings = manifest["model"], manifest["settings"]
+    require(isinstance(name, str) and isinstance(settings, dict))
+    model = given or next((member for member in ZOO if member.name == name), None)
+    if model is None:
+        raise InputError(f"{path} holds the model {name[:80]!r}, which this zipfact lacks. Pass it to load as model=.")
+    if model.name != name:
+        raise InputError(f"{path} holds the model {name[:80]!r}, not {model.name!r}.")
+    if unknown := sorted(settings.keys() - {setting.name for setting in fields(model)}):
+        raise InputError(f"{path} gives {name} the setting {listing(unknown)}, as a newer release may. Upgrade.")
+    if manifest["object_settings"] and not isinstance(model, Model):
+        objects = listing(manifest["object_settings"])
+        raise InputError(f"{path} was fitted with its own {objects}. Open it with load(path, model=that model).")
+    try:
+        return replace(model, **settings) if isinstance(model, Model) else model(**settings)
+    except InputError as error:
+        raise InputError(f"{path} is damaged: {error} Restore it, or fit again.") from None
+
+
+def pack_counts(counts: Counts, arrays: Arrays) -> Manifest:
+    elsewhere = {"files": counts.matrix.packed(arrays)} if isinstance(counts.matrix, FileRows) else {}
+    for name in ("unknown",) if elsewhere else ("matrix", "unknown"):
+        arrays.update({f"{name}/{part}": getattr(getattr(counts, name), part) for part in _CSR_PARTS})
+    users, items = counts.users.tolist(), counts.items.tolist()
+    for id_ in (*users, *items):
+        if not isinstance(id_, str | int | float | np.generic):
+            raise unsavable(id_)
+    return {
+        "kind": counts.kind,
+        "columns": dict(counts.columns),
+        "users": users,
+        "items": items,
+        "user_attributes": counts.user_attributes.to_dict("list"),
+        "item_attributes": counts.item_attributes.to_dict("list"),
+        **elsewhere,
+    }
+
+
+def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
+    def ids(name: str) -> pd.Index:
+        require(isinstance(packed[name], list) and set(map(type, packed[name])) <= _ID_TYPES)
+        index = as_index(packed[name])
+        require(index.is_unique)
+        return index
+
+    def matrix(name: str, dtype: type) -> sparse.csr_array:
+        values, *places = (archive.array(f"{name}/{part}") for part in _CSR_PARTS)
+        require(all(part.dtype.kind == "i" for part in places) and _within(values, 0, np.inf))
+        unpacked = sparse.csr_array((values.astype(dtype, copy=False), *places), (len(users), len(items)))
+        # The compiled kernels trust these indices. SciPy passes over the rows' starts if the last is not above 0.
+        unpacked.check_format()
+        require(unpacked.nnz == len(values) and (np.diff(unpacked.indptr) >= 0).all() and unpacked.has_canonical_format)
+        return unpacked
+
+    def attributes(name: str, index: pd.Index) -> pd.DataFrame:
+        for attribute, column in packed[name].items():
+            require(isinstance(column, list) and len(column) == len(index))
+            allowed = _ATTRIBUTE_TYPES[name].get(attribute)
+            require(allowed is None or set(map(type, column)) <= {*allowed, type(None)})
+        return pd.DataFrame(packed[name], index=index)
+
+    users, items = ids("users"), ids("items")
+    require(packed["kind"] in get_args(Kind) and isinstance(packed["columns"], dict))
+    files = packed.get("files")
+    return Counts(
+        matrix=matrix("matrix", float) if files is None else FileRows.unpacked(files, archive.array, users, items),
+        unknown=matrix("unknown", bool),
+        users=users,
+        items=items,
+        kind=packed["kind"],
+        columns=packed["columns"],
+        user_attributes=attributes("user_attributes", users),
+        item_attributes=attributes("item_attributes", items),
+    )
+
+
+def pack_outcome(outcome: RunResult | Fit, arrays: Arrays, folder: str = "") -> Manifest:
+    posterior, arrays[f"{folder}objective"] = outcome.posterior, outcome.objective
+    if isinstance(posterior, Draws):
+        arrays.update({f"{folder}draws/{site}": values for site, values in posterior.sites.items()})
+        arrays.update({f"{folder}statistics/{name}": values for name, values in posterior.statistics.items()})
+        form: Manifest = {"form": "draws", "statistics": list(posterior.statistics)}
+    else:
+        assert isinstance(posterior, Factorised)
+        for site, factor in posterior.factors.items():
+            arrays.update({f"{folder}factors/{site}/{name}": values for name, values in factor.parameters.items()})
+        form = {"form": "factorised", "families": {site: type(q).__name__ for site, q in posterior.factors.items()}}
+    return {"posterior": form, "objective_name": outcome.objective_name, "converged": outcome.converged}
+
+
+def unpack_outcome(packed: Manifest, archive: Archive, shapes: Shapes, folder: str = "") -> RunResult:
+    objective, name, converged = archive.array(f"{folder}objective"), packed["objective_name"], packed["converged"]
+    require(objective.ndim == 1 and len(objective) and not np.isnan(objective).any())
+    require(name.isprintable() and isinstance(converged, bool))
+    return RunResult(_unpack_posterior(packed["posterior"], archive, shapes, folder), objective, name, converged)
+
+
+def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder: str) -> Posterior:
+    def factor(site: str) -> Factor:
+        family = FAMILIES[packed["families"][site]]
+        parameters = {field.name: archive.array(f"{folder}factors/{site}/{field.name}") for field in fields(family)}
+        for name, values in parameters.items():
+            require(values.shape == shapes[site] and _within(values, *_RANGES.get(name, (-np.inf, np.inf))))
+        return family(**parameters)
+
+    if packed["form"] == "factorised":
+        return Factorised({site: factor(site) for site in shapes})
+    sites = {site: archive.array(f"{folder}draws/{site}") for site in shapes}
+    statistics = {name: archive.array(f"{folder}statistics/{name}") for name in packed["statistics"]}
+    chains, length = next(iter(sites.values())).shape[:2]
+    require(packed["form"] == "draws" and chains and length)
+    require(all(sites[site].shape == (chains, length, *shape) for site, shape in shapes.items()))
+    require(all(_within(values, -np.inf, np.inf) for values in sites.values()))
+    require(all(values.shape == (chains, length) for values in statistics.values()))
+    return Draws(sites, statistics)
+
+
+def _within(values: NDArray[Any], low: float, high: float) -> bool:
+    """Finite, and from `low` to `high`."""
+    ends = (float(values.min()), float(values.max())) if values.size else ()
+    return all(np.isfinite(end) and low <= end <= high for end in ends)

@@ -1,0 +1,1 @@
+"""The regional model's updates, its start and its tag affinity."""

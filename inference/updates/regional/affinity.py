@@ -1,0 +1,144 @@
+"""Each user's liking for single tags, beyond what the regional model's few tastes say: a step after the fit.
+
+The rate gains the factor Σ_t w_it g_ut, where w_it shares an item equally among its tags and g_ut ~ Gamma(a, a). Inside
+the fit that would cost time for every cell. So g is updated once, with the rest fixed, to
+(a + the user's visits to the tag) / (a + those that the fit expects), and is then taken as known.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from zipfact.counts.blocks import each_block
+from zipfact.counts.table import Counts, Positions
+from zipfact.counts.tags import item_tags
+from zipfact.inference.posterior.kinds import Posterior
+from zipfact.inference.posterior.quantities import restricted
+from zipfact.models.core.base import Model
+from zipfact.models.core.cells import Floats
+from zipfact.models.regional.model import Regional
+
+_MAX_CELLS = 10_000_000  # users × tags. Rarer tags are left at 1
+_SHAPES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
+_PAIRS_TO_CHOOSE_ON = 200_000
+_MAX_DRAWS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Affinity:
+    shape: float  # a
+    tags: pd.Index
+    values: Floats  # g, shape (n_users, n_tags + 1). The last column is 1, and stands for any other tag, or none
+
+    def inputs(self, counts: Counts) -> dict[str, Any]:
+        """For `Cells.mix`. Items that have the same tags share a row of weights."""
+        codes, sets = pd.factorize(counts.item_attributes["tags"].fillna(""))
+        weights = _weights(pd.DataFrame({"tags": sets}), self.tags)
+        return {"user_affinity": self.values, "item_tag_set": codes, "tag_sets": weights}
+
+    def with_users(self, model: Model, counts: Counts, posterior: Posterior, rows: Positions) -> Self:
+        """With these rows of the counts, new or not, worked out afresh."""
+        assert isinstance(model, Regional)
+        weights, home = _weights(counts.item_attributes, self.tags), model.layout(counts).home[rows]
+        posterior = restricted(model, posterior, {}, user=rows)[0]
+        values = np.resize(self.values, (counts.shape[0], weights.shape[1]))
+        values[rows] = _Visits.of(model, counts, counts.matrix[rows], home, posterior, weights).affinity(self.shape)
+        return replace(self, values=values)
+
+
+def learnt_affinity(model: Model, counts: Counts, posterior: Posterior) -> Affinity | None:
+    """With the shape that best predicts each pair from the user's others, or nothing if none clearly helps."""
+    if not (isinstance(model, Regional) and model.tags and model.affinity):
+        return None
+    layout = model.layout(counts)
+    commonest = np.argsort(-layout.tags.sum(axis=0), kind="stable")[: _MAX_CELLS // counts.shape[0]]
+    tags = layout.tag_names[np.sort(commonest)]
+    weights = _weights(counts.item_attributes, tags)
+    visits = _Visits.of(model, counts, counts.matrix, layout.home, posterior, weights)
+    sample = _first_users(sparse.vstack(each_block(counts.matrix, _first_users), format="csr"))
+    gain, shape = max((visits.least_gain(shape, _as_visits(sample, model), weights), shape) for shape in _SHAPES)
+    return Affinity(shape, tags, visits.affinity(shape)) if gain > 0 else None
+
+
+class _Visits(NamedTuple):
+    """By user and tag, shape (n_users, n_tags + 1)."""
+
+    made: Floats
+    expected: Floats
+
+    @classmethod
+    def of(
+        cls,
+        model: Regional,
+        counts: Counts,
+        matrix: Any,
+        home: Positions,
+        posterior: Posterior,
+        weights: sparse.csr_array,
+    ) -> "_Visits":
+        """The fit is asked how a user's visits to each region fall on the tags, whatever their number."""
+        regions = model.layout(counts).regions
+        in_region = sparse.eye_array(len(regions.names), format="csr")[regions.of_item]
+        made, by_region = (
+            sparse.vstack(each_block(matrix, partial(_summed, model), columns), format="csc")
+            for columns in (weights, in_region)
+        )
+        values, expected = list(islice(posterior.for_means(), _MAX_DRAWS)), np.zeros(made.shape, np.float32)
+        items_of = np.split(in_region.tocsc().indices, in_region.tocsc().indptr[1:-1])
+        for region, items in enumerate(items_of):
+            there, described = by_region[:, [region]], weights[items].T
+            for role in (0, 1):
+                chosen = (home[there.indices] != region) == role
+                for sites in values:
+                    offer = model.offer(sites, items, role)
+                    taste = sites["user_taste"][there.indices[chosen]]
+                    scale = there.data[chosen] / (taste @ offer.sum(axis=0)) / len(values)
+                    expected[there.indices[chosen]] += (scale[:, None] * taste) @ (described @ offer).T
+        return cls(made.astype(np.float32).toarray(order="C"), expected)
+
+    def affinity(self, shape: float) -> Floats:
+        values = (shape + self.made) / (shape + self.expected)
+        values[:, -1] = 1
+        return values
+
+    def least_gain(self, shape: float, sample: sparse.csr_array, weights: sparse.csr_array) -> float:
+        """What affinity adds to the log chance of these users' pairs, each left out in turn, less 2 standard errors."""
+        n_users, pairs = sample.shape[0], sample.tocoo()
+        own, parts = _Visits(self.made[:n_users], self.expected[:n_users]), weights[pairs.col].tocoo()
+        totals = own.expected.sum(axis=1)[pairs.row]
+        cells, left = (pairs.row[parts.row], parts.col), np.maximum(1 - pairs.data / totals, 0)[parts.row]
+        others = np.maximum(own.made[cells] - pairs.data[parts.row] * parts.data, 0)
+        values = (shape + others) / (shape + own.expected[cells] * left)
+        mixed = np.bincount(parts.row, parts.data * np.where(parts.col == weights.shape[1] - 1, 1, values), pairs.nnz)
+        normalisers = (own.expected * own.affinity(shape)).sum(axis=1)[pairs.row] / totals
+        gains = np.bincount(pairs.row, np.log(mixed / normalisers), n_users)
+        return float(gains.sum() - 2 * np.sqrt(n_users) * gains.std())
+
+
+def _weights(attributes: pd.DataFrame, kept: pd.Index) -> sparse.csr_array:
+    """w, shape (n_items, n_tags + 1). Each row sums to 1."""
+    tagged, names = item_tags(attributes)
+    number = tagged.sum(axis=1)
+    columns = np.arange(len(kept) + 1)[kept.get_indexer(names)]  # −1, for a tag that is not kept, picks the last
+    entries, (bare,) = tagged.tocoo(), np.nonzero(number == 0)
+    cells = np.append(entries.row, bare), np.append(columns[entries.col], np.full(len(bare), len(kept)))
+    shares = np.append(1 / number[entries.row], np.ones(len(bare))).astype(np.float32)
+    return sparse.csr_array((shares, cells), shape=(len(attributes), len(kept) + 1))
+
+
+def _as_visits(block: sparse.csr_array, model: Regional) -> sparse.csr_array:
+    """A rating is one visit."""
+    return sparse.csr_array((np.ones(block.nnz), block.indices, block.indptr), block.shape) if model.stars else block
+
+
+def _summed(model: Regional, block: sparse.csr_array, columns: sparse.csr_array) -> sparse.csr_array:
+    return _as_visits(block, model) @ columns
+
+
+def _first_users(block: sparse.csr_array) -> sparse.csr_array:
+    return block[: np.searchsorted(block.indptr, _PAIRS_TO_CHOOSE_ON)]

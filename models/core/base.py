@@ -1,0 +1,170 @@
+"""`Model`: what every model declares, and the programs and quantities that follow from it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, Literal, Self
+
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from zipfact.counts.table import Counts, Kind
+from zipfact.errors import InputError, require_between, require_choice, require_whole
+from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.models.core.data import Data
+from zipfact.models.core.namespace import Namespace, bind
+from zipfact.models.core.observations import Poisson
+
+MAX_FACTORS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(ABC):
+    """A generative program with its settings. Subclass it as a frozen dataclass; docs/architecture.md shows how."""
+
+    name: ClassVar[str]
+    # What can be asked of a cell, each by a method such as `rate_at`. None depends on the order or scale of factors.
+    quantities: ClassVar[tuple[str, ...]] = ("expected", "rate")
+    simulated_kind: ClassVar[Kind] = "counts"
+
+    @property
+    @abstractmethod
+    def sites(self) -> Mapping[str, tuple[str, ...]]:
+        """The axes of each latent site of the marginalised program. "user" or "item" comes first where it appears."""
+
+    @abstractmethod
+    def declare(self, ppl: Namespace, data: Data) -> None:
+        """The generative program."""
+
+    @abstractmethod
+    def observation(self, sites: Sites, cells: Cells) -> Poisson:
+        """The distribution of each cell."""
+
+    def axes(self, counts: Counts) -> dict[str, pd.Index]:
+        """The labels along every axis that `sites` names."""
+        return {"user": counts.users, "item": counts.items}
+
+    def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
+        """Fixed arrays that the quantities read beside the sites. Names begin with their first axis: user_ or item_."""
+        return {}
+
+    def blank_table(self, users: int, items: int) -> Counts:
+        """An empty table with whatever attributes the program needs in order to simulate."""
+        require_whole("users", users)
+        require_whole("items", items)
+        return Counts.from_sparse(sparse.coo_array((users, items)))
+
+    def for_counts(self, counts: Counts) -> Self:
+        """The model with any settings that depend on the data filled in."""
+        return self
+
+    def sized_like(self, earlier: "Model") -> Self:
+        """The model with any sizes that it leaves to the data taken from the model whose fit it starts from."""
+        return self
+
+    def can_start_from(self, earlier: "Model") -> bool:
+        """Whether a fit of `earlier` will do for `init`."""
+        return earlier.sites == self.sites
+
+    def completed(self, counts: Counts) -> Counts:
+        """The counts with any attributes that the model finds for itself, so that a fit keeps what was found."""
+        return counts
+
+    def doubts(self, counts: Counts) -> list[str]:
+        """What a fit to these counts should warn of."""
+        return []
+
+    def continuous(self) -> "Model":
+        """The model less any discrete sites, which its marginalised program sums out."""
+        return self
+
+    def indicator_chances(self, counts: Counts, sites: Sites) -> dict[str, Floats]:
+        """For each site that `continuous` leaves out, the probability of a 1 given the other sites and the counts."""
+        return {}
+
+    def likelihood_terms(self, counts: Counts) -> int:
+        """How many cells, users and items one evaluation of the program touches."""
+        return counts.nonzeros + int(counts.unknown.nnz) + sum(counts.shape)
+
+    def expected_at(self, sites: Sites, cells: Cells) -> Floats:
+        """The expected count, an absent pair being 0."""
+        return self.observation(sites, cells).expected
+
+    def rate_at(self, sites: Sites, cells: Cells) -> Floats:
+        """The Poisson rate of the value."""
+        return self.observation(sites, cells).rate
+
+    def value_at(self, sites: Sites, cells: Cells) -> Floats:
+        """The mean of the value that `predict` is asked for."""
+        return self.observation(sites, cells).mean
+
+    def quantity(self, name: str) -> Callable[[Sites, Cells], Floats]:
+        require_choice(f"A quantity of {self.name}", name, self.quantities)
+        function: Callable[[Sites, Cells], Floats] = getattr(self, f"{name}_at")
+        return function
+
+    def site_shapes(self, counts: Counts) -> dict[str, tuple[int, ...]]:
+        axes = self.axes(counts)
+        return {site: tuple(len(axes[axis]) for axis in names) for site, names in self.sites.items()}
+
+    def program(
+        self, framework: Literal["numpyro", "pyro"], *, form: Literal["marginalised", "augmented"] = "marginalised"
+    ) -> Callable[..., None]:
+        """A plain NumPyro or Pyro model.
+
+        `program(counts)` conditions on the counts. `program(users=6, items=8)` draws a table at the site "counts",
+        and so does `program(counts, observed=False)`, in the shape of the given one.
+        """
+        require_choice("form", form, ("marginalised", "augmented"))
+        ppl = bind(framework)
+
+        # Pyro runs the program at every step, on the same counts.
+        @lru_cache(maxsize=1)
+        def prepare(counts: Counts, observed: bool) -> tuple[Model, Data]:
+            model = self.for_counts(counts)
+            return model, Data(model.completed(counts), observed, form == "augmented")
+
+        def program(counts: Counts | None = None, *, users: int = 0, items: int = 0, observed: bool = True) -> None:
+            if counts is None:
+                counts, observed = self.blank_table(users, items), False
+            model, data = prepare(counts, observed)
+            model.declare(ppl, data)
+
+        return program
+
+    def _require_positive(self, *settings: str) -> None:
+        for setting in settings:
+            require_between(setting, getattr(self, setting))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FactorModel(Model):
+    """A model with the sites "user_taste" (θ) and "item_taste" (β), of `factors` columns each."""
+
+    quantities: ClassVar[tuple[str, ...]] = (*Model.quantities, "taste")
+
+    factors: int = 20  # K
+
+    def __post_init__(self) -> None:
+        require_whole("factors", self.factors, most=MAX_FACTORS)
+
+    @property
+    def sites(self) -> Mapping[str, tuple[str, ...]]:
+        return {"user_taste": ("user", "factor"), "item_taste": ("item", "factor")}
+
+    def axes(self, counts: Counts) -> dict[str, pd.Index]:
+        return {**super().axes(counts), "factor": pd.RangeIndex(self.factors)}
+
+    def taste_at(self, sites: Sites, cells: Cells) -> Floats:
+        """θ_u·β_i."""
+        return cells.dot(sites["user_taste"], sites["item_taste"])
+
+    def observation(self, sites: Sites, cells: Cells) -> Poisson:
+        return Poisson(self.taste_at(sites, cells))
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"Give a model with its settings, such as zipfact.models.BPF(factors=20), not {model!r}.")

@@ -1,0 +1,1 @@
+"""The regional model, and the places and homes that it reads."""

@@ -1,0 +1,46 @@
+"""The command line. Commands import the library only when they run, so that --help answers at once."""
+
+import io
+import sys
+import warnings
+
+import typer
+
+import zipfact
+from zipfact.cli import checking, cold_start, demo, evaluating, fitting, questionnaire, serving
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    help=zipfact.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for commands in (
+    (demo.demo, fitting.describe, fitting.fit),
+    (serving.recommend, serving.predict, serving.explain, serving.similar, serving.factors),
+    (cold_start.fold_in, cold_start.add_items, questionnaire.tags, questionnaire.ask),
+    (evaluating.evaluate, evaluating.study, fitting.compare, checking.check),
+):
+    for command in commands:
+        app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Results go to standard output. A user's mistake is one line on standard error and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # any id must survive a pipe, whatever the locale
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", zipfact.InputWarning)
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        try:
+            app(arguments, prog_name="zipfact")
+        except zipfact.InputError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2)
+        except MemoryError:
+            print("Error: Out of memory. Use fewer factors or a smaller table.", file=sys.stderr)
+            sys.exit(2)

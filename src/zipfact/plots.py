@@ -1,0 +1,29 @@
+"""The diagnostics as matplotlib figures. None goes through pyplot or changes a setting; keep one with `savefig`."""
+
+from zipfact.comparisons.diagnostics.charts import (
+    agreement,
+    calibration,
+    coverage,
+    degrees,
+    factors,
+    loo,
+    matching,
+    objective,
+    rootogram,
+    scores,
+    zeros,
+)
+
+__all__ = [
+    "agreement",
+    "calibration",
+    "coverage",
+    "degrees",
+    "factors",
+    "loo",
+    "matching",
+    "objective",
+    "rootogram",
+    "scores",
+    "zeros",
+]

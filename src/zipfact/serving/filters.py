@@ -1,0 +1,149 @@
+"""Which items a request may be offered."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from zipfact.counts.frames import is_frame
+from zipfact.counts.ids import as_index, locate
+from zipfact.counts.table import Counts, Positions, locate_pairs
+from zipfact.counts.tags import item_tags, tags_in
+from zipfact.errors import InputError, listing, require_between
+from zipfact.models.regional.places import EARTH_RADIUS_KM
+from zipfact.serving.ranking import Group
+
+Ids = Hashable | Iterable[Hashable]
+Region = Hashable | Iterable[Hashable | None] | None
+Near = Sequence[float] | Iterable[Sequence[float] | None] | None
+Block: TypeAlias = Ids | Mapping[Any, Ids] | pd.DataFrame
+Mask = NDArray[np.bool_]
+
+
+def several(ids: object) -> pd.Index:
+    return as_index(ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids])
+
+
+def positions(known: pd.Index, ids: Ids | None, what: str) -> Positions:
+    """Of one id, of several, or for None of all."""
+    return np.arange(len(known)) if ids is None else locate(known, several(ids), what)
+
+
+def eligible_items(counts: Counts, pool: Ids | None, tags: Ids | None) -> Mask:
+    """The items of the pool that have any of the tags."""
+    eligible = np.zeros(counts.shape[1], bool)
+    eligible[positions(counts.items, pool, "item")] = True
+    if tags is None:
+        return eligible
+    _require_attributes(counts, "tags", "tags")
+    table, names = item_tags(counts.item_attributes)
+    wanted = [match for given in several(tags) for tag in tags_in(str(given)) for match in _named(tag, names, "tag")]
+    tagged: Mask = table @ names.isin(wanted) > 0
+    return eligible & tagged
+
+
+def stored_pairs(matrix: sparse.csr_array) -> sparse.csr_array:
+    """True for each stored pair, a rating of zero included."""
+    return sparse.csr_array((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def blocked(counts: Counts, block: Block) -> tuple[Positions, sparse.csr_array]:
+    """The items that are blocked for everyone, and a table of those that are blocked for one user."""
+    if is_frame(block):
+        for_all, (rows, columns) = np.empty(0, int), locate_pairs(counts, block)
+    else:
+        by_user = block if isinstance(block, Mapping) else {None: () if block is None else block}
+        for_all = locate(counts.items, several(by_user.get(None, ())), "item")
+        pairs = as_index((user, item) for user, ids in by_user.items() if user is not None for item in several(ids))
+        rows = locate(counts.users, (user for user, _ in pairs), "user")
+        columns = locate(counts.items, (item for _, item in pairs), "item")
+    return for_all, sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=counts.shape)
+
+
+def by_destination(
+    counts: Counts, n_asked: int, eligible: Mask, region: Region, near: Near = None, radius: float | None = None
+) -> Iterator[Group]:
+    """The places in a request that share a destination, with the eligible items there."""
+    if isinstance(region, Mapping) or isinstance(near, Mapping):
+        raise InputError("Give one destination, or a list with one for each user in their order.")
+    if (near is None) != (radius is None):
+        raise InputError("A point and a radius in kilometres go together. Give both near and radius, or neither.")
+    region_codes, regions = _each(several(region), n_asked, "region")
+    point_codes, points = _each(as_index(_points(near)), n_asked, "point")
+    in_region = cache(partial(_in_region, counts))
+    codes = region_codes * len(points) + point_codes
+    order = np.argsort(codes, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if n_asked else ():
+        name, point, there = regions[region_codes[places[0]]], points[point_codes[places[0]]], eligible
+        if not pd.isna(name) and name != "":
+            there = there & in_region(str(name))
+        if radius is not None and isinstance(point, tuple):
+            there = there & _within(counts, point, radius)
+        yield Group(places, np.flatnonzero(there))
+
+
+def _each(given: pd.Index, n_asked: int, what: str) -> tuple[Positions, pd.Index]:
+    """A code for each place in the request, and the distinct values."""
+    if len(given) not in (1, n_asked):
+        raise InputError(
+            f"There are {n_asked} lists to make but {len(given)} {what}s. Give one {what}, or one for each."
+        )
+    codes, distinct = pd.factorize(given, use_na_sentinel=False)
+    return np.broadcast_to(codes, n_asked), distinct
+
+
+def _points(near: Any) -> list[tuple[float, float] | None]:
+    given = list(several(near.to_numpy() if isinstance(near, pd.DataFrame) else near))
+    is_one = near is not None and any(isinstance(part, Real | str) for part in given)
+    return [None if point is None else _point(point) for point in ([near] if is_one else given)]
+
+
+def _point(given: object) -> tuple[float, float] | None:
+    """None where both coordinates are blank."""
+    parts = several(given)
+    if len(parts) == 2 and all(isinstance(part, Real) for part in parts):
+        if parts.isna().all():
+            return None
+        if abs(parts[0]) <= 90 and abs(parts[1]) <= 360:
+            return float(parts[0]), float(parts[1])
+    raise InputError(f"A point is a latitude and a longitude in degrees, such as (53.8, -1.55), not {given!r}.")
+
+
+def _within(counts: Counts, point: tuple[float, ...], radius: float) -> Mask:
+    """By the great circle. An item without coordinates is nowhere."""
+    require_between("radius", radius)
+    _require_attributes(counts, "coordinates", "lat", "lon")
+    lats, lons = (np.radians(counts.item_attributes[name].to_numpy(float)) for name in ("lat", "lon"))
+    lat, lon = map(math.radians, point)
+    haversine = np.sin((lats - lat) / 2) ** 2 + math.cos(lat) * np.cos(lats) * np.sin((lons - lon) / 2) ** 2
+    inside: Mask = 2 * EARTH_RADIUS_KM * np.arcsin(np.sqrt(np.minimum(haversine, 1))) <= radius
+    return inside
+
+
+def _in_region(counts: Counts, name: str) -> Mask:
+    _require_attributes(counts, "regions", "region")
+    regions = counts.item_attributes["region"]
+    inside: Mask = regions.isin(_named(name, regions.dropna().unique(), "region")).to_numpy()
+    return inside
+
+
+def _named(name: str, labels: Iterable[str], what: str) -> list[str]:
+    """The label that is spelled so, or else those that differ from it only in case."""
+    known = sorted(labels)
+    matches = [name] if name in known else [other for other in known if other.casefold() == name.strip().casefold()]
+    if not matches:
+        likeliest = sorted(known, key=lambda other: name.casefold() not in other.casefold())
+        raise InputError(f"Unknown {what} {name!r}. The {what}s are {listing(likeliest)}.")
+    return matches
+
+
+def _require_attributes(counts: Counts, what: str, *names: str) -> None:
+    if not all(name in counts.item_attributes for name in names):
+        columns = " and ".join(f"a column {name}" for name in names)
+        raise InputError(f"The items have no {what}. Fit with an items table (--items) that has {columns}.")

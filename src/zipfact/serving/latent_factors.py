@@ -1,0 +1,99 @@
+"""What the factors of a fit stand for, in terms that do not depend on their order or their scale."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from zipfact.counts.table import Positions
+from zipfact.counts.tags import item_tags
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.cold_start.frozen import sites_of
+from zipfact.inference.posterior.fit import Fit, require_servable
+from zipfact.inference.posterior.kinds import Draws
+from zipfact.models.core.base import FactorModel, Model
+from zipfact.models.core.cells import Floats, Grid, Sites
+from zipfact.serving.labels import titles
+
+_MAX_DRAWS = 100
+_TINY = 1e-300
+
+
+def describe_factors(fit: Fit, *, n: int = 10) -> pd.DataFrame:
+    """Each factor's `n` top items and `n` top tags, as columns factor, share, kind, rank, name, weight and lift.
+
+    share is the factor's part of all taste, and kind is "item" or "tag". weight is the part of the factor that falls
+    on the item, or on the items with the tag, and lift is that over the same part of all taste. Items rank by weight.
+    Tags rank by weight × log(lift), which passes over those that every factor has. Titles follow if there are any.
+    """
+    require_whole("n", n)
+    require_factors(fit)
+    counts = fit.counts
+    on_items: Floats = np.zeros(())
+    mass: Floats = np.zeros(())
+    for sites, loadings, order in aligned(fit, some_values(fit)):
+        on_items = on_items + shares(loadings, axis=0)[:, order]
+        mass = mass + shares(sites["user_taste"].sum(axis=0) * loadings.sum(axis=0), axis=0)[order]
+    on_items, share = shares(on_items, axis=0), shares(mass, axis=0)
+    tagged, tags = item_tags(counts.item_attributes)
+    parts = []
+    for kind, names, weight in (("item", counts.items, on_items), ("tag", tags, tagged.T @ on_items)):
+        lift = (weight + _TINY) / (weight @ share + _TINY)[:, None]
+        merit = weight if kind == "item" else (weight * np.log(lift)).round(9)
+        top = np.lexsort((-weight, -merit), axis=0)[:n]
+        ranks, factors = np.indices(top.shape).reshape(2, -1)
+        at = top.ravel(), factors
+        columns = {"factor": factors, "share": share[factors], "kind": kind, "rank": ranks + 1, "name": names[at[0]]}
+        named = titles(counts, at[0]) if kind == "item" else {}
+        parts.append(pd.DataFrame({**columns, "weight": weight[at], "lift": lift[at], **named}))
+    return pd.concat(parts).sort_values(["factor", "kind", "rank"], ignore_index=True)
+
+
+def require_factors(fit: Fit) -> None:
+    require_servable(fit)
+    if not isinstance(fit.model, FactorModel):
+        raise InputError(f"{fit.model.name} has no factors. Fit a factor model, such as bpf.")
+
+
+def some_values(fit: Fit) -> Iterator[Sites]:
+    """The sites at their means, or at evenly spread draws."""
+    posterior = fit.posterior
+    return (
+        posterior.draws(_MAX_DRAWS, np.random.default_rng(0)) if isinstance(posterior, Draws) else posterior.for_means()
+    )
+
+
+def with_tastes(model: Model, sites: Sites, row: int, tastes: Floats) -> Sites:
+    """The sites and inputs with copies of one user in place of all users, each copy with one row of `tastes`."""
+    own = {*sites_of(model, "user"), *(name for name in sites if name not in model.sites and name.startswith("user_"))}
+    return {**sites, **{name: sites[name][np.full(len(tastes), row)] for name in own}, "user_taste": tastes}
+
+
+def with_loadings(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Floats]]:
+    """Each value with the inputs, and the taste for each item of one unit of each factor, shape (n_items, K)."""
+    inputs, taste = fit.model.inputs(fit.counts), fit.model.quantity("taste")
+    for value in values:
+        sites = {**value, **inputs}
+        units = np.eye(sites["user_taste"].shape[1])
+        yield sites, taste(with_tastes(fit.model, sites, 0, units), Grid.whole(len(units), fit.counts.shape[1])).T
+
+
+def aligned(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Floats, Positions]]:
+    """`with_loadings`, and the order of the factors that matches the first value's best. Draws swap their labels."""
+    from scipy.optimize import linear_sum_assignment  # slow to load, and lists do not need it
+
+    first = None
+    for sites, loadings in with_loadings(fit, values):
+        roots = np.sqrt(shares(np.abs(loadings), axis=0))
+        if first is None:
+            first, order = roots, np.arange(roots.shape[1])
+        else:
+            order = linear_sum_assignment(first.T @ roots, maximize=True)[1]
+        yield sites, loadings, order
+
+
+def shares(amounts: Floats, axis: int) -> Floats:
+    """Each as a part of the total along an axis, or 0 where that is 0."""
+    totals = amounts.sum(axis=axis, keepdims=True)
+    parts: Floats = amounts / np.where(totals == 0, 1, totals)
+    return parts

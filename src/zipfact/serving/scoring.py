@@ -1,0 +1,196 @@
+"""A quantity on tiles of users × items: by matrix products where it has that form, else by the model's own code."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, NoReturn, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipfact.counts.table import Positions
+from zipfact.inference.kernels.selection import weigh, weigh_by_match, weigh_by_presence
+from zipfact.inference.posterior.kinds import Factorised, Posterior
+from zipfact.inference.posterior.quantities import CellPosterior, Quantity
+from zipfact.models.core.base import Model
+from zipfact.models.core.cells import Cells, Floats, Grid, Sites
+from zipfact.models.core.observations import Hurdle
+
+# Narrowed in three steps, so that work on the items, and on a block of users, is done once for all of its tiles.
+TileScores = Callable[[slice], Floats]  # from a run of the chosen columns to the scores, shape (n_rows, n_run)
+BlockScores = Callable[[Positions], TileScores]  # from some rows
+Scorer = Callable[[Positions], BlockScores]  # from the columns to choose among
+
+
+def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity) -> Scorer:
+    """The posterior mean of the quantity."""
+    if isinstance(posterior, Factorised):
+        fast = fast_scorer(model, {**next(posterior.for_means()), **inputs}, quantity)
+        if fast is not None:
+            return fast
+
+    def tile(rows: Positions, columns: Positions) -> Floats:
+        return CellPosterior.of_grid(model, posterior, inputs, rows, columns).mean(quantity)
+
+    return lambda columns: lambda rows: lambda run: tile(rows, columns[run])
+
+
+def fast_scorer(model: Model, sites: Sites, quantity: Quantity) -> Scorer | None:
+    """For a quantity that is a product, or the mean of a hurdle whose two rates are products."""
+    if _is_whole(product := _traced(quantity, sites)):
+        return product.among
+    if getattr(quantity, "__func__", None) is Model.expected_at:
+        hurdle = _traced(model.observation, sites)
+        if type(hurdle) is Hurdle and _is_whole(hurdle.rate) and _is_whole(hurdle.presence_rate):
+            return partial(_hurdle_among, hurdle.rate, hurdle.presence_rate, hurdle.offset)
+    return None
+
+
+def _traced(function: Callable[[Sites, Cells], object], sites: Sites) -> object:
+    nowhere = np.empty(0, int)
+    try:
+        return function(sites, _Tracer(nowhere, nowhere))
+    except (TypeError, AttributeError, IndexError, ValueError):
+        return None  # a real fault shows again when the quantity is evaluated
+
+
+def _is_whole(product: object) -> TypeGuard["Product"]:
+    return isinstance(product, Product) and len(product.dots) == 1
+
+
+def _hurdle_among(value: "Product", presence: "Product", offset: float, columns: Positions) -> BlockScores:
+    among = value.among(columns), presence.among(columns)
+
+    def block(rows: Positions) -> TileScores:
+        values, rates = (part(rows) for part in among)
+
+        def tile(run: slice) -> Floats:
+            scores = values(run)
+            weigh_by_presence(scores.reshape(-1), offset, rates(run).reshape(-1))
+            return scores
+
+        return tile
+
+    return block
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A product of terms, each kept as the arguments of the method of `Cells` that made it."""
+
+    dots: tuple[tuple[Floats, Floats], ...] = ()
+    constants: tuple[Any, ...] = ()
+    of_users: tuple[Floats, ...] = ()
+    of_items: tuple[Floats, ...] = ()
+    picks: tuple[tuple[Floats, Positions], ...] = ()
+    mixes: tuple[tuple[Floats, Positions, Any], ...] = ()
+    eithers: tuple[tuple[Positions, Positions, Floats, Floats], ...] = ()
+
+    def __mul__(self, other: Any) -> "Product":
+        if not isinstance(other, Product):
+            if np.ndim(other):
+                self._refuse()
+            other = Product(constants=(other,))
+        return Product(*(getattr(self, kind.name) + getattr(other, kind.name) for kind in fields(self)))
+
+    def __add__(self, other: Any) -> "Product":
+        """Two matrix products add up to one with the columns of both."""
+        if not all(_is_whole(term) and not (term.picks or term.mixes or term.eithers) for term in (self, other)):
+            self._refuse()
+        users, items = (np.arange(len(factors)) for factors in self.dots[0])
+        left, right = np.hstack([self._left(users), other._left(users)]), [self._right(items), other._right(items)]
+        return Product(dots=((left, np.hstack(right)),))
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("not a product")
+
+    # Any other arithmetic, NumPy's included, must fail and not give some other answer.
+    __rmul__ = __mul__
+    __array__ = __bool__ = __eq__ = _refuse
+    __array_ufunc__ = None
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return np.result_type(*self.dots[0], np.float32)
+
+    def _left(self, rows: Positions) -> Floats:
+        return _scaled(self.dots[0][0], self.of_users, rows, self._dtype)
+
+    def _right(self, columns: Positions) -> Floats:
+        right = _scaled(self.dots[0][1], self.of_items, columns, self._dtype)
+        right *= math.prod(self.constants)
+        return right
+
+    def among(self, columns: Positions) -> BlockScores:
+        right, dtype = self._right(columns), self._dtype
+        # Items that pick the same columns share one weight for each user.
+        group, members = _groups([column_of_item[columns] for _, column_of_item in self.picks], columns)
+        eithers = [
+            (user_key, item_key[columns].astype(np.int32), same[columns].astype(dtype), other[columns].astype(dtype))
+            for user_key, item_key, same, other in self.eithers
+        ]
+        mixes = []
+        for per_user, row_of_item, shares in self.mixes:
+            row, firsts = _groups([row_of_item[columns]], columns)
+            mixes.append((per_user, row, shares[row_of_item[firsts]]))
+
+        def block(rows: Positions) -> TileScores:
+            mixed = [(np.ascontiguousarray(per_user[rows] @ shares.T, dtype), row) for per_user, row, shares in mixes]
+            left, weights = self._left(rows), np.ones((len(rows), len(members)), dtype)
+            for per_user, column_of_item in self.picks:
+                weights *= per_user[rows].take(column_of_item[members], axis=1)
+
+            def tile(run: slice) -> Floats:
+                scores: Floats = left @ right[run].T
+                if self.picks:
+                    weigh(scores, weights, group[run])
+                for by_row, row in mixed:
+                    weigh(scores, by_row, row[run])
+                for user_key, item_key, same, other in eithers:
+                    weigh_by_match(scores, user_key[rows].astype(np.int32), item_key[run], same[run], other[run])
+                return scores
+
+            return tile
+
+        return block
+
+
+class _Tracer(Grid):
+    """Cells that give a quantity's terms in place of its values."""
+
+    def dot(self, user_factors: Floats, item_factors: Floats) -> Any:
+        return Product(dots=((user_factors, item_factors),))
+
+    def of_users(self, values: NDArray[Any]) -> Any:
+        return Product(of_users=(values,))
+
+    def of_items(self, values: Floats) -> Any:
+        return Product(of_items=(values,))
+
+    def pick(self, per_user: Floats, column_of_item: NDArray[Any]) -> Any:
+        return Product(picks=((per_user, column_of_item),))
+
+    def mix(self, per_user: Floats, row_of_item: NDArray[Any], weights: Any) -> Any:
+        return Product(mixes=((per_user, row_of_item, weights),))
+
+    def either(self, user_key: NDArray[Any], item_key: NDArray[Any], same: Floats, different: Floats) -> Any:
+        return Product(eithers=((user_key, item_key, same, different),))
+
+    def everywhere(self, value: Floats | float) -> Any:
+        return Product() * value
+
+
+def _scaled(factors: Floats, scales: tuple[Floats, ...], rows: Positions, dtype: np.dtype[Any]) -> Floats:
+    scaled: Floats = factors.take(rows, axis=0).astype(dtype, copy=False)
+    for scale in scales:
+        scaled *= scale[rows, None]
+    return scaled
+
+
+def _groups(keys: list[Positions], columns: Positions) -> tuple[NDArray[np.uint32], Positions]:
+    """A number for each of `columns`, shared by those whose keys all agree; and one column of each number."""
+    group, firsts = np.zeros(len(columns), np.int64), np.empty(0, int)
+    for key in keys:
+        _, firsts, group = np.unique(group * (np.ptp(key) + 1) + key, return_index=True, return_inverse=True)
+    return group.astype(np.uint32), columns[firsts]
