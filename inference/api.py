@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zipfact.counts.files import FilePath, require_writable
 from zipfact.counts.table import Counts
 from zipfact.errors import FitWarning, InputError, require_between
 from zipfact.inference.backends.indicators import with_indicators
@@ -35,6 +34,7 @@ from zipfact.inference.storage.checkpoints import describe_request, read_checkpo
 from zipfact.inference.updates.regional.affinity import learnt_affinity
 from zipfact.models.core.base import Model, require_model
 from zipfact.models.core.namespace import require_pyro
+from zipfact.writing import FilePath, require_writable
 
 _SETTLING_SWEEPS = 20
 

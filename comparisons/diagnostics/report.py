@@ -4,10 +4,10 @@ from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics.outcomes import outcome_of
 from zipfact.comparisons.diagnostics.samples import held_out_sample
 from zipfact.comparisons.diagnostics.subjects import generator
-from zipfact.counts.files import FilePath, atomic_write, require_writable
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.posterior.fit import Fit
+from zipfact.writing import FilePath, atomic_write, require_writable
 
 
 def report(subject: Fit | Comparison, path: FilePath, *, counts: Counts | None = None, seed: int = 0) -> None:

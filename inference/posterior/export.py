@@ -8,14 +8,13 @@ import pandas as pd
 from zipfact.errors import require_whole
 from zipfact.inference.drivers.context import draws_that_fit, latent_size
 from zipfact.inference.limits import MAX_REPEATS, require_memory
-from zipfact.inference.posterior.fit import Fit
-from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.kinds import Draws, Fitted
 from zipfact.models.core.base import FactorModel
 
 _VARIATIONAL_NOTE = "Independent draws from an approximation: R-hat and ESS say nothing about how good it is."
 
 
-def to_frames(fit: Fit) -> dict[str, pd.DataFrame]:
+def to_frames(fit: Fitted) -> dict[str, pd.DataFrame]:
     posterior = fit.posterior
     if isinstance(posterior, Draws):
         chains = slice(1) if isinstance(fit.model, FactorModel) else slice(None)
@@ -34,7 +33,7 @@ def to_frames(fit: Fit) -> dict[str, pd.DataFrame]:
     return frames
 
 
-def to_arviz(fit: Fit, draws: int | None, seed: int) -> Any:
+def to_arviz(fit: Fitted, draws: int | None, pointwise: bool, seed: int) -> Any:
     from arviz_base import from_dict
 
     if draws is not None:
@@ -64,5 +63,5 @@ def to_arviz(fit: Fit, draws: int | None, seed: int) -> Any:
     return tree
 
 
-def _labels(fit: Fit) -> dict[str, pd.Index]:
+def _labels(fit: Fitted) -> dict[str, pd.Index]:
     return {axis: labels.infer_objects().rename(axis) for axis, labels in fit.model.axes(fit.counts).items()}

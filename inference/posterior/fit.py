@@ -8,16 +8,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from zipfact.counts.files import FilePath
-from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.elementwise.model import ProgramModel
-from zipfact.inference.posterior.kinds import Posterior
+from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.updates.regional.affinity import Affinity
-from zipfact.models.core.base import Model
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit:
+class Fit(Fitted):
     """A fitted model.
 
     Attributes:
@@ -31,10 +29,6 @@ class Fit:
         affinity: for `Regional` with tags, each user's liking for single tags, if there is any.
     """
 
-    model: Model
-    counts: Counts
-    method: str
-    posterior: Posterior
     objective: NDArray[np.float64]
     objective_name: str
     converged: bool
@@ -51,14 +45,14 @@ class Fit:
 
         return to_frames(self)
 
-    def to_arviz(self, *, draws: int | None = None, seed: int = 0) -> Any:
+    def to_arviz(self, *, draws: int | None = None, pointwise: bool = False, seed: int = 0) -> Any:
         """An xarray DataTree of the sites. A variational fit gives one chain of independent draws.
 
         By default there are as many draws as were kept, or for a variational fit 1,000 (fewer if it is large).
         """
         from zipfact.inference.posterior.export import to_arviz
 
-        return to_arviz(self, draws, seed)
+        return to_arviz(self, draws, pointwise, seed)
 
     def save(self, path: FilePath) -> None:
         """Write one file, which `zipfact.load` opens. A failure leaves any earlier file whole."""

@@ -9,7 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from zipfact.counts.table import Counts
 from zipfact.inference.posterior.families import Factor, Point
+from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats, Sites
 
 
@@ -117,3 +119,13 @@ class Draws(Posterior):
 def _appended(old: Floats, new: Floats, axis: int) -> Floats:
     """In the precision of `old`, so that nothing worked out from its rows changes."""
     return np.concatenate([old, new.astype(old.dtype)], axis)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fitted:
+    """A posterior with what it is the posterior of. It is all that exporting needs of a `Fit`."""
+
+    model: Model
+    counts: Counts
+    method: str
+    posterior: Posterior

@@ -15,9 +15,10 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from zipfact.counts.files import FilePath, atomic_write, unreadable
+from zipfact.counts.files import unreadable
 from zipfact.counts.limits import FREE_BYTES, MAX_GROWTH
 from zipfact.errors import InputError
+from zipfact.writing import FilePath, atomic_write
 
 Arrays = dict[str, NDArray[Any]]
 Manifest = dict[str, Any]

@@ -18,6 +18,7 @@ from .comparisons.evaluation.result import Evaluation as Evaluation
 from .counts.shards import read_shards as read_shards
 from .counts.table import Counts as Counts
 from .counts.table import read as read
+from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .errors import InputWarning as InputWarning

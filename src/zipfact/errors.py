@@ -18,6 +18,10 @@ class FitWarning(UserWarning):
     """A fit that finished, but should not be trusted as it stands."""
 
 
+class ConvergenceWarning(FitWarning):
+    """A fit that stopped before it had converged."""
+
+
 def listing(values: Iterable[object], most: int = 12) -> str:
     """Quote the first few values, for a message."""
     shown = [repr(value) for value in islice(values, most + 1)]

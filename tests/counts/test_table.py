@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.counts.files import atomic_write, require_writable
 from zipfact.counts.holdout import dense_core, hold_out_cells
+from zipfact.writing import atomic_write, require_writable
 
 from support import masked_counts, small_counts, table
 

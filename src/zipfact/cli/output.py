@@ -53,7 +53,7 @@ def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
 
 def write_rows(frame: Any, key: str, as_json: bool, output: Path | None) -> None:
     """CSV in which no text can pass for a spreadsheet's formula; or JSON, with the rows under `key`."""
-    from zipfact.counts.files import atomic_write
+    from zipfact.writing import atomic_write
 
     if as_json:
         text = json.dumps({key: frame.astype(object).where(frame.notna(), None).to_dict("records")}) + "\n"
@@ -83,7 +83,7 @@ def _as_csv(frame: Any, for_terminal: bool) -> str:
 
 def require_output(output: Path | None, *inputs: Path | None) -> None:
     """Check the destination before the work is done, and never write over an input."""
-    from zipfact.counts.files import require_writable
+    from zipfact.writing import require_writable
 
     if output is not None:
         require_writable(output)

@@ -33,7 +33,7 @@ def require_plot(path: Path | None, *inputs: Path | None) -> None:
 
 def write_plot(result: Any, path: Path | None) -> None:
     """`result.plot()`, in the format that the ending names."""
-    from zipfact.counts.files import atomic_write
+    from zipfact.writing import atomic_write
 
     if path is not None:
         with atomic_write(path) as stream:
