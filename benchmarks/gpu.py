@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 import zipfact as zf
-from zipfact.inference.drivers.cavi import CoordinateAscent
 from zipfact.inference.drivers.device import on_gpu
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.jax_kernels import JaxKernels

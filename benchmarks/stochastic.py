@@ -13,7 +13,8 @@ import numpy as np
 import zipfact as zf
 from zipfact.comparisons.agreement import held_out_density
 from zipfact.counts.holdout import hold_out_cells
-from zipfact.inference.drivers.cavi import factorised
+from zipfact.inference.drivers.ascent import factorised
+from zipfact.inference.drivers.cavi import ascent_for
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.drivers.svi import Stochastic
 from zipfact.inference.kernels.compiled import CompiledKernels
@@ -48,7 +49,7 @@ def step():
 def starting_fit(model, counts):
     """The default start as a fit, so that it can be scored and shared."""
     updates = AMPZIPFUpdates(model.for_counts(counts), CompiledKernels(float))
-    state = updates.best_start(counts, np.random.default_rng(0))
+    state = updates.best_start(counts, np.random.default_rng(0), lambda *on: ascent_for(*on).settled)
     stand_in = zf.fit(zf.models.BPF(factors=1), counts, sweeps=1)
     return replace(stand_in, model=updates.model, posterior=factorised(state, updates.model))
 

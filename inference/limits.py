@@ -1,90 +1,71 @@
-"""Limits on a fit's settings, checked before any memory is taken. docs/limits.md states them."""
+"""Limits on memory and on numbers, which every part of inference keeps to. docs/limits.md states them."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from zipfact.counts.table import Counts
-from zipfact.errors import InputError, listing, require_between, require_choice, require_whole
-from zipfact.inference.drivers.context import draws_that_fit, latent_size
-from zipfact.inference.methods import CAVI, MAX_STEPS, MCMC, NUTS, GenericSVI, Gibbs, Method
-from zipfact.inference.registry import ON_GPU, closed_forms, methods_of
+from zipfact.errors import InputError
 from zipfact.models.core.base import Model
-from zipfact.models.core.simulation import MAX_SEED
 
-MAX_LATENT_VALUES = 2_000_000_000
-MAX_SWEEPS = 1_000_000_000
-MAX_RESTARTS = 10_000
 MAX_REPEATS = 1_000_000  # of a check's or a diagnostic's draws, simulations or runs
-# The least that a sweep holds for each latent value is four float32 numbers, so a fit that could run is never refused.
-_BYTES_PER_VALUE = 16
-# Roughly what one core takes per cell and sweep; it only sets the estimate in a message.
-_SECONDS_PER_CELL = 1e-7
+MAX_STORED_VALUES = 100_000_000  # draws are thinned to about this many numbers in all
+_MIN_DRAWS = 8
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
-def require_options(*, sweeps: Any, tol: Any, restarts: Any, objective_every: Any, seed: Any) -> None:
-    require_whole("restarts", restarts, most=MAX_RESTARTS)
-    require_whole("objective_every", objective_every)
-    require_whole("seed", seed, least=0, most=MAX_SEED)
-    if sweeps is not None:
-        require_whole("sweeps", sweeps, most=MAX_SWEEPS)
-    if tol not in (None, 0):
-        require_between("tol", tol)
+def latent_size(model: Model, counts: Counts) -> int:
+    return sum(math.prod(shape) for shape in model.site_shapes(counts).values())
 
 
-def machine_memory() -> float:
-    """In bytes, with any swap space. Infinite where the system does not say."""
-    memory = float("inf")
-    with suppress(AttributeError, LookupError, ValueError, OSError):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        memory += 1024 * int(Path("/proc/meminfo").read_text().partition("SwapTotal:")[2].split()[0])
-    return memory
+def draws_that_fit(model: Model, counts: Counts, wanted: int, chains: int = 1) -> int:
+    """How many draws of each chain to keep."""
+    return min(wanted, max(MAX_STORED_VALUES // (latent_size(model, counts) * chains), _MIN_DRAWS))
+
+
+def require_finite(objective: float | NDArray[np.float64], remedy: str) -> None:
+    if not np.isfinite(objective).all():
+        raise InputError(f"The fit left the range of floating-point numbers. {remedy}")
 
 
 def require_memory(needed: int, what: str, remedy: str) -> None:
     if needed > (memory := machine_memory()):
         raise InputError(
-            f"{what} would take at least {needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB. {remedy}"
+            f"{what} would take at least {needed / 1e9:,.1f} GB, and this process may use {memory / 1e9:,.1f} GB. "
+            f"{remedy}"
         )
 
 
-def require_room(model: Model, counts: Counts, method: Method, sweeps: int | None = None) -> None:
-    if (size := latent_size(model, counts)) > MAX_LATENT_VALUES:
-        raise InputError(f"This fit has {size:,} latent values; the limit is {MAX_LATENT_VALUES:,}. Use fewer factors.")
-    _require_time(model, counts, method)
-    require_memory(_BYTES_PER_VALUE * size, "This fit", "Use fewer factors.")
-    if isinstance(method, MCMC | GenericSVI) and sweeps is not None:
-        require_whole(f"sweeps, which {method.name} runs to the last,", sweeps, most=2 * MAX_STEPS)
-    if isinstance(method, GenericSVI):
-        terms = model.likelihood_terms(counts)
-        require_memory(8 * method.particles * (size + terms), "A gradient step", "Use fewer particles.")
-    if isinstance(method, MCMC):
-        draws = method.lengths(sweeps)[1]
-        each = 4 * draws_that_fit(model, counts, draws, method.chains) if isinstance(method, Gibbs) else 8 * draws
-        require_memory(method.chains * each * size, "The draws", "Use fewer chains, draws or factors.")
+def machine_memory() -> float:
+    """In bytes, with any swap space, and within a container's limits. Infinite where the system does not say."""
+    memory, swap = math.inf, 0.0
+    with suppress(AttributeError, LookupError, ValueError, OSError):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        swap = 1024 * int((_PROC / "meminfo").read_text().partition("SwapTotal:")[2].split()[0])
+    groups = _control_groups()
+    memory = min(memory, _least(groups, "memory.max"), _least(groups, "memory.limit_in_bytes"))
+    return min(memory + min(swap, _least(groups, "memory.swap.max")), _least(groups, "memory.memsw.limit_in_bytes"))
 
 
-def _require_time(model: Model, counts: Counts, method: Method) -> None:
-    if isinstance(method, NUTS | GenericSVI) and (terms := model.likelihood_terms(counts)) > method.size_limit:
-        closed_form = "svi" if "svi" in methods_of(model) and terms > counts.known_cells else methods_of(model)[0]
-        raise InputError(
-            f"The data is too large for {method.name}: its likelihood has {terms:,} terms and size_limit is "
-            f"{method.size_limit:,}. Use {closed_form}, or compare with NUTS, which runs on a dense core."
-        )
-    if isinstance(method, CAVI | Gibbs) and closed_forms(model)[method.name].visits_zeros:
-        cells = counts.shape[0] * counts.shape[1]
-        if cells > method.size_limit:
-            raise InputError(
-                f"{model.name} by {method.name} visits all {cells:,} user and item pairs in every sweep, an estimated "
-                f"{200 * cells * _SECONDS_PER_CELL / 60:,.0f} minutes of one core for 200 sweeps, and size_limit is "
-                f"{method.size_limit:,}. Use svi (--method svi), which samples the zeros."
-            )
+def _control_groups() -> list[Path]:
+    """The folders of this process's control groups, of version 2 or 1, and of those above them, which bind it too."""
+    folders = []
+    with suppress(OSError):
+        for line in (_PROC / "self" / "cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                own = Path(group.lstrip("/"))
+                folders += [_CGROUPS / controllers / part for part in (own, *own.parents)]
+    return folders
 
 
-def require_device(model: Model, method: Method, device: str) -> None:
-    require_choice("device", device, ("cpu", "gpu"))
-    if device == "gpu" and not (isinstance(method, CAVI) and type(model) in ON_GPU):
-        raise InputError(
-            f"The device gpu is for cavi on {listing(one.name for one in ON_GPU)}, not {method.name} on {model.name}."
-        )
+def _least(groups: list[Path], name: str) -> float:
+    least = math.inf
+    for group in groups:
+        with suppress(OSError, ValueError):  # a group without this limit lacks the file, or says "max"
+            least = min(least, int((group / name).read_text()))
+    return least

@@ -14,6 +14,7 @@ Guide = Literal["mean-field", "low-rank", "full-rank", "point"]
 @dataclass(frozen=True, kw_only=True)
 class Method:
     name: ClassVar[str]
+    updates: ClassVar[str | None] = None  # the closed-form method whose updates it runs, unless it is generic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class SVI(Ascent):
         hold: this many sweeps, by default half of them, pass before visits are counted beyond the first.
     """
 
-    name: ClassVar[str] = "svi"
+    name = updates = "svi"
 
     batch: int = 1024
     zeros: int | Literal["all"] = 128
@@ -67,11 +68,11 @@ class CAVI(Ascent):
     Attributes:
         dtype: by default float32, unless the model, a prior shape below 0.05 or a huge count needs float64.
         size_limit: refuse a model that visits every cell on a table with more cells than this.
-        overshoot: take the tastes past each update by this share of its step, from 0 up to 1. The ELBO still never
-            falls. By default 0.8, which saves a quarter to a half of the sweeps, and 0 below 30,000 pairs.
+        overshoot: over-relaxation: take the latent factors past each update by this share of its step, from 0 up to 1.
+            The ELBO still never falls. By default 0.8, and 0 below 30,000 pairs.
     """
 
-    name: ClassVar[str] = "cavi"
+    name = updates = "cavi"
 
     size_limit: int = _MAX_CELLS
     overshoot: float | None = None
@@ -91,7 +92,7 @@ class CAVI(Ascent):
 class EM(Ascent):
     """A point estimate by closed-form steps that never lower the likelihood."""
 
-    name: ClassVar[str] = "em"
+    name = updates = "em"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +159,7 @@ class MCMC(Method):
 class Gibbs(MCMC):
     """Gibbs sampling from the closed-form blocks, for whole counts. `size_limit` is as for `CAVI`."""
 
-    name: ClassVar[str] = "gibbs"
+    name = updates = "gibbs"
     sweeps: ClassVar[int] = 2000
 
     size_limit: int = _MAX_CELLS

@@ -57,12 +57,19 @@ class State(NamedTuple):
         return State(*({name: function(p + name, block) for name, block in part.items()} for p, part in prefixed))
 
 
+# From a start and a number of sweeps of coordinate ascent, to the objective and the state after them.
+Settle = Callable[[State, int], tuple[float, State]]
+# What a search for a start is handed to make its short fits with: from updates and a table, to their `Settle`.
+Trials = Callable[["Updates[Any]", Counts], Settle]
+
+
 class Updates(ABC, Generic[M]):
     """A start, a sweep and an objective for one model. It runs no loop, and keeps only what is fixed about a table."""
 
     objective_name: ClassVar[str] = "elbo"
     sweeps: ClassVar[int] = 200  # the default limit
     tolerance: ClassVar[float] = 1e-5
+    if_not_converged: ClassVar[str] = "More sweeps (--sweeps) may improve it."
     needs_search: ClassVar[bool] = False  # whether `best_start` is more than a random start
     visits_zeros: ClassVar[bool] = False  # whether a sweep costs time for every cell, not only the stored ones
     takes_tiles: ClassVar[bool] = False  # whether the stored pairs may come in any order, and not only row by row
@@ -94,7 +101,7 @@ class Updates(ABC, Generic[M]):
     @abstractmethod
     def start(self, counts: Counts, rng: np.random.Generator) -> State: ...
 
-    def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
+    def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
         """The start to use with no earlier fit, for a model that needs more than a random one."""
         return self.start(counts, rng)
 

@@ -1,9 +1,13 @@
-"""The one table of models and their closed-form methods."""
+"""The tables of models and of methods. No other generic file names a model."""
 
+from pkgutil import resolve_name
 from typing import Any
 
-from zipfact.errors import InputError, listing, require_choice
-from zipfact.inference.methods import CLOSED_FORM, GENERIC
+from zipfact.errors import require_choice
+from zipfact.inference import methods
+from zipfact.inference.drivers.base import Driver
+from zipfact.inference.methods import Method
+from zipfact.inference.posterior.kinds import Adjustment
 from zipfact.inference.protocol import Updates
 from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 from zipfact.inference.updates.bpf import BPFUpdates
@@ -11,6 +15,7 @@ from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
 from zipfact.inference.updates.hpf import HPFUpdates
 from zipfact.inference.updates.nmf import NMFUpdates
 from zipfact.inference.updates.nnm import NNMLeastSquares, NNMUpdates
+from zipfact.inference.updates.regional.affinity import Affinity
 from zipfact.inference.updates.regional.updates import RegionalUpdates
 from zipfact.inference.updates.zip import ZIPMaximumLikelihood, ZIPUpdates
 from zipfact.inference.updates.zip_regression import ZIPRegressionUpdates
@@ -37,13 +42,27 @@ ZOO: dict[type[Model], ClosedForms] = {
 ON_GPU: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional, AMPZIPF)
 # Those whose cavi a Dask cluster can run, with the users sharded.
 ON_CLUSTER: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional)
+# What is learnt after the last sweep, by whatever method.
+AFTER_FIT: dict[type[Model], type[Adjustment]] = {Regional: Affinity}
 _REGISTERED: dict[type[Model], ClosedForms] = {}
+
+# Drivers go by name, so that JAX and PyTorch load only when they are needed.
+DRIVERS: dict[type[Method], str] = {
+    methods.CAVI: "drivers.cavi:AscentDriver",
+    methods.SVI: "drivers.svi:StochasticDriver",
+    methods.EM: "drivers.cavi:AscentDriver",
+    methods.Gibbs: "drivers.gibbs:GibbsDriver",
+    methods.NumPyroSVI: "backends.with_numpyro:SVIDriver",
+    methods.NumPyroNUTS: "backends.with_numpyro:NUTSDriver",
+    methods.PyroSVI: "backends.with_pyro:SVIDriver",
+    methods.PyroNUTS: "backends.with_pyro:NUTSDriver",
+}
 
 
 def register(model: type[Model], **updates: type[Updates[Any]]) -> None:
     """Give a model of your own its closed-form methods: `register(MyModel, cavi=MyUpdates, gibbs=MyUpdates)`."""
     for method in updates:
-        require_choice("A closed-form method", method, [kind.name for kind in CLOSED_FORM])
+        require_choice("A closed-form method", method, [kind.name for kind in DRIVERS if kind.updates == kind.name])
     _REGISTERED[model] = updates
 
 
@@ -53,12 +72,19 @@ def closed_forms(model: Model) -> ClosedForms:
 
 
 def methods_of(model: Model) -> list[str]:
-    return [*closed_forms(model), *(method.name for method in GENERIC)]
+    """The default comes first."""
+    forms = closed_forms(model)
+    return list(dict.fromkeys([*forms, *(method.name for method in DRIVERS if method.updates in (None, *forms))]))
 
 
-def require_method(model: Model, method: str) -> None:
-    if method not in methods_of(model):
-        raise InputError(f"{model.name} cannot be fitted by {method}. Its methods are {listing(methods_of(model))}.")
+def driver_of(method: Method) -> type[Driver[Any, Any]]:
+    name = next(name for kind, name in DRIVERS.items() if isinstance(method, kind))
+    driver: type[Driver[Any, Any]] = resolve_name(f"zipfact.inference.{name}")
+    return driver
+
+
+def adjustment_of(model: Model) -> type[Adjustment] | None:
+    return next((adjustment for kind, adjustment in AFTER_FIT.items() if isinstance(model, kind)), None)
 
 
 def model_named(name: str) -> type[Model]:

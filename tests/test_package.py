@@ -1,17 +1,14 @@
 import inspect
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
 
-import numba
 import pytest
 
 import zipfact as zf
-from zipfact.inference.kernels.jit import compiled
 
 from support import ROOT
 
@@ -65,19 +62,6 @@ def test_the_manual_builds_without_a_warning_and_has_every_public_name(tmp_path)
         assert [name for name in names if f'id="{module.__name__}.{name}"' not in page] == []
     for page in tmp_path.rglob("*.html"):
         assert not re.search(r'(src|<link[^>]* href)="(https?:)?//', page.read_text()), f"{page.name} needs the network"
-
-
-def test_a_loop_runs_where_its_compiled_code_cannot_be_kept(tmp_path, monkeypatch):
-    """A file stands where each cache folder would be made, which stops root too."""
-    (tmp_path / "loop.py").write_text("def twice(number):\n    return 2 * number\n")
-    (tmp_path / "__pycache__").touch()
-    for name in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(tmp_path / "__pycache__"))
-    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
-    twice = runpy.run_path(str(tmp_path / "loop.py"))["twice"]
-    with pytest.raises(RuntimeError, match="cannot cache"):
-        numba.njit(cache=True)(twice)
-    assert compiled(twice)(4) == 8
 
 
 @pytest.mark.parametrize(

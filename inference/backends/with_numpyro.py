@@ -1,9 +1,9 @@
-"""SVI and NUTS in NumPyro, in float64. Python owns the outer loops, so progress shows and work is kept."""
+"""SVI and NUTS in NumPyro, in float64."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,28 +12,33 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.infer import autoguide
 from numpyro.infer.util import log_density
 
-from zipfact.inference.backends import guides
-from zipfact.inference.backends.indicators import with_indicators
-from zipfact.inference.drivers.context import RunContext, RunResult
-from zipfact.inference.drivers.runner import Position, Snapshot
-from zipfact.inference.methods import NUTS, GenericSVI
-from zipfact.inference.posterior.families import Point
-from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
-from zipfact.inference.posterior.mixing import chains_outcome
+from zipfact.inference.backends.generic import Site, initialiser, start_of, with_indicators
+from zipfact.inference.backends.guides import BETAS, DECAY, GradientStep, GuideDriver, family_on
+from zipfact.inference.drivers.base import Driver
+from zipfact.inference.drivers.chains import LOG_JOINT, chains_result
+from zipfact.inference.drivers.context import RunContext
+from zipfact.inference.drivers.records import Position, RunResult
+from zipfact.inference.drivers.stopping import ChainsAgree
+from zipfact.inference.methods import NUTS
+from zipfact.inference.posterior.families import Factor
+from zipfact.models.core.cells import Sites
 from zipfact.models.core.namespace import Array, bind
 
-_STRETCH = 25
+
+class _InFloat64:
+    @classmethod
+    def setting(cls, context: RunContext) -> AbstractContextManager[object]:
+        setting: AbstractContextManager[object] = jax.enable_x64(True)
+        return setting
 
 
-def _bound_program(job: RunContext) -> Callable[[], None]:
-    return partial(job.model.program("numpyro"), job.counts)
-
-
-def _initialiser(job: RunContext) -> Any:
-    def normal(site: guides.Site, like: Any) -> Any:
+def _program_and_initialiser(driver: Driver[Any, Any]) -> tuple[Callable[[], None], Any]:
+    def normal(site: Site, like: Any) -> Any:
         return jax.random.normal(site["kwargs"]["rng_key"], like.shape)
 
-    return guides.initialiser(job, bind("numpyro"), biject_to, normal)
+    context, start = driver.context, driver.context.start if driver.done else start_of(driver)
+    program = partial(context.model.continuous().program("numpyro"), context.counts)
+    return program, initialiser(context, start, bind("numpyro"), biject_to, normal)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -45,119 +50,117 @@ def _leaves(state: Any) -> dict[str, Array]:
     return {f"state/{at}": leaf for at, leaf in enumerate(plain)}
 
 
-def _resumed(job: RunContext, position: Position, fresh: Any) -> Any:
+def _resumed(position: Position, fresh: Any) -> Any:
     """NumPyro's state as the checkpoint has it, if there is one."""
     if not position.sweep:
         return fresh
     likes, structure = jax.tree.flatten(fresh)
-    saved = (job.keeper.array(position, name, like.shape) for name, like in _leaves(fresh).items())
+    saved = (position.array(name, like.shape) for name, like in _leaves(fresh).items())
     leaves = (jax.random.wrap_key_data(one) if _is_key(like) else one for one, like in zip(saved, likes, strict=True))
     return jax.tree.unflatten(structure, leaves)
 
 
-def _snapshot(job: RunContext, outcome: RunResult, position: Position) -> Snapshot:
-    served = with_indicators(outcome._replace(converged=False), replace(job, model=job.keeper.model))
-    return Snapshot(served, replace(job.keeper.record, position=position))
-
-
-def run_svi(method: GenericSVI, job: RunContext) -> RunResult:
-    guides.require_guide_fits(method, job)
-    steps = job.sweeps or guides.STEPS
-    position = job.keeper.take_position(before=steps)
-    with jax.enable_x64(True), job.progress(steps, position.sweep) as advance:
-        program = _bound_program(job)
-        guide = guides.guide_class(autoguide, method)(program, init_loc_fn=_initialiser(job))
-        adam = optim.Adam(lambda step: method.learning_rate * guides.DECAY ** (step / steps), *guides.BETAS)
-        svi = infer.SVI(program, guide, adam, infer.Trace_ELBO(method.particles))
-        fit_key, draw_key = jax.random.split(jax.random.key(job.integer_seed))
+class SVIDriver(_InFloat64, GuideDriver):
+    def begin(self, position: Position) -> None:
+        super().begin(position)
+        method, (program, first_value) = self.method, _program_and_initialiser(self)
+        self._guide = self.guide_class(autoguide)(program, init_loc_fn=first_value)
+        adam = optim.Adam(lambda step: method.learning_rate * DECAY ** (step / self.sweeps), *BETAS)
+        self._svi = infer.SVI(program, self._guide, adam, infer.Trace_ELBO(method.particles))
+        fit_key, self._draw_key = jax.random.split(jax.random.key(self.context.integer_seed))
         # Outside jit, setting up compiles hundreds of operations one by one.
-        state, update = _resumed(job, position, jax.jit(svi.init)(fit_key)), jax.jit(svi.update)
-        losses = position.objective
+        self._first = _resumed(position, jax.jit(self._svi.init)(fit_key))
 
-        def outcome(state: Any) -> RunResult:
-            posterior = _posterior(method, job, guide, svi.get_params(state), draw_key)
-            return guides.svi_outcome(method, job, posterior, losses)
-
-        def snapshot(step: int, state: Any) -> Snapshot:
-            return _snapshot(job, outcome(state), Position(step, losses, {}, _leaves(state)))
-
-        for step in range(position.sweep + 1, steps + 1):
+    def states(self) -> Iterator[GradientStep]:
+        state, update = self._first, jax.jit(self._svi.update)
+        while True:
             state, loss = update(state)
-            losses.append(float(loss))
-            guides.require_finite_loss(losses[-1])
-            advance(1)
-            if step < steps:
-                job.keeper.offer(snapshot, step, state)
-        return outcome(state)
+            yield GradientStep(float(loss), state)
+
+    def position(self, sweep: int, state: GradientStep) -> Position:
+        return Position(sweep, arrays=_leaves(state.state))
+
+    def median(self, state: Any) -> Sites:
+        median: Sites = self._guide.median(self._svi.get_params(state))
+        return median
+
+    def normal(self, state: Any, site: str) -> tuple[type[Factor] | None, Array, Array]:
+        parameters, support = self._svi.get_params(state), self._guide.prototype_trace[site]["fn"].support
+        return family_on(support, constraints), parameters[f"{site}_auto_loc"], parameters[f"{site}_auto_scale"]
+
+    def sample(self, state: Any, n_draws: int) -> Sites:
+        sample = jax.jit(partial(self._guide.sample_posterior, sample_shape=(n_draws,)))
+        drawn: Sites = sample(self._draw_key, self._svi.get_params(state))
+        return drawn
 
 
-def _posterior(method: GenericSVI, job: RunContext, guide: Any, parameters: Any, key: Any) -> Posterior:
-    sites = job.model.sites
-    if method.guide == "point":
-        return Factorised({site: Point(np.asarray(guide.median(parameters)[site])) for site in sites})
-    families = {site: guides.normal_family(guide.prototype_trace[site]["fn"].support, constraints) for site in sites}
-    if method.guide == "mean-field" and all(families.values()):
-        normals = {site: [np.asarray(parameters[f"{site}_auto_{p}"]) for p in ("loc", "scale")] for site in sites}
-        return Factorised({site: family(*normals[site]) for site, family in families.items() if family})
-    return guides.sampled(job, lambda n: jax.jit(partial(guide.sample_posterior, sample_shape=(n,)))(key, parameters))
+class _Stretch(NamedTuple):
+    states: list[Any]  # NumPyro's, of each chain
+    kept: Any  # the sites and the statistics so far, each of shape (n_chains, n_draws, ...). The warm-up is not kept
+    latest: Any  # the same for the last step alone
 
 
-def run_nuts(method: NUTS, job: RunContext) -> RunResult:
-    warmup, draws = method.lengths(job.sweeps)
-    length, chains = warmup + draws, method.chains
-    position = job.keeper.take_position(before=length)
-    with jax.enable_x64(True), job.progress(chains * length, chains * position.sweep) as advance:
-        program = _bound_program(job)
+class NUTSDriver(_InFloat64, Driver[NUTS, _Stretch]):
+    """The chains go side by side, on the fit's threads, a compiled stretch at a time."""
+
+    stride = 25
+
+    def begin(self, position: Position) -> None:
+        context, method, (program, first_value) = self.context, self.method, _program_and_initialiser(self)
+        self._warmup, draws = method.lengths(context.sweeps)
+        self.sweeps, self.stopping = self._warmup + draws, ChainsAgree(context)
         kernel = infer.NUTS(
             program,
             target_accept_prob=method.target_accept,
             max_tree_depth=method.max_tree_depth,
-            init_strategy=_initialiser(job),
+            init_strategy=first_value,
         )
-        keys = jax.random.split(jax.random.PRNGKey(job.integer_seed), chains)
-        states = list(map(jax.jit(lambda key: kernel.init(key, warmup, None, (), {})), keys))
+        keys = jax.random.split(jax.random.PRNGKey(context.integer_seed), method.chains)
+        states = list(map(jax.jit(lambda key: kernel.init(key, self._warmup, None, (), {})), keys))
 
         def transition(state: Any, _: None) -> tuple[Any, Any]:
             state = kernel.sample(state, (), {})
             values = kernel.postprocess_fn((), {})(state.z)
             statistics = {
-                "lp": log_density(program, (), {}, values)[0],
+                LOG_JOINT: log_density(program, (), {}, values)[0],
                 "diverging": state.diverging,
                 "energy": state.energy,
                 "n_steps": state.num_steps,
                 "acceptance_rate": state.accept_prob,
             }
-            return state, ({site: values[site] for site in job.model.sites}, statistics)
-
-        # Compile here, once: NumPyro's handlers must not be traced from several threads.
-        stretch = jax.jit(lambda state: jax.lax.scan(transition, state, length=_STRETCH)).lower(states[0]).compile()
-
-        def run_stretch(state: Any) -> tuple[Any, Any]:
-            with jax.enable_x64(True):
-                state, record = stretch(state)
-                return state, jax.device_get(record)
+            return state, ({site: values[site] for site in context.model.continuous().sites}, statistics)
 
         def blank(like: Any) -> Array:
-            return np.zeros((chains, draws, *like.shape[1:]), like.dtype)
+            return np.zeros((method.chains, draws, *like.shape[1:]), like.dtype)
 
-        def snapshot(done: int, states: Any, latest: Any) -> Snapshot:
-            so_far = jax.tree.map(lambda values: values[:, : max(done - warmup, 0)], stored)
-            sites, statistics = so_far if done > warmup else jax.tree.map(lambda values: values[:, -1:], latest)
-            outcome = RunResult(Draws(sites, statistics), statistics["lp"].mean(axis=0), "log_joint", False)
-            return _snapshot(job, outcome, Position(done, [], {}, _leaves((states, so_far))))
+        # Compile here, once: NumPyro's handlers must not be traced from several threads.
+        stretch = jax.jit(lambda state: jax.lax.scan(transition, state, length=self.stride))
+        self._stretch = stretch.lower(states[0]).compile()
+        self._stored = jax.tree.map(blank, self._stretch.out_info[1])
+        self._first, kept = _resumed(position, (states, self._kept(self.done)))
+        jax.tree.map(np.copyto, self._kept(self.done), kept)
 
-        # The sites and the statistics, each of shape (n_chains, n_draws, ...). The warm-up is not kept.
-        stored = jax.tree.map(blank, stretch.out_info[1])
-        filled = jax.tree.map(lambda values: values[:, : max(position.sweep - warmup, 0)], stored)
-        states, so_far = _resumed(job, position, (states, filled))
-        jax.tree.map(np.copyto, filled, so_far)
-        for first in range(position.sweep, length, _STRETCH):
-            states, made = map(list, zip(*(job.pool.map if job.pool else map)(run_stretch, states), strict=True))
-            latest, done = jax.tree.map(lambda *each: np.stack(each), *made), min(first + _STRETCH, length)
-            sampled = np.arange(max(first, warmup), done)
-            for values, new in zip(jax.tree.leaves(stored), jax.tree.leaves(latest), strict=True):
-                values[:, sampled - warmup] = new[:, sampled - first]
-            advance(chains * (done - first))
-            if done < length:
-                job.keeper.offer(snapshot, done, states, latest)
-    return chains_outcome(job, *stored)
+    def _kept(self, sweep: int) -> Any:
+        return jax.tree.map(lambda values: values[:, : max(sweep - self._warmup, 0)], self._stored)
+
+    def _run_stretch(self, state: Any) -> tuple[Any, Any]:
+        with jax.enable_x64(True):
+            state, made = self._stretch(state)
+            return state, jax.device_get(made)
+
+    def states(self) -> Iterator[_Stretch]:
+        states, each = self._first, self.context.pool.map if self.context.pool else map
+        for first in range(self.done, self.sweeps, self.stride):
+            states, made = map(list, zip(*each(self._run_stretch, states), strict=True))
+            latest, done = jax.tree.map(lambda *chains: np.stack(chains), *made), min(first + self.stride, self.sweeps)
+            sampled = np.arange(max(first, self._warmup), done)
+            for values, new in zip(jax.tree.leaves(self._stored), jax.tree.leaves(latest), strict=True):
+                values[:, sampled - self._warmup] = new[:, sampled - first]
+            yield _Stretch(states, self._kept(done), jax.tree.map(lambda values: values[:, -1:], latest))
+
+    def result(self, state: _Stretch, objective: list[float]) -> RunResult:
+        shown = state.kept if state.kept[1][LOG_JOINT].size else state.latest
+        return with_indicators(chains_result(*shown), self.context)
+
+    def position(self, sweep: int, state: _Stretch) -> Position:
+        return Position(sweep, arrays=_leaves((state.states, state.kept)))

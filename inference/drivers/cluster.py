@@ -15,7 +15,7 @@ from scipy import sparse
 
 from zipfact.counts.blocks import Future, WorkerRows, explained, reduced, sent, submitted
 from zipfact.counts.table import Counts
-from zipfact.inference.drivers.cavi import CoordinateAscent
+from zipfact.inference.drivers.ascent import CoordinateAscent
 from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
@@ -64,7 +64,7 @@ class _WorkerKernels(CompiledKernels):
     def pool(self, _: Any) -> None: ...
 
 
-class ClusterClimber(CoordinateAscent):
+class ClusterAscent(CoordinateAscent):
     updates: TwoSided[Any]
 
     def __init__(self, updates: TwoSided[Any], counts: Counts) -> None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from zipfact.errors import InputError
+from zipfact.inference.drivers.ascent import CoordinateAscent
 from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.kernels.jax_kernels import DevicePairs
 from zipfact.inference.kernels.pairs import Shard
@@ -36,29 +37,29 @@ def on_gpu() -> Iterator[None]:
         yield
 
 
-class Traced:
-    """`sweep` and `objective` for one table. Blocks that are Points are its fixed inputs, and become constants."""
+class DeviceAscent(CoordinateAscent):
+    """It compiles once, however many starts it is given. Blocks that are Points are fixed inputs: constants."""
 
-    def __init__(self, updates: Updates[Any], shards: Sequence[Shard], like: State) -> None:
-        self._updates, self._shards = updates, shards
+    def __init__(self, updates: Updates[Any], shards: Sequence[Shard]) -> None:
+        super().__init__(updates, shards)
         self._pairs = [(DevicePairs.of(shard.by_user), DevicePairs.of(shard.by_item)) for shard in shards]
-        self._fixed = {site: block for site, block in like.sites().items() if isinstance(block, Point)}
-        self._families = {site: type(block) for site, block in like.sites().items() if site not in self._fixed}
         self._sweep = jax.jit(lambda *given: self._swept(*self._read(*given)))
         self._objective = jax.jit(lambda *given: updates.objective(*self._read(*given)))
 
-    def sweeps(self, state: State) -> Iterator[State]:
-        # In the shapes that a sweep gives back, so that it is compiled once.
-        parameters = jax.jit(self._whole)(self._parameters(state))
+    def sweeps(self, start: State) -> Iterator[State]:
+        self._fixed = {site: block for site, block in start.sites().items() if isinstance(block, Point)}
+        self._families = {site: type(block) for site, block in start.sites().items() if site not in self._fixed}
+        # In the shapes that a sweep gives back.
+        parameters = jax.jit(self._whole)(self._parameters(start))
         while True:
             parameters = self._sweep(self._pairs, parameters)
             yield self._state(parameters)
 
-    def objective(self, state: State) -> Array:
-        return self._objective(self._pairs, self._parameters(state))
+    def objective(self, state: State) -> float:
+        return float(self._objective(self._pairs, self._parameters(state)))
 
     def _swept(self, shards: Sequence[Shard], state: State) -> Parameters:
-        return self._whole(self._parameters(self._updates.sweep(shards, state, climbing(self._updates, state))))
+        return self._whole(self._parameters(self.updates.sweep(shards, state, climbing(self.updates, state))))
 
     def _parameters(self, state: State) -> Parameters:
         blocks = state.sites()
@@ -67,7 +68,7 @@ class Traced:
         }
 
     def _whole(self, parameters: Parameters) -> Parameters:
-        cast = self._updates.kernels.cast
+        cast = self.updates.kernels.cast
         return {site: list(map(cast, jnp.broadcast_arrays(*values))) for site, values in parameters.items()}
 
     def _state(self, parameters: Parameters) -> State:
@@ -75,7 +76,5 @@ class Traced:
         return State.of(blocks | self._fixed)
 
     def _read(self, pairs: Any, parameters: Parameters) -> tuple[list[Shard], State]:
-        shards = [
-            replace(shard, by_user=one[0], by_item=one[1]) for shard, one in zip(self._shards, pairs, strict=True)
-        ]
-        return shards, self._state(parameters).map(assigning(self._updates.kernels))
+        shards = [replace(shard, by_user=one[0], by_item=one[1]) for shard, one in zip(self.shards, pairs, strict=True)]
+        return shards, self._state(parameters).map(assigning(self.updates.kernels))

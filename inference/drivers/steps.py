@@ -1,13 +1,12 @@
-"""What drivers do with a block's target, and the state that they begin from."""
+"""What drivers do with a block's target."""
 
 from typing import Any
 
 import numpy as np
 
-from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.posterior.families import Bernoulli, Beta, Dirichlet, Factor, Gamma, Normal, Point
+from zipfact.inference.posterior.families import Factor, Gamma, Point
 from zipfact.inference.protocol import State, Step, Updates
 
 _MANY_DRAWS = 10_000  # from which the compiled sampler pays
@@ -40,14 +39,3 @@ def drawing(kernels: DrawingKernels) -> Step:
         return Point(target.draw(kernels.rng))
 
     return step
-
-
-def first_state(updates: Updates[Any], job: RunContext, rng: np.random.Generator) -> State:
-    """The model's own start, with the sites of any earlier fit laid over it."""
-
-    def choose(site: str, fresh: Factor) -> Factor:
-        earlier = (job.start or {}).get(site, fresh)
-        usable = earlier is fresh or isinstance(earlier, Gamma | Beta | Dirichlet | Normal | Bernoulli)
-        return earlier if usable else fresh.centred_on(earlier.mean)
-
-    return (updates.start if job.start else updates.best_start)(job.counts, rng).map(choose)

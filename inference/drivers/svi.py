@@ -1,5 +1,6 @@
 """Closed-form stochastic inference: update a few users and items at a time, blending each block toward its target."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +9,16 @@ import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions, cell_numbers
-from zipfact.inference.drivers.cavi import CoordinateAscent, climb, kernels_for, starting_state
-from zipfact.inference.drivers.context import RunContext, RunResult
-from zipfact.inference.drivers.runner import Checkpointer, Position
+from zipfact.inference.drivers.ascent import factorised
+from zipfact.inference.drivers.base import Driver
+from zipfact.inference.drivers.cavi import OUT_OF_RANGE, updates_for
+from zipfact.inference.drivers.records import Position, RunResult
+from zipfact.inference.drivers.stopping import Plateau
 from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.methods import SVI
 from zipfact.inference.posterior.families import Factor
-from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided, Updates
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
 from zipfact.models.core.namespace import Array
 
 _OPPOSITE: dict[Side, Side] = {"user": "item", "item": "user"}
@@ -46,7 +49,7 @@ class Stochastic:
     def sweep(self) -> State:
         """Visit every user and every item once, in a random order."""
         sizes = self.counts.shape
-        # Steps that shrank from the first would die out before the slow drifts, such as of the tastes' scale, end.
+        # Steps that shrank from the first would die out before the slow drifts, such as of the factors' scale, end.
         if self.sweeps <= (self.method.hold or 0):
             self.steps = 0
             for visits in self.visits.values():
@@ -119,41 +122,20 @@ class Stochastic:
         visits = {f"visits/{side}": visits for side, visits in self.visits.items()}
         return {**totals, **visits, "steps": np.array(self.steps), "heap": cell_numbers(self.heap)}
 
-    def resume(self, keeper: Checkpointer, position: Position) -> None:
-        self.state = keeper.restored(position, self.state)
+    def resume(self, position: Position) -> None:
+        self.state = position.restored(self.state)
         self.blocks = {"user": self.state.users, "item": self.state.items}
         for side, totals in self.totals.items():
-            self.visits[side] = keeper.array(position, f"visits/{side}", self.visits[side].shape)
+            self.visits[side] = position.array(f"visits/{side}", self.visits[side].shape)
             for name, total in totals.items():
-                totals[name] = keeper.array(position, f"totals/{side}/{name}", np.shape(total))
-        self.sweeps, self.steps = position.sweep, int(keeper.array(position, "steps", ()))
-        keeper.rewind(self.rng, position, "steps")
+                totals[name] = position.array(f"totals/{side}/{name}", np.shape(total))
+        self.sweeps, self.steps = position.sweep, int(position.array("steps", ()))
+        position.rewind(self.rng, "steps")
         if self.samples_zeros and self.method.heap:
             cells = position.arrays["heap"]
             self._set_heap(
                 sparse.csr_array((np.ones(len(cells)), np.divmod(cells, self.counts.shape[1])), self.counts.shape)
             )
-
-
-class _Walker(CoordinateAscent):
-    """The objective of a stochastic walk. Given `rng`, it is estimated from one sample of the zeros."""
-
-    def __init__(self, walk: Stochastic, rng: np.random.Generator | None) -> None:
-        self._walk, shard = walk, walk.shard
-        self._streams: dict[str, Any] = {}
-        if rng is not None:
-            self._streams["objective"] = rng.bit_generator.state
-            shard = replace(shard, by_user=with_sampled_zeros(shard.by_user, _OBJECTIVE_ZEROS, rng))
-        super().__init__(walk.updates, [shard])
-
-    @property
-    def objective_name(self) -> str:
-        return "elbo_estimate" if self._streams else super().objective_name
-
-    def position(self, sweep: int, objective: list[float], state: State) -> Position:
-        sites = {site: state.sites()[site] for site in self.updates.model.sites}
-        streams = {**self._streams, "steps": self._walk.rng.bit_generator.state}
-        return Position(sweep, objective, sites, self._walk.running_sums(), streams)
 
 
 def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
@@ -170,17 +152,42 @@ def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
     return replace(new.pop("stored"), **new), {name: block.take(kept) for name, block in other.items()}
 
 
-def run(closed_form: type[Updates[Any]], method: SVI, job: RunContext) -> RunResult:
-    updates, rng = closed_form(job.model, kernels_for(closed_form, method, job)), np.random.default_rng(job.seed)
-    assert isinstance(updates, TwoSided)
-    estimated = updates.visits_zeros and job.counts.known_cells > _EXACT_CELLS
-    sweeps = job.sweeps or (_LARGE_TABLE_SWEEPS if estimated else updates.sweeps)
-    job, method = replace(job, sweeps=sweeps), replace(method, hold=sweeps // 2 if method.hold is None else method.hold)
-    walk = Stochastic(updates, method, job.counts, starting_state(updates, job, rng), rng)
-    position = job.keeper.record.position
-    if position and estimated:
-        job.keeper.rewind(rng, position, "objective")
-    walker = _Walker(walk, rng if estimated else None)
-    if position:
-        walk.resume(job.keeper, position)
-    return climb(walker, iter(walk.sweep, None), job)
+class StochasticDriver(Driver[SVI, State]):
+    remedy = OUT_OF_RANGE
+
+    def begin(self, position: Position) -> None:
+        context, rng = self.context, np.random.default_rng(self.context.seed)
+        updates = updates_for(self.method, context)
+        assert isinstance(updates, TwoSided)
+        is_estimated = updates.visits_zeros and context.counts.known_cells > _EXACT_CELLS
+        self.sweeps = context.sweeps or (_LARGE_TABLE_SWEEPS if is_estimated else updates.sweeps)
+        self.stopping = Plateau(context, updates.tolerance, position)
+        method = replace(self.method, hold=self.sweeps // 2) if self.method.hold is None else self.method
+        self._walk = Stochastic(updates, method, context.counts, self.first_state(updates, rng, position), rng)
+        self._shard = self._walk.shard  # that the objective is worked out on
+        self._streams: dict[str, Any] = {}
+        if is_estimated:
+            if position.sweep:
+                position.rewind(rng, "objective")
+            self._streams["objective"] = rng.bit_generator.state
+            self._shard = replace(self._shard, by_user=with_sampled_zeros(self._shard.by_user, _OBJECTIVE_ZEROS, rng))
+        if position.sweep:
+            self._walk.resume(position)
+
+    def states(self) -> Iterator[State]:
+        return iter(self._walk.sweep, None)
+
+    def objective(self, state: State) -> float:
+        return float(self._walk.updates.objective([self._shard], state))
+
+    def result(self, state: State, objective: list[float]) -> RunResult:
+        name = "elbo_estimate" if self._streams else self._walk.updates.objective_name
+        return RunResult(factorised(state, self.context.model), np.array(objective), name)
+
+    def position(self, sweep: int, state: State) -> Position:
+        sites = {site: state.sites()[site] for site in self.context.model.sites}
+        streams = {**self._streams, "steps": self._walk.rng.bit_generator.state}
+        return Position(sweep, [], sites, self._walk.running_sums(), streams)
+
+    def at_optimum(self, state: State) -> bool:
+        return self._walk.updates.at_optimum([self._shard], state)

@@ -1,9 +1,19 @@
-"""How the loops are compiled."""
+"""How the loops are compiled, and kept on disk."""
 
+import hashlib
+import pickle
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
+
+from zipfact.errors import InputError
+from zipfact.writing import atomic_write
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
@@ -12,17 +22,50 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 
 
-def compiled(function: Loop) -> Loop:
-    """Compile on first use and keep on disk. The copy goes stale only when the function's own file changes.
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
-    Numba keeps it in NUMBA_CACHE_DIR, beside the source or in the user's cache folder, whichever it can write first.
+
+# Loops inline helpers from other files, so all of the kernels' source decides whether a kept loop is fresh.
+_SOURCE = _digest(numba.__version__.encode(), *map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+
+
+class _KeptLoops:
+    """Stands in for Numba's index of one function's compiled forms, which goes stale and fails on a broken file.
+
+    Each form has a file that is named for the source and the signature, so processes share no index to race over.
     """
-    try:
-        return cast(Loop, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # it can write to none, so each process compiles anew
-        return cast(Loop, numba.njit(**_OPTIONS)(function))
+
+    def __init__(self, folder: str, function: str) -> None:
+        self._folder, self._function = Path(folder), function
+
+    def _path(self, key: object) -> Path:
+        return self._folder / f"{self._function}.{_SOURCE}.{_digest(repr(key).encode())}.nbc"
+
+    def load(self, key: object) -> Any:
+        """None, which has the loop compiled and kept anew, if the file is missing or fails its checksum."""
+        with suppress(OSError, zlib.error):
+            return pickle.loads(zlib.decompress(self._path(key).read_bytes()))
+        return None
+
+    def save(self, key: object, loop: object) -> None:
+        with suppress(OSError, InputError):  # a full disk only costs the next process some time
+            for earlier in self._folder.glob(f"{self._function}.*.nbc"):
+                if _SOURCE not in earlier.name:
+                    earlier.unlink(missing_ok=True)
+            with atomic_write(self._path(key)) as stream:
+                stream.write(zlib.compress(dumps(loop), 1))
+
+
+def compiled(function: Loop) -> Loop:
+    """Compile on first use. Numba picks the folder: NUMBA_CACHE_DIR, beside the source, or the user's cache folder."""
+    loop = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # it can write to none, so each process compiles anew
+        loop._cache = cache = FunctionCache(function)
+        cache._cache_file = _KeptLoops(cache.cache_path, cache._impl.filename_base)
+    return cast(Loop, loop)
 
 
 def inlined(function: Loop) -> Loop:
-    """A helper of compiled loops. A change to it does not refresh the cached loops of other files."""
+    """A helper of compiled loops."""
     return cast(Loop, numba.njit(forceinline=True, **_OPTIONS)(function))

@@ -2,7 +2,7 @@
 
 Numba's own vectoriser leaves a row of 50 in memory and finishes it one entry at a time. These functions write LLVM's
 vector instructions, which it lowers for any processor. K is the length of the tuple `width`, and so a constant to the
-compiler. After a change here, delete this folder's __pycache__.
+compiler.
 """
 
 from collections.abc import Callable

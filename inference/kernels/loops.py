@@ -87,5 +87,5 @@ def weighted_logs(weights: Array, rates: Array) -> float:
     """Σ weight × log rate. A rate that is not finite makes it NaN."""
     total = 0.0
     for at in range(len(rates)):
-        total += weights[at] * (log(rates[at] + _TINY) + 0 * rates[at])
+        total += weights[at] * log(rates[at] + _TINY)
     return total

@@ -113,10 +113,6 @@ class Shard:
 
 
 def make_shards(counts: Counts, dtype: DTypeLike, n_shards: int = 1) -> list[Shard]:
-    if counts.nonzeros > _BLOCK_WORK:
-        # glibc keeps freed memory up to twice the largest block under 32 MB that it has freed. With less, each sweep's
-        # arrays go back to the system and are faulted in anew, which takes a sixth of the time on two threads.
-        np.empty(31 << 20, np.uint8)
     shards = []
     for first, last in pairwise(np.linspace(0, counts.shape[0], n_shards + 1).astype(int).tolist()):
         users = slice(first, last)

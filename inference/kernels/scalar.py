@@ -1,7 +1,6 @@
 """exp, log, sine, digamma and log-gamma without branches or calls, so that a loop over them vectorises.
 
-Each agrees with SciPy to about 1e-13, or in float32 to a few roundings. Compiled loops in other files inline these:
-after a change here, delete this folder's __pycache__.
+Each agrees with SciPy to about 1e-13, or in float32 to a few roundings.
 """
 
 import math
@@ -75,12 +74,12 @@ def _half_above_coth(rate: Any, above: Any, below: Any, most: Any) -> Any:
 
 @inlined
 def log(x: float) -> float:
-    """log x = n log 2 + log m with m between √½ and √2, for positive normal x."""
+    """log x = n log 2 + log m with m between √½ and √2, for positive normal x. NaN and infinity give NaN."""
     bits = np.float64(x).view(np.int64)
     twos = (bits - _SQRT_HALF_BITS) >> 52
     mantissa = np.int64(bits - (twos << 52)).view(np.float64)
     ratio = (mantissa - 1) / (mantissa + 1)
-    return np.int32(twos) * _LOG_2 + ratio * _polynomial(_ATANH_SERIES, ratio * ratio)
+    return np.int32(twos) * _LOG_2 + ratio * _polynomial(_ATANH_SERIES, ratio * ratio) + 0.0 * x
 
 
 @inlined

@@ -395,5 +395,6 @@ def _between(old: Array, new: Array, weight: Array) -> Array:
 
 # Saved fits name their factors' families and parameters, so none of these names may change.
 FAMILIES: dict[str, type[Factor]] = {
-    family.__name__: family for family in (Gamma, Beta, Dirichlet, Normal, Bernoulli, LogNormal, LogitNormal, Point)
+    family.__name__: family
+    for family in (Gamma, Beta, Dirichlet, Normal, Bernoulli, Categorical, Multinomial, LogNormal, LogitNormal, Point)
 }

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from zipfact.counts.files import FilePath
 from zipfact.errors import InputError
-from zipfact.inference.elementwise.model import ProgramModel
+from zipfact.inference.posterior import export
 from zipfact.inference.posterior.kinds import Fitted
-from zipfact.inference.updates.regional.affinity import Affinity
+from zipfact.inference.storage import saving
+from zipfact.inference.storage.archive import File
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -24,43 +22,29 @@ class Fit(Fitted):
         method: the method's name.
         objective: its value as the fit went on. `objective_name` is "elbo" or "log_likelihood", which never fall;
             "elbo_estimate", which is noisy; or "log_joint", the mean over the chains at each draw.
-        converged: the objective had stopped rising or, for MCMC, the chains agree (R-hat at most 1.05).
+        converged: the objective and the lists had settled or, for MCMC, the chains agree (R-hat at most 1.05).
         seconds: time taken, compiling included.
-        affinity: for `Regional` with tags, each user's liking for single tags, if there is any.
+        affinity: what the model learnt after the fit, if anything: for `Regional`, each user's liking for tags.
     """
-
-    objective: NDArray[np.float64]
-    objective_name: str
-    converged: bool
-    seconds: float
-    seed: int
-    affinity: Affinity | None = None
 
     def to_frames(self) -> dict[str, pd.DataFrame]:
         """The posterior mean of each site, labelled with the user's ids.
 
         Chains order the factors differently, so for a factor model fitted by MCMC this is the first chain's mean.
         """
-        from zipfact.inference.posterior.export import to_frames
-
-        return to_frames(self)
+        return export.to_frames(self)
 
     def to_arviz(self, *, draws: int | None = None, pointwise: bool = False, seed: int = 0) -> Any:
         """An xarray DataTree of the sites. A variational fit gives one chain of independent draws.
 
         By default there are as many draws as were kept, or for a variational fit 1,000 (fewer if it is large).
         """
-        from zipfact.inference.posterior.export import to_arviz
+        return export.to_arviz(self, draws, pointwise, seed)
 
-        return to_arviz(self, draws, pointwise, seed)
-
-    def save(self, path: FilePath) -> None:
-        """Write one file, which `zipfact.load` opens. A failure leaves any earlier file whole."""
-        from zipfact.inference.storage.saving import save
-
-        if isinstance(self.model, ProgramModel):
-            self.model.refuse("saved")
-        save(self, path)
+    def save(self, path: File) -> None:
+        """Write one file, by its path or to a binary file object. A failure leaves any earlier file whole."""
+        getattr(self.model, "require_savable", lambda: None)()
+        saving.save(self, path)
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"

@@ -121,11 +121,42 @@ def _appended(old: Floats, new: Floats, axis: int) -> Floats:
     return np.concatenate([old, new.astype(old.dtype)], axis)
 
 
+class Adjustment(ABC):
+    """What a model learns in a step after the fit. It changes what is served, and is no part of the posterior."""
+
+    @classmethod
+    @abstractmethod
+    def learnt(cls, model: Model, counts: Counts, posterior: Posterior) -> Self | None: ...
+
+    @abstractmethod
+    def inputs(self, counts: Counts) -> dict[str, Any]:
+        """What the model's quantities read of it, beside their fixed inputs."""
+
+    @abstractmethod
+    def with_users(self, model: Model, counts: Counts, posterior: Posterior, rows: NDArray[Any]) -> Self:
+        """With these rows of the counts, new or not, worked out afresh."""
+
+    @abstractmethod
+    def packed(self) -> tuple[dict[str, Any], Floats]:
+        """Plain values and one array, for a file."""
+
+    @classmethod
+    @abstractmethod
+    def unpacked(cls, plain: dict[str, Any], values: Floats, model: Model, counts: Counts) -> Self:
+        """Raises ValueError if the parts do not suit the fit."""
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fitted:
-    """A posterior with what it is the posterior of. It is all that exporting needs of a `Fit`."""
+    """What a `Fit` holds, for the code below it that exports and saves one."""
 
     model: Model
     counts: Counts
     method: str
     posterior: Posterior
+    objective: NDArray[np.float64]
+    objective_name: str
+    converged: bool
+    seconds: float
+    seed: int
+    affinity: Adjustment | None = None

@@ -1,17 +1,13 @@
 """Whether Markov chains agree, judged on quantities that do not depend on the order or scale of the factors."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.context import RunContext, RunResult
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import Model
-from zipfact.models.core.cells import Sites
 
 LARGEST_R_HAT = 1.05
 MAX_CELLS = 2_000
@@ -56,11 +52,3 @@ def mixing(model: Model, counts: Counts, posterior: Draws) -> Mixing:
         r_hat = array_stats.rhat(values, chain_axis=0, draw_axis=1)
         ess = array_stats.ess(values, chain_axis=0, draw_axis=1)
     return Mixing(float(np.max(r_hat)), float(np.min(ess)), divergences)
-
-
-def chains_outcome(job: RunContext, sites: Sites, statistics: Mapping[str, NDArray[Any]]) -> RunResult:
-    """From arrays of shape (n_chains, n_draws, ...). The statistic "lp" is the log joint."""
-    posterior = Draws(sites, statistics)
-    return RunResult(
-        posterior, statistics["lp"].mean(axis=0), "log_joint", mixing(job.model, job.counts, posterior).agree
-    )

@@ -1,15 +1,16 @@
 """A zip archive of one JSON manifest and NumPy arrays of plain numbers. Reading one trusts nothing that it says."""
 
+import io
 import json
 import math
 import os
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -22,6 +23,7 @@ from zipfact.writing import FilePath, atomic_write
 
 Arrays = dict[str, NDArray[Any]]
 Manifest = dict[str, Any]
+File = FilePath | BinaryIO
 
 _MANIFEST = "zipfact.json"
 # What zipfile, json and NumPy raise on bytes that are not what they should be.
@@ -48,10 +50,11 @@ def unsavable(value: object) -> InputError:
     return InputError(f"Cannot save the {type(value).__name__} {value!r}. Ids and attributes must be text or numbers.")
 
 
-def write_archive(path: FilePath, manifest: Manifest, arrays: Arrays) -> None:
+def write_archive(path: File, manifest: Manifest, arrays: Arrays) -> None:
     text, array_bytes = as_json(manifest), sum(array.nbytes for array in arrays.values())
     may_shrink = len(text) + array_bytes <= _most_unpacked(array_bytes)
-    with atomic_write(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+    target = atomic_write(path) if isinstance(path, str | os.PathLike) else nullcontext(_binary(path))
+    with target as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(_MANIFEST, text, zipfile.ZIP_DEFLATED if may_shrink else zipfile.ZIP_STORED, compresslevel=1)
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -84,23 +87,33 @@ class Archive:
 
 
 @contextmanager
-def opened(path: FilePath) -> Iterator[Archive]:
+def opened(path: File) -> Iterator[Archive]:
     """Whatever goes wrong in making sense of the file becomes an InputError that names it."""
     try:
-        stream = Path(path).open("rb")  # noqa: SIM115
+        stream = Path(path).open("rb") if isinstance(path, str | os.PathLike) else io.BytesIO(_binary(path).read())  # noqa: SIM115
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable(name_of(path), error) from None
     try:
         with stream, zipfile.ZipFile(stream) as members:
-            yield Archive(members, os.fstat(stream.fileno()).st_size)
+            yield Archive(members, stream.seek(0, os.SEEK_END))
     except InputError:
         raise
     except _UNPARSED + _UNSUITED as error:
         raise damaged(path) from error
 
 
-def damaged(path: FilePath | None) -> InputError:
-    return InputError(f"{path} is damaged, or is not a zipfact model file. Restore it, or fit again.")
+def _binary(stream: BinaryIO) -> BinaryIO:
+    if isinstance(stream, io.TextIOBase) or not (hasattr(stream, "read") or hasattr(stream, "write")):
+        raise InputError(f"Give a path, or a file that is open in binary mode, not {type(stream).__name__}.")
+    return stream
+
+
+def name_of(path: File) -> str:
+    return str(path if isinstance(path, str | os.PathLike) else getattr(path, "name", "The file"))
+
+
+def damaged(path: File) -> InputError:
+    return InputError(f"{name_of(path)} is damaged, or is not a zipfact model file. Restore it, or fit again.")
 
 
 def require(is_sound: object) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,10 @@ import numpy as np
 
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
-from zipfact.inference.drivers.context import RunResult
-from zipfact.inference.drivers.runner import Position, Record
+from zipfact.inference.drivers.records import Position, Record, RunResult
 from zipfact.inference.methods import Method
 from zipfact.inference.posterior.families import FAMILIES, Factor
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.storage.archive import (
     Archive,
     Arrays,
@@ -33,8 +32,8 @@ from zipfact.inference.storage.saving import (
     pack_counts,
     pack_fit,
     pack_model,
-    pack_outcome,
-    unpack_outcome,
+    pack_result,
+    unpack_result,
 )
 from zipfact.models.core.base import Model
 
@@ -45,10 +44,13 @@ _DIGESTS = {"counts": "other counts", "attributes": "other attributes of items o
 
 
 def describe_request(
-    model: Model, counts: Counts, method: Method, start: Mapping[str, Factor] | None, **options: object
+    model: Model, counts: Counts, method: Method, start: Mapping[str, Factor] | None, data: Arrays, **options: object
 ) -> Manifest:
-    """All that decides the result, in plain values. What could not be saved is refused here, before the work."""
-    arrays: Arrays = {}
+    """All that decides the result, in plain values. What could not be saved is refused here, before the work.
+
+    `data` is any that the counts do not hold.
+    """
+    arrays = dict(data)
     table = pack_counts(counts, arrays)
     parameters = [values for factor in (start or {}).values() for values in factor.parameters.values()]
     request = {
@@ -76,13 +78,13 @@ def _digest(plain: object, *arrays: Any) -> str:
     return digest.hexdigest()
 
 
-def write_checkpoint(path: Path, request: Manifest, fit: Fit, record: Record) -> None:
+def write_checkpoint(path: Path, request: Manifest, fit: Fitted, record: Record) -> None:
     arrays: Arrays = {}
 
-    def ended(name: str, outcome: RunResult | None) -> Manifest | str | None:
-        if outcome is None:
+    def ended(name: str, result: RunResult | None) -> Manifest | str | None:
+        if result is None:
             return None
-        return "the fit" if outcome.posterior is fit.posterior else pack_outcome(outcome, arrays, f"{_FOLDER}{name}/")
+        return "the fit" if result.posterior is fit.posterior else pack_result(result, arrays, f"{_FOLDER}{name}/")
 
     checkpoint = {
         "version": CHECKPOINT_VERSION,
@@ -93,6 +95,14 @@ def write_checkpoint(path: Path, request: Manifest, fit: Fit, record: Record) ->
         "position": record.position and _pack_position(record.position, arrays, f"{_FOLDER}position/"),
     }
     write_archive(path, {**pack_fit(fit, arrays), "checkpoint": checkpoint}, arrays)
+
+
+def with_saved_defaults(model: Model, path: Path) -> Model:
+    """Numbers that the model leaves to the data stay as the checkpoint's release worked them out."""
+    with opened(path) as archive:
+        saved = archive.manifest["settings"] if archive.manifest["model"] == model.name else {}
+        left = [name for name, value in vars(model).items() if value is None and type(saved.get(name)) is float]
+        return replace(model, **{name: saved[name] for name in left})
 
 
 def read_checkpoint(path: Path, request: Manifest, shapes: Shapes) -> tuple[float, Record]:
@@ -108,9 +118,9 @@ def read_checkpoint(path: Path, request: Manifest, shapes: Shapes) -> tuple[floa
 
         def ended(name: str) -> RunResult | None:
             if checkpoint[name] == "the fit":
-                return unpack_outcome(manifest, archive, shapes)
+                return unpack_result(manifest, archive, shapes)
             packed = checkpoint[name]
-            return None if packed is None else unpack_outcome(packed, archive, shapes, f"{_FOLDER}{name}/")
+            return None if packed is None else unpack_result(packed, archive, shapes, f"{_FOLDER}{name}/")
 
         restarts, position = checkpoint["restarts"], checkpoint["position"]
         record = Record(

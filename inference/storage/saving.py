@@ -13,23 +13,24 @@ from zipfact.counts.ids import as_index
 from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts, Kind
 from zipfact.errors import InputError, listing
-from zipfact.inference.drivers.context import RunResult
-from zipfact.inference.posterior.families import FAMILIES, Factor
-from zipfact.inference.posterior.fit import Fit
-from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
-from zipfact.inference.registry import ZOO
+from zipfact.inference.drivers.records import RunResult
+from zipfact.inference.posterior.families import FAMILIES, Categorical, Factor
+from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted, Posterior
+from zipfact.inference.registry import ZOO, adjustment_of
 from zipfact.inference.storage.archive import (
     Archive,
     Arrays,
+    File,
     Manifest,
+    damaged,
+    name_of,
     opened,
     require,
     require_version,
     unsavable,
     write_archive,
 )
-from zipfact.inference.updates.regional.affinity import Affinity
-from zipfact.models.core.base import Model
+from zipfact.models.core.base import Model, require_model
 
 FORMAT_VERSION = 3
 _SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
@@ -50,54 +51,39 @@ _RANGES = {**dict.fromkeys(_POSITIVE, (np.nextafter(0, 1), np.inf)), "scale": (0
 Shapes = dict[str, tuple[int, ...]]
 
 
-def save(fit: Fit, path: FilePath) -> None:
+def save(fit: Fitted, path: File) -> None:
     arrays: Arrays = {}
     write_archive(path, pack_fit(fit, arrays), arrays)
 
 
-def load(path: FilePath, *, model: Model | type[Model] | None = None) -> Fit:
-    """Open a saved fit, or the fit so far in a checkpoint. Nothing in the file is run.
-
-    Args:
-        path: the file. One that is damaged, foreign or from a newer release is refused by name.
-        model: for a model from outside the zoo, its class or an instance. Settings come from the file, except those
-            that are objects, such as an exposure model of your own: these need the instance.
-    """
-    with opened(path) as archive:
-        manifest = archive.manifest
+def read_fit(file: File, model: Model | type[Model] | None) -> Fitted:
+    with opened(file) as archive:
+        manifest, path = archive.manifest, name_of(file)
         require_version(path, manifest["format_version"], FORMAT_VERSION)
         fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
-        outcome = unpack_outcome(manifest, archive, fitted.site_shapes(counts))
+        result = unpack_result(manifest, archive, fitted.site_shapes(counts))
         method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
         require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
-        fit = Fit(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **outcome._asdict())
-        if "affinity" in manifest:
-            return replace(fit, affinity=_unpack_affinity(manifest["affinity"], archive, fit))
-        return fit
+        fit = Fitted(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **result._asdict())
+        if "affinity" not in manifest:
+            return fit
+        if (kind := adjustment_of(fitted)) is None:
+            raise damaged(path)
+        return replace(fit, affinity=kind.unpacked(manifest["affinity"], archive.array("affinity"), fitted, counts))
 
 
-def pack_fit(fit: Fit, arrays: Arrays) -> Manifest:
+def pack_fit(fit: Fitted, arrays: Arrays) -> Manifest:
     """Like every `pack_` function, this adds to `arrays` and returns the rest."""
-    return {
+    manifest = {
         "format_version": FORMAT_VERSION,
         **pack_model(fit.model),
         "counts": pack_counts(fit.counts, arrays),
-        **pack_outcome(fit, arrays),
+        **pack_result(fit, arrays),
         **{name: getattr(fit, name) for name in ("method", "seconds", "seed")},
-        **(_pack_affinity(fit.affinity, arrays) if fit.affinity else {}),
     }
-
-
-def _pack_affinity(affinity: Affinity, arrays: Arrays) -> Manifest:
-    arrays["affinity"] = affinity.values
-    return {"affinity": {"shape": affinity.shape, "tags": affinity.tags.tolist()}}
-
-
-def _unpack_affinity(packed: Manifest, archive: Archive, fit: Fit) -> Affinity:
-    shape, tags, values = float(packed["shape"]), pd.Index(packed["tags"], dtype=object), archive.array("affinity")
-    require(0 < shape < np.inf and tags.is_unique and tags.isin(fit.model.axes(fit.counts)["tag"]).all())
-    require(values.shape == (fit.counts.shape[0], len(tags) + 1) and _within(values, 0, np.inf))
-    return Affinity(shape, tags, values)
+    if fit.affinity:
+        manifest["affinity"], arrays["affinity"] = fit.affinity.packed()
+    return manifest
 
 
 def pack_model(model: Model) -> Manifest:
@@ -110,6 +96,10 @@ def pack_model(model: Model) -> Manifest:
 def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: FilePath) -> Model:
     name, settings = manifest["model"], manifest["settings"]
     require(isinstance(name, str) and isinstance(settings, dict))
+    if name == "custom" and not isinstance(given, Model):
+        raise InputError(f"{path} is the checkpoint of a Custom program. Give it to fit, with resume=True.")
+    if given is not None and not isinstance(given, Model | type):
+        require_model(given)
     model = given or next((member for member in ZOO if member.name == name), None)
     if model is None:
         raise InputError(f"{path} holds the model {name[:80]!r}, which this zipfact lacks. Pass it to load as model=.")
@@ -183,8 +173,8 @@ def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
     )
 
 
-def pack_outcome(outcome: RunResult | Fit, arrays: Arrays, folder: str = "") -> Manifest:
-    posterior, arrays[f"{folder}objective"] = outcome.posterior, outcome.objective
+def pack_result(result: RunResult | Fitted, arrays: Arrays, folder: str = "") -> Manifest:
+    posterior, arrays[f"{folder}objective"] = result.posterior, result.objective
     if isinstance(posterior, Draws):
         arrays.update({f"{folder}draws/{site}": values for site, values in posterior.sites.items()})
         arrays.update({f"{folder}statistics/{name}": values for name, values in posterior.statistics.items()})
@@ -194,10 +184,10 @@ def pack_outcome(outcome: RunResult | Fit, arrays: Arrays, folder: str = "") -> 
         for site, factor in posterior.factors.items():
             arrays.update({f"{folder}factors/{site}/{name}": values for name, values in factor.parameters.items()})
         form = {"form": "factorised", "families": {site: type(q).__name__ for site, q in posterior.factors.items()}}
-    return {"posterior": form, "objective_name": outcome.objective_name, "converged": outcome.converged}
+    return {"posterior": form, "objective_name": result.objective_name, "converged": result.converged}
 
 
-def unpack_outcome(packed: Manifest, archive: Archive, shapes: Shapes, folder: str = "") -> RunResult:
+def unpack_result(packed: Manifest, archive: Archive, shapes: Shapes, folder: str = "") -> RunResult:
     objective, name, converged = archive.array(f"{folder}objective"), packed["objective_name"], packed["converged"]
     require(objective.ndim == 1 and len(objective) and not np.isnan(objective).any())
     require(name.isprintable() and isinstance(converged, bool))
@@ -209,7 +199,10 @@ def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder
         family = FAMILIES[packed["families"][site]]
         parameters = {field.name: archive.array(f"{folder}factors/{site}/{field.name}") for field in fields(family)}
         for name, values in parameters.items():
-            require(values.shape == shapes[site] and _within(values, *_RANGES.get(name, (-np.inf, np.inf))))
+            # A categorical's probabilities have one more axis than its site, and a multinomial's total one less.
+            shape = values.shape[:-1] if family is Categorical else values.shape
+            require(shape == (shapes[site][:-1] if name == "total" else shapes[site]))
+            require(_within(values, *_RANGES.get(name, (-np.inf, np.inf))))
         return family(**parameters)
 
     if packed["form"] == "factorised":

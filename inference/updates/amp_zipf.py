@@ -9,11 +9,10 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.cavi import CoordinateAscent
 from zipfact.inference.kernels.communities import Nodes, Sums, community_sums
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.posterior.families import Dirichlet, Gamma, Normal
-from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.regional.updates import RegionalUpdates
 from zipfact.inference.updates.zipf import PlugIn, ZIPFUpdates, register_exposure
@@ -97,27 +96,27 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     def precision(cls, model: AMPZIPF) -> DTypeLike:
         return np.float64
 
-    def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
+    def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
         """A small table without regions may have no geography to find, so there random starts compete too."""
-        start = self._start_from_regions(counts, rng)
+        start = self._start_from_regions(counts, rng, trials)
         if has(counts, "region") or counts.known_cells > _MAX_CELLS_FOR_RIVALS:
             return start
-        climber = CoordinateAscent(self, self.shards(counts))
+        settle = trials(self, counts)
         starts = [start, *(self.start(counts, rng) for _ in range(_RIVALS))]
-        return max((climber.settled(one, _TRIAL_SWEEPS) for one in starts), key=lambda result: result[0])[1]
+        return max((settle(one, _TRIAL_SWEEPS) for one in starts), key=lambda result: result[0])[1]
 
-    def _start_from_regions(self, counts: Counts, rng: np.random.Generator) -> State:
-        """Communities from the regions, tastes from an aligned regional fit. A random start keeps geography in θ."""
+    def _start_from_regions(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
+        """Communities from the regions, θ and β from an aligned regional fit. A random start keeps geography in θ."""
         exposure, (n_users, n_items) = self.model.plug_in, counts.shape
         if not has(counts, "region"):
-            found = pd.DataFrame({"region": self._find_regions(counts, rng).astype(str)}, index=counts.items)
+            found = pd.DataFrame({"region": self._find_regions(counts, rng, trials).astype(str)}, index=counts.items)
             counts = replace(counts, item_attributes=found)
         region, names = item_regions(counts)
         settings = {name: getattr(self.model, name) for name in vars(BPF())}
         model = Regional(
             **settings, **PLAIN, exposure_shape=_EXPOSURE_SHAPE, exposure_rate=_EXPOSURE_SHAPE * len(names)
         )
-        regional = RegionalUpdates(model, self.kernels).best_start(counts, rng)
+        regional = RegionalUpdates(model, self.kernels).best_start(counts, rng, trials)
 
         visits = (counts.matrix @ sparse.eye_array(len(names), format="csr")[region]).toarray()
         shares = (visits + 1e-9) / (visits + 1e-9).sum(axis=1, keepdims=True)
@@ -134,10 +133,10 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
         state.items["community"] = Dirichlet(exposure.concentration + n_users * membership[region])
         return state
 
-    def _find_regions(self, counts: Counts, rng: np.random.Generator) -> Positions:
+    def _find_regions(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> Positions:
         """BPF spends its factors on geography, so with one factor for each community it finds the regions."""
-        finder = BPFUpdates(BPF(factors=self.model.plug_in.size), self.kernels)
-        climber = CoordinateAscent(finder, finder.shards(counts))
-        fits = (climber.settled(finder.start(counts, rng), _TRIAL_SWEEPS) for _ in range(_FINDER_STARTS))
+        finder = BPFUpdates(BPF(factors=self.model.plug_in.size, user_rate=0.3), self.kernels)
+        settle = trials(finder, counts)
+        fits = (settle(finder.start(counts, rng), _TRIAL_SWEEPS) for _ in range(_FINDER_STARTS))
         best = max(fits, key=lambda result: result[0])[1]
         return np.asarray((best.items["taste"].mean * best.users["taste"].mean.sum(axis=0)).argmax(axis=1))

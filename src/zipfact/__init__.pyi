@@ -23,9 +23,10 @@ from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .errors import InputWarning as InputWarning
 from .inference.api import fit as fit
+from .inference.api import load as load
 from .inference.cold_start.new_items import add_items as add_items
 from .inference.cold_start.new_users import fold_in as fold_in
-from .inference.drivers.runner import Interrupted as Interrupted
+from .inference.drivers.checkpointer import Interrupted as Interrupted
 from .inference.elementwise.model import Custom as Custom
 from .inference.posterior.families import Bernoulli as Bernoulli
 from .inference.posterior.families import Beta as Beta
@@ -35,7 +36,6 @@ from .inference.posterior.families import Gamma as Gamma
 from .inference.posterior.families import Multinomial as Multinomial
 from .inference.posterior.families import Normal as Normal
 from .inference.posterior.fit import Fit as Fit
-from .inference.storage.saving import load as load
 from .models.core.base import Model as Model
 from .models.core.simulation import simulate as simulate
 from .models.core.simulation import simulate_cities as simulate_cities

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import zipfact as zf
-from zipfact.inference import api as fitting
-from zipfact.inference.drivers import runner as keeping
-from zipfact.inference.drivers import svi as stochastic
+from zipfact.inference import api
+from zipfact.inference.drivers import checkpointer, svi
 from zipfact.inference.kernels import tiles
 from zipfact.inference.registry import closed_forms
 from zipfact.inference.updates.regional import start as regional_start
@@ -60,14 +59,14 @@ def every_checkpoint(path, monkeypatch):
     """Run a fit and return a copy of the checkpoint after each of its sweeps."""
 
     def run(model, counts, **options):
-        copies, write = [], fitting.write_checkpoint
+        copies, write = [], api.write_checkpoint
 
         def write_and_copy(*arguments):
             write(*arguments)
             copies.append(shutil.copy(path, f"{path}-{len(copies)}"))
 
         with monkeypatch.context() as patched:
-            patched.setattr(fitting, "write_checkpoint", write_and_copy)
+            patched.setattr(api, "write_checkpoint", write_and_copy)
             zf.fit(model, counts, checkpoint=path, checkpoint_every=0, **options)
         return copies
 
@@ -79,14 +78,14 @@ def ctrl_c(monkeypatch):
     """Press it so many times as the given sweep ends."""
 
     def arrange(sweep, presses=1):
-        offer, offers = keeping.Checkpointer.offer, iter(range(1, 10**6))
+        offer, offers = checkpointer.Checkpointer.offer, iter(range(1, 10**6))
 
         def press_and_offer(*arguments, **options):
             for _ in range(presses * (next(offers) == sweep)):
                 signal.raise_signal(signal.SIGINT)
             offer(*arguments, **options)
 
-        monkeypatch.setattr(keeping.Checkpointer, "offer", press_and_offer)
+        monkeypatch.setattr(checkpointer.Checkpointer, "offer", press_and_offer)
 
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
     yield arrange
@@ -145,8 +144,8 @@ def test_so_does_one_in_tiles(method, every_checkpoint, monkeypatch):
 
 
 def test_so_does_one_whose_objective_is_estimated_from_a_sample(every_checkpoint, monkeypatch):
-    monkeypatch.setattr(stochastic, "_EXACT_CELLS", 0)
-    monkeypatch.setattr(stochastic, "_OBJECTIVE_ZEROS", 2)
+    monkeypatch.setattr(svi, "_EXACT_CELLS", 0)
+    monkeypatch.setattr(svi, "_OBJECTIVE_ZEROS", 2)
     options = {"method": METHODS["svi"], "sweeps": 4}
     checkpoints = every_checkpoint(*TASKS["amp-zipf"], **options)
     assert zf.load(checkpoints[0]).objective_name == "elbo_estimate"
@@ -179,6 +178,52 @@ def test_so_does_one_on_the_device(every_checkpoint, monkeypatch):
     for path in (checkpoints[2], checkpoints[-2]):
         resumed = zf.fit(*TASKS["regional"], checkpoint=path, resume=True, **options)
         np.testing.assert_allclose(resumed.objective, unbroken.objective, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("zip", "pyro-svi"),
+        ("bpf", zf.methods.PyroSVI(guide="point")),
+        pytest.param("nnm", zf.methods.PyroSVI(guide="low-rank"), marks=pytest.mark.slow),
+        ("zip", zf.methods.PyroNUTS(warmup=2, draws=2, max_tree_depth=3)),
+        pytest.param("regional-full", zf.methods.PyroNUTS(warmup=1, draws=2, max_tree_depth=2), marks=pytest.mark.slow),
+    ],
+    ids=["svi", "point", "draws", "nuts", "nuts with gates"],
+)
+def test_so_does_one_by_pyro(name, method, every_checkpoint):
+    checkpoints = every_checkpoint(*TASKS[name], method=method, sweeps=4)
+    assert len(checkpoints) >= 4
+    assert_all_resume_exactly(checkpoints[-3:-1], *TASKS[name], method=method, sweeps=4)
+
+
+def mixture(y):
+    import numpyro
+    import numpyro.distributions as dist
+
+    rate = numpyro.sample("rate", dist.Gamma(1.0, 0.2).expand([2]).to_event(1))
+    with numpyro.plate("rows", len(y)):
+        numpyro.sample("y", dist.Poisson(rate[numpyro.sample("z", dist.Categorical(np.full(2, 0.5)))]), obs=y)
+
+
+MIXTURE = zf.Custom(mixture, {"z": zf.Categorical(np.full((5, 2), 0.5)), "rate": zf.Gamma([2.0, 6.0], 1.0)})
+
+
+def test_so_does_a_custom_program_but_not_on_other_data(every_checkpoint, path):
+    data, options = {"y": np.array([0, 1, 3, 7, 9])}, {"sweeps": 3, "tol": 0, "restarts": 2}
+    unbroken = numbers(zf.fit(MIXTURE, data, **options))
+    for copy in every_checkpoint(MIXTURE, data, **options)[1:3]:
+        np.testing.assert_equal(numbers(zf.fit(MIXTURE, data, checkpoint=copy, resume=True, **options)), unbroken)
+    with pytest.raises(zf.InputError, match="other counts"):
+        zf.fit(MIXTURE, {"y": data["y"] + 1}, checkpoint=path, resume=True, **options)
+    with pytest.raises(zf.InputError, match="checkpoint of a Custom program"):
+        zf.load(path)
+
+
+def test_so_does_one_that_waits_for_its_lists_to_settle(every_checkpoint):
+    counts, options = small_counts(30, 40), {"objective_every": 5}
+    checkpoints = every_checkpoint(BPF, counts, **options)
+    assert_all_resume_exactly([checkpoints[-25], checkpoints[-10]], BPF, counts, **options)
 
 
 def test_so_does_one_that_overshoots(every_checkpoint):
@@ -232,6 +277,18 @@ def test_what_ctrl_c_leaves_can_be_served_without_a_checkpoint(name, method, swe
     assert np.isfinite(zf.recommend(stop.value.fit, include_seen=True)["score"]).sum() == 48
 
 
+@pytest.mark.parametrize(
+    ("model", "data", "method"),
+    [(*TASKS["zip"], "pyro-svi"), (*TASKS["zip"], "pyro-nuts"), (MIXTURE, {"y": np.arange(5)}, "cavi")],
+    ids=["pyro-svi", "pyro-nuts", "custom"],
+)
+def test_ctrl_c_keeps_the_work_of_pyro_and_of_a_custom_program(model, data, method, ctrl_c):
+    ctrl_c(sweep=2)
+    with pytest.raises(zf.Interrupted) as stop:
+        zf.fit(model, data, method=method)
+    assert (stop.value.fit.to_frames()["rate"] > 0).all(axis=None)
+
+
 def test_in_a_later_restart_ctrl_c_leaves_the_best_so_far(ctrl_c):
     first = zf.fit(BPF, COUNTS, sweeps=10, tol=0)
     ctrl_c(sweep=11)
@@ -242,7 +299,7 @@ def test_in_a_later_restart_ctrl_c_leaves_the_best_so_far(ctrl_c):
 
 @pytest.mark.parametrize(("echo_seconds", "raised"), [(0, KeyboardInterrupt), (1000, zf.Interrupted)])
 def test_a_second_ctrl_c_does_not_wait_unless_it_is_an_echo_of_the_first(echo_seconds, raised, ctrl_c, monkeypatch):
-    monkeypatch.setattr(keeping, "_ECHO_SECONDS", echo_seconds)
+    monkeypatch.setattr(checkpointer, "_ECHO_SECONDS", echo_seconds)
     ctrl_c(sweep=3, presses=2)
     with pytest.raises(KeyboardInterrupt) as stop:
         zf.fit(BPF, COUNTS)
@@ -306,10 +363,9 @@ def test_a_harmed_checkpoint_is_refused_by_name(harm, message, every_checkpoint,
 
 
 def test_what_cannot_be_checkpointed_is_refused_before_the_fit(path, monkeypatch):
-    monkeypatch.delattr(fitting, "_run")
+    monkeypatch.delattr(api, "Runner")
     for options, message in [
         ({"checkpoint": path / "in a missing folder"}, "Cannot write"),
-        ({"checkpoint": path, "method": "pyro-svi"}, "pyro-svi has no checkpoints"),
         ({"checkpoint": path, "checkpoint_every": -1}, "checkpoint_every"),
         ({"resume": True}, "checkpoint="),
     ]:

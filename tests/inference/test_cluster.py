@@ -17,7 +17,7 @@ from scipy import sparse
 import zipfact as zf
 from zipfact.counts import blocks, shards, stored
 from zipfact.inference.drivers import cluster
-from zipfact.inference.drivers.runner import Checkpointer
+from zipfact.inference.drivers.checkpointer import Checkpointer
 from zipfact.inference.updates.regional import start as regional_start
 from zipfact.inference.updates.regional.alignment import matched_orders
 from zipfact.models.regional.regions import item_regions

@@ -1,5 +1,6 @@
 """What every model does alike."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,11 @@ import pytest
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.inference.drivers import cavi as ascent
-from zipfact.inference.drivers import context as job
+from zipfact.inference import limits
+from zipfact.inference.drivers.runner import Runner
 from zipfact.inference.registry import ZOO
+from zipfact.inference.updates import amp_zipf
+from zipfact.inference.updates.regional import start as regional_start
 
 from support import MODELS, REGRESSION, as_counts, assert_never_falls, each_model, expected_counts, small_counts, table
 
@@ -21,20 +24,24 @@ def test_the_shared_tests_cover_the_zoo():
     assert {type(model) for model in [*MODELS.values(), REGRESSION]} == set(ZOO)
 
 
+@pytest.fixture
+def short_search(monkeypatch):
+    monkeypatch.setattr(regional_start, "_SWEEPS", 2)
+    monkeypatch.setattr(regional_start, "_MAX_STARTS", 2)
+    monkeypatch.setattr(amp_zipf, "_TRIAL_SWEEPS", 2)
+
+
 @each_model(having="factors")
-def test_the_seed_decides_the_result_and_the_threads_do_not(model):
+def test_the_seed_decides_the_result_and_the_threads_do_not(model, short_search):
     counts = small_counts(700, 300)
-    start = zf.fit(model, small_counts(), sweeps=1) if model.name in ("regional", "amp-zipf") else None
-    one, two, other = (
-        zf.fit(model, counts, sweeps=3, threads=t, seed=s, init=start) for t, s in ((1, 0), (3, 0), (1, 1))
-    )
+    one, two, other = (zf.fit(model, counts, sweeps=3, threads=t, seed=s) for t, s in ((1, 0), (3, 0), (1, 1)))
     assert np.array_equal(one.objective, two.objective)
     assert one.to_frames()["item_taste"].equals(two.to_frames()["item_taste"])
-    assert start or not np.array_equal(one.objective, other.objective)
+    assert not np.array_equal(one.objective, other.objective)
 
 
-@each_model("gibbs", without=["regional"])
-def test_gibbs_does_not_depend_on_the_threads(model):
+@each_model("gibbs")
+def test_gibbs_does_not_depend_on_the_threads(model, short_search):
     one, two = (zf.fit(model, small_counts(700, 300), method=SHORT_CHAINS, threads=threads) for threads in (1, 3))
     assert np.array_equal(one.objective, two.objective)
 
@@ -98,14 +105,21 @@ def test_the_objective_is_computed_as_often_as_asked_and_after_the_last_sweep():
     assert np.array_equal(some, every[[9, 19, 24]])
 
 
-def test_converged_is_honest():
-    assert zf.fit(MODELS["bpf"], small_counts()).converged
-    assert not zf.fit(MODELS["bpf"], small_counts(), sweeps=5).converged
+@pytest.mark.parametrize("options", [{"sweeps": 5}, {"method": "svi", "sweeps": 2}, {"method": SHORT_CHAINS}], ids=str)
+def test_a_fit_that_has_not_converged_says_so(options):
+    with pytest.warns(zf.ConvergenceWarning, match="bpf by .* has not converged") as warned:
+        assert not zf.fit(MODELS["bpf"], small_counts(), **options).converged
+    assert [warning.filename for warning in warned] == [__file__]
+
+
+def test_one_that_has_converged_is_silent():
+    with warnings.catch_warnings(action="error"):
+        assert zf.fit(MODELS["bpf"], small_counts()).converged
 
 
 def test_restarts_differ_and_the_best_is_kept(monkeypatch):
-    outcomes, run = [], ascent.run
-    monkeypatch.setattr(ascent, "run", lambda *arguments: outcomes.append(run(*arguments)) or outcomes[-1])
+    outcomes, run = [], Runner._follow
+    monkeypatch.setattr(Runner, "_follow", lambda *arguments: outcomes.append(run(*arguments)) or outcomes[-1])
     fit = zf.fit(zf.models.BPF(factors=5), small_counts(20, 20), restarts=6, sweeps=10)
     finals = {outcome.objective[-1] for outcome in outcomes}
     assert len(finals) == 6
@@ -139,7 +153,7 @@ def test_the_progress_bar_goes_to_standard_error(capsys, monkeypatch):
 
 
 def test_draws_are_thinned_to_a_bound(monkeypatch):
-    monkeypatch.setattr(job, "MAX_STORED_VALUES", 28 * 2 * 10)
+    monkeypatch.setattr(limits, "MAX_STORED_VALUES", 28 * 2 * 10)
     fit = zf.fit(MODELS["bpf"], small_counts(), method=zf.methods.Gibbs(chains=2, draws=200, warmup=5))
     assert fit.posterior.sites["user_taste"].shape == (2, 10, 6, 2)
 

@@ -110,6 +110,7 @@ def test_the_scalar_functions_agree_with_scipy():
     np.testing.assert_allclose([scalar.exp(power) for power in powers], np.exp(powers), rtol=1e-12)
     np.testing.assert_allclose([scalar.log(value) for value in np.exp(powers)], powers, rtol=1e-13, atol=1e-13)
     assert scalar.exp(-1e4) == 0
+    assert np.isnan([scalar.log(np.nan), scalar.exp(np.nan), *scalar.digamma_and_log_gamma(np.nan)]).all()
     angles = np.linspace(-np.pi / 2, np.pi / 2, 401)
     found = [scalar.sine_and_cosine(angle) for angle in angles]
     np.testing.assert_allclose(np.transpose(found), [np.sin(angles), np.cos(angles)], atol=1e-13)

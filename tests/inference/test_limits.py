@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.inference import limits
+from zipfact.inference import limits, request
 from zipfact.inference.posterior import mixing
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.models.regional import model as regional
@@ -45,7 +45,7 @@ REQUESTS = {
     "draws must be .* to 10,000,000": lambda _: methods.Gibbs(draws=10**12),
     "warmup must be": lambda _: methods.NumPyroNUTS(warmup=10**12),
     "particles must be": lambda _: methods.NumPyroSVI(particles=10**9),
-    "9.6 GB, and this machine has 4.0 GB. Use fewer factors": lambda _: zf.fit(replace(BPF, factors=10_000), WIDE),
+    "9.6 GB, and this process may use 4.0 GB. Use fewer factors": lambda _: zf.fit(replace(BPF, factors=10_000), WIDE),
     "draws would take .* fewer chains": lambda _: zf.fit(
         replace(BPF, factors=9), WIDE, method=methods.Gibbs(chains=999)
     ),
@@ -103,14 +103,36 @@ def sized(users, items, pairs):
 @pytest.mark.parametrize("method", [methods.CAVI(), methods.SVI(), methods.Gibbs(chains=1)], ids=lambda one: one.name)
 def test_a_million_users_with_48_million_pairs_and_50_factors_are_allowed(model, method):
     counts = sized(1_000_000, 380_000, 48_000_000)
-    limits.require_room(model(factors=50), counts, method)
+    request.require_room(model(factors=50), counts, method)
     with pytest.raises(zf.InputError, match="latent values; the limit"):
-        limits.require_room(model(factors=5000), counts, method)
+        request.require_room(model(factors=5000), counts, method)
 
 
 def test_the_machines_memory_is_found(monkeypatch):
     monkeypatch.undo()
     assert limits.machine_memory() > 1e8
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "wanted"),
+    [
+        ("0::/", {"memory.max": "500000", "memory.swap.max": "0"}, 500_000),
+        ("0::/", {"memory.max": "500000", "memory.swap.max": "max"}, 500_000 + 1024),
+        ("0::/jobs/7", {"jobs/memory.max": "300000", "jobs/7/memory.max": "max"}, 300_000 + 1024),
+        ("3:cpu:/a\n2:memory:/docker/1f", {"memory/memory.limit_in_bytes": "200000"}, 200_000 + 1024),
+        ("2:memory:/", {"memory/memory.limit_in_bytes": "2000", "memory/memory.memsw.limit_in_bytes": "2100"}, 2100),
+    ],
+)
+def test_a_containers_limit_counts(membership, files, wanted, tmp_path, monkeypatch):
+    monkeypatch.undo()
+    for name, text in {"self/cgroup": membership, "meminfo": "SwapTotal: 1 kB", **files}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_text(text + "\n")
+    for root in ("_PROC", "_CGROUPS"):
+        monkeypatch.setattr(limits, root, tmp_path)
+    assert limits.machine_memory() == wanted
+    with pytest.raises(zf.InputError, match="this process may use"):
+        zf.fit(BPF, WIDE)
 
 
 @pytest.mark.skipif(not YELP.exists(), reason="the Yelp data is not in ../shared/data")

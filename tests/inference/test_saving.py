@@ -46,6 +46,20 @@ def test_ids_and_attributes_come_back_as_they_were(tmp_path):
     assert back.counts.item_attributes.stack().dropna().to_dict() == {(0, "region"): "Leeds", (1, "lat"): 53.8}
 
 
+def test_a_file_object_serves_as_well_as_a_path(saved):
+    fit, buffer = zf.load(saved), io.BytesIO()
+    fit.save(buffer)
+    buffer.seek(0)
+    assert zf.recommend(zf.load(buffer)).equals(zf.recommend(fit))
+    with saved.open("rb") as stream:
+        assert np.array_equal(zf.load(stream).objective, fit.objective)
+    with pytest.raises(zf.InputError, match="The file is damaged"):
+        zf.load(io.BytesIO(b"PK"))
+    for call in (fit.save, zf.load):
+        with pytest.raises(zf.InputError, match="binary mode, not StringIO"):
+            call(io.StringIO())
+
+
 def test_ids_that_would_not_come_back_are_refused(tmp_path):
     fit = zf.fit(MODELS["bpf"], zf.Counts.from_sparse(table(), user_ids=[(0, u) for u in range(6)]))
     with pytest.raises(zf.InputError, match="tuple"):

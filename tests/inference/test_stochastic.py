@@ -5,7 +5,8 @@ import pytest
 
 import zipfact as zf
 from zipfact.inference.drivers import svi as stochastic
-from zipfact.inference.drivers.cavi import CoordinateAscent, factorised
+from zipfact.inference.drivers.ascent import CoordinateAscent, factorised
+from zipfact.inference.drivers.cavi import ascent_for
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.registry import closed_forms
@@ -81,7 +82,9 @@ def test_on_planted_cities_svi_closes_the_gap_to_the_batch_elbo(name, zeros):
     settings = {} if name == "bpf" else {"communities": 4}
     model = type(MODELS[name])(factors=4, **settings).for_counts(counts)
     updates = closed_forms(model)["cavi"](model, CompiledKernels(float))
-    state = updates.best_start(counts, np.random.default_rng(0)).map(assigning(updates.kernels))
+    state = updates.best_start(counts, np.random.default_rng(0), lambda *on: ascent_for(*on).settled).map(
+        assigning(updates.kernels)
+    )
     first = updates.objective(updates.shards(counts), state)
     start = replace(zf.fit(MODELS["bpf"], counts, sweeps=1), model=model, posterior=factorised(state, model))
     batch = zf.fit(model, counts, init=start).objective[-1]

@@ -1,4 +1,4 @@
-"""Each user's liking for single tags, beyond what the regional model's few tastes say: a step after the fit.
+"""Each user's liking for single tags, beyond what the regional model's few latent factors say: a step after the fit.
 
 The rate gains the factor Σ_t w_it g_ut, where w_it shares an item equally among its tags and g_ut ~ Gamma(a, a). Inside
 the fit that would cost time for every cell. So g is updated once, with the rest fixed, to
@@ -17,7 +17,7 @@ from scipy import sparse
 from zipfact.counts.blocks import each_block
 from zipfact.counts.table import Counts, Positions
 from zipfact.counts.tags import item_tags
-from zipfact.inference.posterior.kinds import Posterior
+from zipfact.inference.posterior.kinds import Adjustment, Posterior
 from zipfact.inference.posterior.quantities import restricted
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats
@@ -30,10 +30,36 @@ _MAX_DRAWS = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Affinity:
+class Affinity(Adjustment):
     shape: float  # a
     tags: pd.Index
     values: Floats  # g, shape (n_users, n_tags + 1). The last column is 1, and stands for any other tag, or none
+
+    @classmethod
+    def learnt(cls, model: Model, counts: Counts, posterior: Posterior) -> Self | None:
+        """With the shape that best predicts each pair from the user's others, or nothing if none clearly helps."""
+        if not (isinstance(model, Regional) and model.tags and model.affinity):
+            return None
+        layout = model.layout(counts)
+        commonest = np.argsort(-layout.tags.sum(axis=0), kind="stable")[: _MAX_CELLS // counts.shape[0]]
+        tags = layout.tag_names[np.sort(commonest)]
+        weights = _weights(counts.item_attributes, tags)
+        visits = _Visits.of(model, counts, counts.matrix, layout.home, posterior, weights)
+        sample = _first_users(sparse.vstack(each_block(counts.matrix, _first_users), format="csr"))
+        gain, shape = max((visits.least_gain(shape, _as_visits(sample, model), weights), shape) for shape in _SHAPES)
+        return cls(shape, tags, visits.affinity(shape)) if gain > 0 else None
+
+    def packed(self) -> tuple[dict[str, Any], Floats]:
+        return {"shape": self.shape, "tags": self.tags.tolist()}, self.values
+
+    @classmethod
+    def unpacked(cls, plain: dict[str, Any], values: Floats, model: Model, counts: Counts) -> Self:
+        shape, tags = float(plain["shape"]), pd.Index(plain["tags"], dtype=object)
+        has_tags = tags.is_unique and tags.isin(model.axes(counts)["tag"]).all()
+        has_values = values.shape == (counts.shape[0], len(tags) + 1) and (np.isfinite(values) & (values >= 0)).all()
+        if not (0 < shape < np.inf and has_tags and has_values):
+            raise ValueError("the affinity does not suit the fit")
+        return cls(shape, tags, values)
 
     def inputs(self, counts: Counts) -> dict[str, Any]:
         """For `Cells.mix`. Items that have the same tags share a row of weights."""
@@ -42,27 +68,12 @@ class Affinity:
         return {"user_affinity": self.values, "item_tag_set": codes, "tag_sets": weights}
 
     def with_users(self, model: Model, counts: Counts, posterior: Posterior, rows: Positions) -> Self:
-        """With these rows of the counts, new or not, worked out afresh."""
         assert isinstance(model, Regional)
         weights, home = _weights(counts.item_attributes, self.tags), model.layout(counts).home[rows]
         posterior = restricted(model, posterior, {}, user=rows)[0]
         values = np.resize(self.values, (counts.shape[0], weights.shape[1]))
         values[rows] = _Visits.of(model, counts, counts.matrix[rows], home, posterior, weights).affinity(self.shape)
         return replace(self, values=values)
-
-
-def learnt_affinity(model: Model, counts: Counts, posterior: Posterior) -> Affinity | None:
-    """With the shape that best predicts each pair from the user's others, or nothing if none clearly helps."""
-    if not (isinstance(model, Regional) and model.tags and model.affinity):
-        return None
-    layout = model.layout(counts)
-    commonest = np.argsort(-layout.tags.sum(axis=0), kind="stable")[: _MAX_CELLS // counts.shape[0]]
-    tags = layout.tag_names[np.sort(commonest)]
-    weights = _weights(counts.item_attributes, tags)
-    visits = _Visits.of(model, counts, counts.matrix, layout.home, posterior, weights)
-    sample = _first_users(sparse.vstack(each_block(counts.matrix, _first_users), format="csr"))
-    gain, shape = max((visits.least_gain(shape, _as_visits(sample, model), weights), shape) for shape in _SHAPES)
-    return Affinity(shape, tags, visits.affinity(shape)) if gain > 0 else None
 
 
 class _Visits(NamedTuple):

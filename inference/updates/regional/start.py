@@ -1,6 +1,6 @@
-"""A start for the regional model in which a taste means the same in every region.
+"""A start for the regional model in which a latent factor means the same in every region.
 
-Each region settles on its own order of the tastes, which coordinate ascent cannot undo; only a jump can.
+Each region settles on its own order of the factors, which coordinate ascent cannot undo; only a jump can.
 """
 
 from typing import Any
@@ -9,9 +9,8 @@ import numpy as np
 
 from zipfact.counts.blocks import at_hand
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.drivers.cavi import climber_for
 from zipfact.inference.posterior.families import Gamma
-from zipfact.inference.protocol import State, Updates
+from zipfact.inference.protocol import State, Trials, Updates
 from zipfact.inference.updates.regional.alignment import matched_orders
 from zipfact.models.regional.model import Regional
 
@@ -22,20 +21,20 @@ _ALIGNMENTS = 2
 _SWEEPS = 80
 
 
-def searched_start(updates: Updates[Regional], counts: Counts, rng: np.random.Generator) -> State:
+def searched_start(updates: Updates[Regional], counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
     """The best of some random starts, fewer on a large table, each fitted and then aligned while the ELBO rises."""
     if counts.nonzeros <= _PAIRS_FOR_ONE_PROCESS:
         counts = at_hand(counts)
-    climber, region = climber_for(updates, counts), updates.model.layout(counts).regions.of_item
+    settle, region = trials(updates, counts), updates.model.layout(counts).regions.of_item
     sweeps = _SWEEPS // 2 if updates.overshoot else _SWEEPS  # which gets as far
 
     def one_start() -> tuple[float, State]:
-        best = climber.settled(updates.start(counts, rng), sweeps)
+        best = settle(updates.start(counts, rng), sweeps)
         for _ in range(_ALIGNMENTS):
             orders = matched_orders(counts.matrix, np.asarray(best[1].items["taste"].mean), region)
             if (orders == np.arange(orders.shape[1])).all():
                 break
-            if (tried := climber.settled(_reordered(best[1], orders[region]), sweeps))[0] <= best[0]:
+            if (tried := settle(_reordered(best[1], orders[region]), sweeps))[0] <= best[0]:
                 break
             best = tried
         return best
@@ -45,7 +44,7 @@ def searched_start(updates: Updates[Regional], counts: Counts, rng: np.random.Ge
 
 
 def _reordered(state: State, orders: Positions) -> State:
-    """Put each item's tastes in its order, shape (n_items, K). The users and the tags must learn theirs afresh."""
+    """Put each item's factors in its order, shape (n_items, K). The users and the tags must learn theirs afresh."""
 
     def moved(site: str, block: Any) -> Any:
         if site == "item_taste":

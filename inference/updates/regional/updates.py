@@ -8,7 +8,7 @@ import numpy as np
 from zipfact.counts.table import Counts
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.posterior.families import Bernoulli, Beta, Factor, Gamma, Point
-from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials, TwoSided
 from zipfact.inference.updates.bpf import noisy_gamma
 from zipfact.inference.updates.regional.rates import Rates
 from zipfact.inference.updates.regional.start import searched_start
@@ -32,7 +32,7 @@ class RegionalUpdates(TwoSided[Regional]):
         return super().shards(counts, n_shards)
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
-        """Every factor at its prior's mean, the tastes with noise."""
+        """Every factor at its prior's mean, the latent factors with noise."""
         model, layout, sizes = self.model, self.model.layout(counts), self.model.site_shapes(counts)
         self.rates = Rates(layout, self.kernels)
         sites: Blocks = {"user_home": Point(layout.home), "item_row": Point(np.arange(counts.shape[1]))}
@@ -47,10 +47,10 @@ class RegionalUpdates(TwoSided[Regional]):
             sites["tag_taste"].rate = model.factors * np.prod(layout.tags.shape, dtype=float) / layout.tags.sum()
         return State.of(sites)
 
-    def best_start(self, counts: Counts, rng: np.random.Generator) -> State:
+    def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
         coarse = RegionalUpdates(replace(self.model, districts=False, neighbourhoods=False), self.kernels.plain())
         coarse.overshoot = self.overshoot
-        found = searched_start(coarse, counts, rng)
+        found = searched_start(coarse, counts, rng, trials)
         return State.of(self.start(counts, rng).sites() | found.sites())
 
     def _target(self, site: str, events: Array, reach: Array) -> Gamma:
