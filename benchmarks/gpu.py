@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import zipfact as zf
+from zipfact.inference.drivers.cavi import ascent_for
 from zipfact.inference.drivers.device import on_gpu
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.jax_kernels import JaxKernels
@@ -41,7 +42,7 @@ def in_four_cities(counts):
 def timed(model, counts, kernels, rounds):
     """Seconds for the first round of sweeps, the median for a later sweep, and the ELBO after two rounds."""
     updates = closed_forms(model)["cavi"](model, kernels)
-    climber, seconds, elbos = CoordinateAscent(updates, updates.whole_table(counts)), [], []
+    climber, seconds, elbos = ascent_for(updates, counts), [], []
     states = climber.sweeps(updates.start(counts, np.random.default_rng(0)))
     for _ in range(rounds):
         began = time.perf_counter()

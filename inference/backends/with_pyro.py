@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ import torch
 from pyro import infer, poutine
 from pyro.distributions import constraints
 from pyro.infer import autoguide
-from pyro.infer.autoguide.utils import deep_getattr
 
 from zipfact.inference.backends.generic import initialiser, start_of, with_indicators
 from zipfact.inference.backends.guides import BETAS, DECAY, GradientStep, GuideDriver, family_on
@@ -105,7 +105,7 @@ class SVIDriver(_Isolated, GuideDriver):
 
     def normal(self, state: None, site: str) -> tuple[type[Factor] | None, Array, Array]:
         guide = self._guide
-        location, scale = (as_floats(deep_getattr(part, site)).copy() for part in (guide.locs, guide.scales))
+        location, scale = (as_floats(attrgetter(site)(part)).copy() for part in (guide.locs, guide.scales))
         return family_on(guide.prototype_trace.nodes[site]["fn"].support, constraints), location, scale
 
     def sample(self, state: None, n_draws: int) -> Sites:

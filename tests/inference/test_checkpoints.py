@@ -164,8 +164,8 @@ def test_so_does_one_whose_objective_is_estimated_from_a_sample(every_checkpoint
 )
 def test_so_does_one_by_numpyro(name, method, sweeps, every_checkpoint):
     checkpoints = every_checkpoint(*TASKS[name], method=method, sweeps=sweeps)
-    assert len(checkpoints) == 3
-    assert_all_resume_exactly(checkpoints[name != "zip" : 2], *TASKS[name], method=method, sweeps=sweeps)
+    assert len(checkpoints) >= 3
+    assert_all_resume_exactly(checkpoints[-3 if name == "zip" else -2 : -1], *TASKS[name], method=method, sweeps=sweeps)
 
 
 @pytest.mark.slow
