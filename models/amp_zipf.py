@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.special import expit
 
 from zipfact.counts.table import Counts
 from zipfact.errors import require_between, require_whole
+from zipfact.models.core.base import mean_count
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.data import Data
 from zipfact.models.core.namespace import Array, Namespace
@@ -113,7 +114,7 @@ class AMPZIPF(ExposedTastes):
         return {**super().axes(counts), "community": pd.RangeIndex(self.plug_in.size)}
 
     def for_counts(self, counts: Counts) -> Self:
-        if self.communities is not None:
-            return self
         regions = len(item_regions(counts)[1]) if has(counts, "region") else _WITHOUT_REGIONS
-        return replace(self, communities=min(max(regions, 2), _MAX_BY_DEFAULT))
+        model = self._filled(communities=min(max(regions, 2), _MAX_BY_DEFAULT))
+        apart, together = expit(2 * self.propensity_mean + np.array([0, self.strength_mean]))
+        return model._expecting(mean_count(counts) / float(apart + (together - apart) / model.plug_in.size))

@@ -34,6 +34,8 @@ class GRZIPF(GammaTastes):
         communities: columns of ξ and ζ, which explain presence and not values.
         link: "bernoulli" takes a pair as present with probability 1 − e^−L; "poisson" takes presence as a count of 1.
         value_offset: the least possible value. By default 1, or the least stored value where that is lower.
+        user_rate, user_weight_rate, user_community_rate: by default such that the priors expect the table's mean value
+            and its number of pairs, half of them from each term of L.
     """
 
     name: ClassVar[str] = "gr-zipf"
@@ -44,11 +46,11 @@ class GRZIPF(GammaTastes):
     link: Literal["bernoulli", "poisson"] = "bernoulli"
     value_offset: float | None = None
     user_community_shape: float = 0.3  # a'
-    user_community_rate: float = 0.3  # b'
+    user_community_rate: float | None = None  # b'
     item_community_shape: float = 0.3  # c'
     item_community_rate: float = 0.3  # d'
     user_weight_shape: float = 1.0  # e
-    user_weight_rate: float = 1.0  # f
+    user_weight_rate: float | None = None  # f
     item_weight_shape: float = 1.0  # g
     item_weight_rate: float = 1.0  # h
 
@@ -79,7 +81,17 @@ class GRZIPF(GammaTastes):
         return {**super().axes(counts), "community": pd.RangeIndex(self.communities)}
 
     def for_counts(self, counts: Counts) -> Self:
-        return replace(self, value_offset=offset_for(counts, self.value_offset))
+        model = replace(self, value_offset=offset_for(counts, self.value_offset))
+        if not counts.nonzeros:
+            return model._expecting(0)._filled(user_weight_rate=1.0, user_community_rate=self.blank_rate)
+        # One count more, since every value may be the offset.
+        taste = (counts.total + 1) / counts.nonzeros - model.offset
+        half = counts.nonzeros / counts.known_cells / 2
+        weights = self.user_weight_shape * self.item_weight_shape / self.item_weight_rate
+        communities = self.user_community_shape * self.item_community_shape / self.item_community_rate
+        return model._expecting(taste)._filled(
+            user_weight_rate=weights * taste / half, user_community_rate=self.communities * communities / half
+        )
 
     def declare(self, ppl: Namespace, data: Data) -> None:
         n_users, n_items = data.shape

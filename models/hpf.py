@@ -2,25 +2,38 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from zipfact.models.core.base import FactorModel
+from zipfact.counts.table import Counts
+from zipfact.models.core.base import FactorModel, mean_count
 from zipfact.models.core.data import Data
 from zipfact.models.core.likelihoods import poisson_factorization
 from zipfact.models.core.namespace import Namespace
 
+# A fit's total exceeds the table's by n_users a' (the users' mean rate / b' − 1), and likewise for the items. So b' is
+# set well above a typical user's rate, and a' so low that the total can fall short by no more than this share.
+_RATE_MARGIN = 64
+_MAX_SHORTFALL = 0.05
+_RATE_SHAPES = (0.05, 0.3)  # the least that float32 allows, and Gopalan, Hofman and Blei's
+_SIMULATED_RATE_SHAPE = 5.0  # below 1, the mean count is infinite
+
 
 @dataclass(frozen=True, kw_only=True)
 class HPF(FactorModel):
-    """BPF in which each user and each item has its own prior rate, so that a few can be far busier than the rest."""
+    """BPF in which each user and each item has its own prior rate, so that a few can be far busier than the rest.
+
+    Attributes:
+        user_rate_shape, item_rate_shape: by default 0.3, or less on a table with under 6 counts a user and an item.
+        user_rate_mean: by default it follows the table's mean count.
+    """
 
     name: ClassVar[str] = "hpf"
 
     user_shape: float = 0.3  # a
-    user_rate_shape: float = 0.3  # a'
-    user_rate_mean: float = 1.0  # b'
+    user_rate_shape: float | None = None  # a'
+    user_rate_mean: float | None = None  # b'
     item_shape: float = 0.3  # c
-    item_rate_shape: float = 0.3  # c'
+    item_rate_shape: float | None = None  # c'
     item_rate_mean: float = 1.0  # d'
 
     def __post_init__(self) -> None:
@@ -31,6 +44,14 @@ class HPF(FactorModel):
     @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         return {**super().sites, "user_rate": ("user",), "item_rate": ("item",)}
+
+    def for_counts(self, counts: Counts) -> Self:
+        shape, user_rate_mean = _SIMULATED_RATE_SHAPE, 1.0
+        if mean := mean_count(counts):
+            shape = sorted([*_RATE_SHAPES, _MAX_SHORTFALL * counts.total / min(counts.shape)])[1]
+            typical_rate = self.factors * self.user_shape * self.item_shape / self.item_rate_mean / mean
+            user_rate_mean = _RATE_MARGIN * typical_rate
+        return self._filled(user_rate_shape=shape, item_rate_shape=shape, user_rate_mean=user_rate_mean)
 
     def declare(self, ppl: Namespace, data: Data) -> None:
         n_users, n_items = data.shape

@@ -21,10 +21,10 @@ class NMF(GammaTastes):
     """
 
     name: ClassVar[str] = "nmf"
+    blank_rate: ClassVar[float] = 1.0
 
     loss: Literal["kl", "l2"] = "kl"
     user_shape: float = 1.0
-    user_rate: float = 1.0
     item_shape: float = 1.0
     item_rate: float = 1.0
 

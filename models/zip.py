@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from zipfact.counts.table import Counts
 from zipfact.models.core.base import Model
@@ -18,6 +18,7 @@ class ZIP(Model):
     """Each cell is a structural zero with probability `gate`, and otherwise Poisson(`rate`).
 
     The priors are gate ~ Beta(gate_shape, open_shape) and rate ~ Gamma(rate_shape, rate_rate). EM ignores them.
+    By default `rate_rate` is such that the prior expects the mean of the stored counts.
     """
 
     name: ClassVar[str] = "zip"
@@ -26,7 +27,7 @@ class ZIP(Model):
     gate_shape: float = 1.0  # α1
     open_shape: float = 1.0  # α2
     rate_shape: float = 1.0  # a
-    rate_rate: float = 1.0  # b
+    rate_rate: float | None = None  # b
 
     def __post_init__(self) -> None:
         self._require_positive("gate_shape", "open_shape", "rate_shape", "rate_rate")
@@ -34,6 +35,9 @@ class ZIP(Model):
     @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         return {"gate": (), "rate": ()}
+
+    def for_counts(self, counts: Counts) -> Self:
+        return self._filled(rate_rate=self.rate_shape * counts.nonzeros / counts.total if counts.total else 1.0)
 
     def likelihood_terms(self, counts: Counts) -> int:
         return 1

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from zipfact.counts.table import Counts
 from zipfact.errors import require_choice
 from zipfact.models.bpf import GammaTastes
+from zipfact.models.core.base import mean_count
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.data import Data
 from zipfact.models.core.likelihoods import count_terms, generate_counts, log_zero_inflated_zero, safe_log
@@ -82,6 +83,10 @@ class ExposedTastes(GammaTastes):
     @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         return {**super().sites, **self.plug_in.sites}
+
+    def for_counts(self, counts: Counts) -> Self:
+        """The default priors of exposure expect about half of the pairs to be exposed."""
+        return self._expecting(2 * mean_count(counts))
 
     def likelihood_terms(self, counts: Counts) -> int:
         return counts.shape[0] * counts.shape[1] + sum(counts.shape)

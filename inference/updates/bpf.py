@@ -14,10 +14,10 @@ from zipfact.models.core.namespace import Array
 M = TypeVar("M", bound=FactorModel)
 
 
-def noisy_gamma(rng: np.random.Generator, n_rows: int, n_columns: int) -> Gamma:
+def noisy_gamma(rng: np.random.Generator, n_rows: int, n_columns: int, mean: float = 1.0) -> Gamma:
     """A start needs noise: one that is symmetric in the columns stays so."""
     shape, rate = 1 + 0.1 * rng.random((2, n_rows, n_columns), dtype=np.float32)
-    return Gamma(shape, rate)
+    return Gamma(shape, rate / float(mean))
 
 
 class BPFUpdates(TwoSided[M]):

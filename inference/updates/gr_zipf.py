@@ -32,11 +32,12 @@ class GRZIPFUpdates(TwoSided[GRZIPF]):
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         def one_side(side: Side, n_rows: int) -> Blocks:
-            shape, rate = self.prior(side, *_PRIORS["weight"])
+            """At the priors' means, so that neither term of the presence rate begins with all of the pairs."""
+            taste, (shape, rate), community = (self.prior(side, *settings) for settings in _PRIORS.values())
             return {
-                "taste": noisy_gamma(rng, n_rows, self.model.factors),
+                "taste": noisy_gamma(rng, n_rows, self.model.factors, taste[0] / taste[1]),
                 "weight": Gamma(np.full(n_rows, float(shape)), rate),
-                "community": noisy_gamma(rng, n_rows, self.model.communities),
+                "community": noisy_gamma(rng, n_rows, self.model.communities, community[0] / community[1]),
             }
 
         return State(one_side("user", counts.shape[0]), one_side("item", counts.shape[1]), {})

@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from zipfact.counts.columns import Table
 from zipfact.counts.table import Counts, Kind
 from zipfact.errors import InputError, require_between, require_choice, require_whole
 from zipfact.models.core.cells import Cells, Floats, Sites
@@ -28,6 +30,10 @@ class Model(ABC):
     # What can be asked of a cell, each by a method such as `rate_at`. None depends on the order or scale of factors.
     quantities: ClassVar[tuple[str, ...]] = ("expected", "rate")
     simulated_kind: ClassVar[Kind] = "counts"
+    # The program takes the same path whatever its sites hold, so Pyro may compile it.
+    is_traceable: ClassVar[bool] = True
+    # From a site to its gate. The site's posterior is that given an open gate.
+    conditional_on: ClassVar[Mapping[str, str]] = {}
 
     @property
     @abstractmethod
@@ -56,8 +62,12 @@ class Model(ABC):
         require_whole("items", items)
         return Counts.from_sparse(sparse.coo_array((users, items)))
 
+    def example_table(self, rng: np.random.Generator) -> Counts | None:
+        """A small table for `check`, where a random one of users and items will not do."""
+        return None
+
     def for_counts(self, counts: Counts) -> Self:
-        """The model with any settings that depend on the data filled in."""
+        """The model with any settings that depend on the data filled in. Their default is None."""
         return self
 
     def sized_like(self, earlier: "Model") -> Self:
@@ -75,6 +85,9 @@ class Model(ABC):
     def doubts(self, counts: Counts) -> list[str]:
         """What a fit to these counts should warn of."""
         return []
+
+    def require_savable(self) -> None:  # noqa: B027
+        """Refuse, if a fit of this model cannot be written to a file."""
 
     def continuous(self) -> "Model":
         """The model less any discrete sites, which its marginalised program sums out."""
@@ -135,8 +148,14 @@ class Model(ABC):
         return program
 
     def _require_positive(self, *settings: str) -> None:
+        """None will do for a setting that is left to the data by default."""
         for setting in settings:
-            require_between(setting, getattr(self, setting))
+            if getattr(self, setting) is not None or getattr(type(self), setting, 0) is not None:
+                require_between(setting, getattr(self, setting))
+
+    def _filled(self, **defaults: Any) -> Self:
+        """The model with these values for those of the settings that are None."""
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +182,25 @@ class FactorModel(Model):
 
     def observation(self, sites: Sites, cells: Cells) -> Poisson:
         return Poisson(self.taste_at(sites, cells))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionModel(Model):
+    """A model of one count a row, given the row's covariates. It predicts for new rows, and has no users to add."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """Those that it reads."""
+
+    @abstractmethod
+    def designs(self, table: Table) -> dict[str, NDArray[Any]]:
+        """The inputs for any rows that have the model's columns."""
+
+
+def mean_count(counts: Counts) -> float:
+    """Over the known cells. It is 0 for the blank table of a simulation."""
+    return counts.total / max(counts.known_cells, 1)
 
 
 def require_model(model: object) -> None:
