@@ -10,11 +10,15 @@ from scipy.special import expit, gammaln, log_expit
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.limits import require_finite
 from zipfact.inference.posterior.families import Point
 from zipfact.inference.protocol import State, Step, Updates
 from zipfact.models.core.cells import Floats
 from zipfact.models.core.namespace import Array
 from zipfact.models.zip_regression import ZIPRegression
+
+# A row that is zero may have any rate at all. Capped here, its square is still finite.
+_MAX_LOG_RATE = 300
 
 
 class Regression(NamedTuple):
@@ -34,7 +38,7 @@ class Regression(NamedTuple):
     def linear(self, both: Floats) -> tuple[Floats, Floats]:
         """log λ and logit w."""
         of_rate, of_zero = np.split(both, [self.rate_design.shape[1]])
-        return self.rate_design @ of_rate + self.offset, self.zero_design @ of_zero
+        return np.minimum(self.rate_design @ of_rate + self.offset, _MAX_LOG_RATE), self.zero_design @ of_zero
 
     def log_likelihood(self, both: Floats) -> float:
         log_rate, logits = self.linear(both)
@@ -67,6 +71,7 @@ class Regression(NamedTuple):
 
 def _newton(objective: Callable[[Floats], float], at: Floats, gradient: Floats, information: Floats) -> Floats:
     """One step, halved until the objective does not fall."""
+    require_finite(np.append(gradient, information), "Look for a huge count, covariate or offset.")
     scales = np.sqrt(np.abs(np.diag(information))) + 1e-100
     change = np.linalg.lstsq(information / np.outer(scales, scales), gradient / scales)[0] / scales
     # Far from the peak a quadratic is a poor guide, and could throw the gate to exactly 0 or 1.
@@ -82,6 +87,9 @@ class ZIPRegressionUpdates(Updates[ZIPRegression]):
     objective_name: ClassVar[str] = "log_likelihood"
     sweeps: ClassVar[int] = 1000
     tolerance: ClassVar[float] = 1e-12
+    if_not_converged: ClassVar[str] = (
+        "More sweeps (--sweeps) may improve it, unless a column separates the zeros or there are too few of them."
+    )
 
     @classmethod
     def precision(cls, model: ZIPRegression) -> DTypeLike:

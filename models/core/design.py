@@ -12,6 +12,7 @@ from zipfact.counts.columns import Table
 from zipfact.errors import InputError, listing
 
 MAX_LEVELS = 500
+_MAX_SPREAD = 1e100
 
 
 class Term(NamedTuple):
@@ -44,8 +45,10 @@ def find_terms(table: Table, columns: Sequence[str], categorical: Collection[str
             found = [(level, baseline, labels == level) for level in levels]
         else:
             found = [(None, None, cells)]
-        if not found or np.ptp(found[0][2].astype(float)) == 0:
+        if not found or (spread := np.ptp(found[0][2].astype(float))) == 0:
             raise InputError(f"Column {column!r} is the same in every row, as the intercept is. Leave it out.")
+        if not 1 / _MAX_SPREAD < spread < _MAX_SPREAD:
+            raise InputError(f"Column {column!r} spans {spread:g}, too extreme to compute with. Change its units.")
         terms += [Term(column, level, first, float(np.mean(x)), float(np.std(x))) for level, first, x in found]
     _refuse_collinear(design_matrix(table, terms), terms)
     return tuple(terms)

@@ -31,15 +31,15 @@ def test_estimates_errors_and_predictions_are_statsmodels():
     assert_never_falls(fit.objective, 0)
 
 
-@pytest.mark.parametrize(
-    "method", ["numpyro-nuts", *(pytest.param(name, marks=pytest.mark.slow) for name in ("numpyro-svi", "pyro-svi"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["numpyro-nuts", "numpyro-svi", "pyro-svi"])
 def test_generic_methods_land_near_the_maximum(method):
     wanted, found = (zf.coefficients(fitted(small_rows(), method=name)) for name in ("em", method))
     assert ((found["estimate"] - wanted["estimate"]).abs() < 0.4 * wanted["standard_error"]).all()
     np.testing.assert_allclose(found["standard_error"], wanted["standard_error"], rtol=0.3)
 
 
+@pytest.mark.slow
 def test_a_regression_can_be_compared_and_saved(tmp_path):
     counts = zf.Counts.from_rows(small_rows(), value="count")
     comparison = zf.compare(REGRESSION, counts, methods=["em", zf.methods.PyroNUTS(chains=1, draws=60, warmup=100)])
@@ -82,6 +82,7 @@ def test_numbers_can_be_categories_and_a_hidden_row_is_left_out():
         (lambda rows: rows.drop(columns="age"), "no column 'age'"),
         (lambda rows: rows.assign(age=rows["age"].mask(rows.index == 3)), "blank in row 3"),
         (lambda rows: rows.assign(age=rows["age"].astype(object).mask(rows.index == 3, "4O")), "'4O' in row 3"),
+        (lambda rows: rows.assign(age=rows["age"] * 1e-200), "'age' spans"),
         (lambda rows: rows.assign(age=5), "same in every row"),
         (lambda rows: rows.assign(age=rows["town"] == "York"), "follows from the other columns"),
         (lambda rows: rows.assign(count=0), "Every count is zero"),
@@ -95,3 +96,32 @@ def test_a_table_that_cannot_be_fitted_is_refused(spoil, message):
 def test_a_new_category_is_refused_by_name():
     with pytest.raises(zf.InputError, match="'Paris' in row 0"):
         zf.predict(fitted(small_rows()), small_rows().assign(town="Paris"))
+
+
+def with_days(days):
+    """Counts in proportion to the days observed."""
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": rng.normal(40, 10, 60), "days": rng.integers(*days, 60)})
+    values = rng.poisson(5 * rows["days"] / rows["days"].mean()) * (rng.random(60) < 0.7)
+    return rows.assign(count=values, log_days=np.log(rows["days"]))
+
+
+@pytest.mark.parametrize("days", [(10, 31), (1, 8), (30, 100)])
+def test_an_offset_without_its_logarithm_gets_a_warning_and_one_with_it_none(days, recwarn):
+    fitted(with_days(days), zf.models.ZIPRegression(rate_on="age", offset="log_days"))
+    assert not recwarn
+    with pytest.warns(zf.FitWarning, match="'days'.*log scale"):
+        fitted(with_days(days), zf.models.ZIPRegression(rate_on="age", offset="days"))
+
+
+def test_an_offset_that_can_be_no_logarithm_is_refused():
+    with pytest.raises(zf.InputError, match=r"'days'.*log scale"):
+        fitted(with_days((5_000, 15_000)), zf.models.ZIPRegression(offset="days"))
+
+
+def test_a_zero_far_beyond_the_other_rows_gives_a_finite_fit(capfd):
+    rows = pd.DataFrame({"size": [*np.linspace(0, 2, 40), 1e5]})
+    rows["count"] = np.exp(2 * rows["size"][:40]).round() * (np.arange(40) % 4 > 0)
+    fit = fitted(rows.fillna(0), zf.models.ZIPRegression(rate_on="size"))
+    assert zf.coefficients(fit).loc[("rate", "size"), "estimate"] == pytest.approx(2, abs=0.1)
+    assert capfd.readouterr() == ("", "")
