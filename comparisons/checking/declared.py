@@ -14,32 +14,23 @@ from zipfact.inference.elementwise.in_numpyro import NumPyroProgram
 from zipfact.inference.elementwise.joint import Joint, read_joint
 from zipfact.inference.elementwise.latents import Latent, SplitLatent
 from zipfact.inference.elementwise.locals import Locals, Totals
-from zipfact.inference.elementwise.problem import conformed, latent_for
-from zipfact.inference.elementwise.programs import Program, placeholder
+from zipfact.inference.elementwise.problem import conformed, latent_for, ordinary
+from zipfact.inference.elementwise.programs import Program
+from zipfact.inference.elementwise.statements import placeholder
 from zipfact.inference.elementwise.terms import Terms
-from zipfact.inference.posterior.families import (
-    Bernoulli,
-    Beta,
-    Categorical,
-    Dirichlet,
-    Factor,
-    Gamma,
-    Multinomial,
-    Normal,
-)
+from zipfact.inference.posterior.families import Factor, Multinomial
 from zipfact.models.core.base import Model
 from zipfact.models.core.namespace import Array
 
 Form = Literal["marginalised", "augmented"]
 _POINTS = 3
 _TOLERANCE = 1e-9
-_VAGUE = {"positive": Gamma(1, 1), "unit interval": Beta(1, 1), "real": Normal(0, 1), "simplex": Dirichlet(1)}
 
 
 class Declaration:
     """
     Attributes:
-        vague: a factor for each latent site of the augmented program, about which values are tried.
+        broad: a factor for each latent site of the augmented program, about which values are tried.
         totals: what the program's pins say that each split adds up to.
     """
 
@@ -47,7 +38,7 @@ class Declaration:
         self.model, self.counts = model, counts
         self.augmented = self._in_numpyro("augmented")
         self.latents: dict[str, Latent] = {}
-        self.vague: dict[str, Factor] = {}
+        self.broad: dict[str, Factor] = {}
         self.totals: dict[str, Totals] = {}
         for name, site in self.augmented.latent.items():
             if site.support == "counts":
@@ -57,10 +48,9 @@ class Declaration:
             elif site.support == "other":
                 raise Unreadable(f"no factor has the support of {name!r}")
             else:
-                finite = Bernoulli(0.5) if site.states == 2 else Categorical(1 / max(site.states, 1))
-                factor = _VAGUE.get(site.support, finite)
+                factor = ordinary(site)
                 latent = latent_for(name, site, factor)
-            self.latents[name], self.vague[name] = latent, conformed(latent, factor)
+            self.latents[name], self.broad[name] = latent, conformed(latent, factor)
 
     def _in_numpyro(self, form: Form) -> NumPyroProgram:
         program = NumPyroProgram(partial(self.model.program("numpyro", form=form), self.counts), {})
@@ -73,7 +63,7 @@ class Declaration:
 
     @cached_property
     def joint(self) -> Joint:
-        return read_joint(self.augmented, self.latents, self.vague)
+        return read_joint(self.augmented, self.latents, self.broad)
 
     def _pinned(self, name: str) -> tuple[int, Totals]:
         """Try each total in turn, and see where the program's factors rule it out."""
@@ -112,7 +102,7 @@ class Declaration:
         return Elbo(self.joint._replace(parts=parts), summed, gates, bound=True)
 
     def _points(self, rng: np.random.Generator) -> dict[str, Array]:
-        return {site: one.probes(self.vague[site], _POINTS, rng, reach=0.4) for site, one in self.latents.items()}
+        return {site: one.probes(self.broad[site], _POINTS, rng, reach=0.4) for site, one in self.latents.items()}
 
     def summing_finding(self, rng: np.random.Generator) -> Finding:
         """Summing the extra sites out of the augmented program must give the marginalised one."""

@@ -1,24 +1,23 @@
 """Whether a minibatch update is unbiased."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from zipfact.comparisons.checking.gaps import is_single, naturals
+from zipfact.comparisons.checking.monte_carlo import POWER_MARGIN, threshold
 from zipfact.comparisons.checking.results import Check, Finding, entry_name, worst
-from zipfact.comparisons.checking.sites import POWER_MARGIN, threshold
+from zipfact.comparisons.checking.sweeps import Sweeps
 from zipfact.errors import InputError, listing, require_whole
 from zipfact.inference.drivers.svi import Stochastic
 from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.methods import SVI
-from zipfact.inference.posterior.families import Bernoulli, Categorical, Factor, Multinomial, Normal, as_floats
+from zipfact.inference.posterior.families import Factor, as_floats
 from zipfact.inference.protocol import Side, TwoSided
 from zipfact.models.core.namespace import Array
 
-if TYPE_CHECKING:
-    from zipfact.comparisons.checking.sweeps import Sweeps
-
-_ROUNDING = 1e-6
+_SINGLE_ROUNDING, _DOUBLE_ROUNDING = 1e-5, 1e-11
 _MAX_UNSEEN = 0.25
 _MODEL_DRAWS = 500
 
@@ -52,8 +51,9 @@ def _findings(
         raise InputError("There is nothing to check: exact is empty.")
     # Sums of the errors and of their squares, so that memory does not grow with the draws.
     sums = {key: np.zeros((2, *value.shape)) for key, value in wanted.items()}
+    ends = {key: np.full((2, *value.shape), -np.inf) for key, value in wanted.items()}  # the largest error each way
     for _ in range(draws):
-        found = _naturals(estimate(rng))
+        found = _naturals(target := estimate(rng))
         if found.keys() != wanted.keys() or any(found[key].shape != wanted[key].shape for key in wanted):
             spelled = [
                 listing(f"{' '.join(key)} {value.shape}" for key, value in one.items()) for one in (found, wanted)
@@ -61,52 +61,65 @@ def _findings(
             raise InputError(f"estimate gives {spelled[0]} and exact has {spelled[1]}. They must be alike.")
         for key, value in wanted.items():
             error = np.subtract(found[key], value, out=np.zeros(value.shape), where=found[key] != value)
-            sums[key] += [error, error**2]
+            with np.errstate(all="ignore"):
+                sums[key] += [error, error**2]
+            np.maximum(ends[key], [error, -error], out=ends[key])
     level = threshold(sum(value.size for value in wanted.values()), draws - 1)
     with np.errstate(all="ignore"):
-        tested = [_finding(*key, value, sums[key] / draws, draws, level) for key, value in wanted.items()]
+        single = is_single([*_named(target).values(), *_named(exact).values()])
+        tested = [
+            _finding(*key, value, sums[key] / draws, ends[key], draws, level, single) for key, value in wanted.items()
+        ]
     return [finding for _, finding in sorted(tested, reverse=True)]
 
 
-def _finding(name: str, parameter: str, exact: Array, means: Array, draws: int, level: float) -> tuple[float, Finding]:
+def _finding(
+    name: str, parameter: str, exact: Array, means: Array, ends: Array, draws: int, level: float, single: bool
+) -> tuple[float, Finding]:
     """After the size of bias that it can see."""
     bias, scale = means[0], np.abs(np.where(np.isfinite(exact), exact, 0))
+    if parameter.startswith("logit") and np.isinf(ends).any() and (np.abs(exact[np.isinf(ends).any(axis=0)]) > 1).all():
+        return np.inf, Finding(name, "inconclusive", "a probability rounds to 0 or 1. Give its logit as an array")
     error = np.sqrt(np.maximum(means[1] - bias**2, 0) / (draws - 1))
-    excess = np.nan_to_num(np.abs(bias) / (level * error + _ROUNDING * (scale + scale.mean()) + 1e-300), nan=np.inf)
-    at = np.unravel_index(np.argmax(excess), excess.shape)
-    seen = float((level + POWER_MARGIN) * np.max(error / (np.maximum(scale, scale.mean()) + 1e-300)))
-    if excess[at] > 1:
-        mean = f"{exact[at] + bias[at]:.6g} ± {level * error[at]:.2g}"
-        return seen, Finding(
-            name, "failed", f"{entry_name(parameter, at)} averages {mean} and is {exact[at]:.6g} on all the data"
-        )
+    # A row that is seldom drawn makes a long tail, which the standard error misses. This is Bernstein's term for it.
+    tail = level**2 / draws * np.max(np.abs(ends[0] - ends[1] - 2 * bias))
+    # A sum of terms of both signs is rounded in the size of its terms, for which the other entries stand.
+    size = scale + scale.mean() * (parameter.startswith("logit") or (exact <= 0).any())
+
+    def excess(allowed: Array) -> Array:
+        return np.nan_to_num(np.abs(bias) / (level * error + allowed + 1e-300), nan=np.inf)
+
+    def evidence(excesses: Array) -> str:
+        at = np.unravel_index(np.argmax(excesses), excesses.shape)
+        mean = f"{exact[at] + bias[at]:.12g} ± {level * error[at]:.2g}"
+        return f"{entry_name(parameter, at)} averages {mean} and is {exact[at]:.12g} on all the data"
+
+    seen = float(np.max(((level + POWER_MARGIN) * error + tail) / (np.maximum(scale, scale.mean()) + 1e-300)))
+    if (sure := excess(tail + _SINGLE_ROUNDING * size)).max() > 1:
+        return seen, Finding(name, "failed", evidence(sure))
+    if (doubtful := excess((_SINGLE_ROUNDING if single else _DOUBLE_ROUNDING) * size)).max() > 1:
+        causes = "a small missing term, rows that are seldom drawn or float32. Add draws, or use less data"
+        return seen, Finding(name, "inconclusive", f"{evidence(doubtful)}. That may come of {causes}")
     power = f"{draws:,} minibatches can see a bias of {100 * seen:.2g}% or more, and saw none"
     if seen > _MAX_UNSEEN:
         return seen, Finding(name, "inconclusive", f"{power}. To pass they must see {_MAX_UNSEEN:.0%}: add draws")
-    return seen, Finding(name, "passed", power if seen > _ROUNDING else "the minibatches give the exact target")
+    return seen, Finding(name, "passed", power if seen > _SINGLE_ROUNDING else "the minibatches give the exact target")
+
+
+def _named(target: Any) -> Mapping[Any, Any]:
+    return target if isinstance(target, Mapping) else {"estimate": target}
 
 
 def _naturals(target: Any) -> dict[tuple[str, str], Array]:
-    """By (name, parameter), the numbers that stochastic inference blends."""
-    naturals: dict[tuple[str, str], Array] = {}
-    for name, part in (target if isinstance(target, Mapping) else {"estimate": target}).items():
-        numbers = {"value": part}
-        if isinstance(part, Factor):
-            part = type(part)(*(as_floats(getattr(part, field)) for field in part.__dataclass_fields__))
-            numbers = part.parameters
-        with np.errstate(divide="ignore"):
-            if isinstance(part, Normal):
-                numbers = {"precision × mean": numbers["location"] / part.variance, "precision": numbers["scale"] ** -2}
-            elif isinstance(part, Bernoulli):
-                numbers = {"logit": np.log(part.probs) - np.log1p(-part.probs)}
-            elif isinstance(part, Categorical | Multinomial):
-                logs, possible = np.log(numbers["probs"]), numbers["probs"] > 0
-                numbers = {"logits": logs - logs.mean(axis=-1, keepdims=True, where=possible)}
-        naturals |= {(str(name), parameter): as_floats(value) for parameter, value in numbers.items()}
-    return naturals
+    """By (name, parameter)."""
+    return {
+        (str(name), parameter): value
+        for name, part in _named(target).items()
+        for parameter, value in (naturals(part) if isinstance(part, Factor) else {"value": as_floats(part)}).items()
+    }
 
 
-def stochastic_finding(sweeps: "Sweeps") -> Finding:
+def stochastic_finding(sweeps: Sweeps) -> Finding:
     """The targets that svi blends toward, from two sampled zeros a row and half of the rows."""
     updates, counts, rng = sweeps.updates, sweeps.declaration.counts, sweeps.rng
     if not isinstance(updates, TwoSided):

@@ -34,7 +34,7 @@ def examine(model: Model, forms: ClosedForms, seed: int) -> Check:
     require_whole("seed", seed, least=0)
     rng = np.random.default_rng(seed)
     trials: dict[tuple[str, str], list[Finding]] = {}
-    model = samples.small(model, rng)
+    model = samples.narrow(model)
     with np.errstate(all="ignore"):
         for key, finding in _findings(model, forms, rng):
             trials.setdefault((key, finding.name), []).append(finding)
@@ -75,7 +75,7 @@ def _findings(model: Model, forms: ClosedForms, rng: np.random.Generator) -> Ite
 
 def _declared(model: Model, masked: bool, rng: np.random.Generator) -> Declaration:
     counts = samples.table(model, masked, rng)
-    model = model.for_counts(counts)
+    model = samples.unequal(model.for_counts(counts), rng)
     return Declaration(model, model.completed(counts))
 
 

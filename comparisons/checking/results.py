@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-RunResult = Literal["passed", "failed", "inconclusive"]
+Outcome = Literal["passed", "failed", "inconclusive"]
 
 
 class Finding(NamedTuple):
     name: str  # a site, or one of the other things that are checked, such as "elbo"
-    outcome: RunResult
+    outcome: Outcome
     detail: str
 
 
@@ -42,7 +42,7 @@ class Check:
         """The names of those that could be neither passed nor failed."""
         return [name for name in self._names("inconclusive") if name not in self.failed]
 
-    def _names(self, outcome: RunResult) -> list[str]:
+    def _names(self, outcome: Outcome) -> list[str]:
         return list(dict.fromkeys(finding.name for finding in self.findings if finding.outcome == outcome))
 
     def to_dict(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import fields, replace
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -25,15 +26,19 @@ _ATTRIBUTES = {
 }
 
 
-def small(model: Model, rng: np.random.Generator) -> Model:
-    """With few factors, and with no two priors equal, since a formula with the wrong one would pass if they were."""
-    settings = {}
-    for name, value in ((field.name, getattr(model, field.name)) for field in fields(model) if field.init):
-        if name in _MAX_WIDTHS and value is not None:
-            settings[name] = min(value, _MAX_WIDTHS[name])
-        elif _PRIOR.search(name) and isinstance(value, int | float) and not isinstance(value, bool):
-            settings[name] = value * rng.uniform(1.1, 1.9)
-    return replace(model, **settings)
+def narrow(model: Model) -> Model:
+    """With few latent factors."""
+    widths = {name: min(value, most) for name, most in _MAX_WIDTHS.items() if (value := getattr(model, name, None))}
+    return replace(model, **widths)
+
+
+def unequal(model: Model, rng: np.random.Generator) -> Model:
+    """With no two priors equal, since a formula with the wrong one would pass if they were."""
+    settings = {field.name: getattr(model, field.name) for field in fields(model) if field.init}
+    priors = {name: value for name, value in settings.items() if _PRIOR.search(name) and type(value) is not bool}
+    return replace(
+        model, **{name: value * rng.uniform(1.1, 1.9) for name, value in priors.items() if isinstance(value, Real)}
+    )
 
 
 def table(model: Model, masked: bool, rng: np.random.Generator) -> Counts:

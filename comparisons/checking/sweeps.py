@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from zipfact.comparisons.checking.declared import Declaration
+from zipfact.comparisons.checking.gaps import Precision, exact_finding, exact_gap, narrowest
+from zipfact.comparisons.checking.monte_carlo import DRAWS, elbo_finding, sampled_finding
 from zipfact.comparisons.checking.results import Finding
-from zipfact.comparisons.checking.sites import DRAWS, elbo_finding, exact_finding, exact_gap, sampled_finding
 from zipfact.errors import InputError, listing
 from zipfact.inference.drivers.cavi import ascending
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.elementwise.atoms import IMPOSSIBLE, Unreadable
 from zipfact.inference.elementwise.elbo import Elbo
 from zipfact.inference.elementwise.problem import conformed
-from zipfact.inference.elementwise.programs import Run, placeholder
+from zipfact.inference.elementwise.programs import Run
+from zipfact.inference.elementwise.statements import placeholder
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.posterior.families import Factor
@@ -64,14 +66,14 @@ class Sweeps:
         elbo, findings, values = self.declaration.elbo(held), [], []
         for _ in range(_TRIALS):
             near = {
-                site: _usable(latents[site].shaken(one, self.rng), self.declaration.vague[site])
+                site: _usable(latents[site].shaken(one, self.rng), self.declaration.broad[site])
                 for site, one in held.items()
             }
             q = elbo.allowed(near)
             state = self._state_at(q)
             values.append((q, self.objective(state)))
             findings += self._block_findings(elbo, state, q)
-        return [*findings, elbo_finding(elbo, values, _TOLERANCE / 10)]
+        return [*findings, elbo_finding(elbo, values, Precision(_TOLERANCE / 10))]
 
     def _state_at(self, q: dict[str, Factor]) -> State:
         return self.first.map(lambda site, block: self.assign(site, q[site].map(np.array)) if site in q else block)
@@ -85,11 +87,11 @@ class Sweeps:
             if site in q:
                 given = conformed(elbo.latents[site], target)
                 if elbo.is_conjugate(site):
-                    gaps = [exact_gap(elbo, site, q, weights, given, _TOLERANCE) for weights in moments]
-                    findings.append(exact_finding(site, min(gaps)))
+                    gaps = [exact_gap(elbo, site, q, weights, given, Precision(_TOLERANCE)) for weights in moments]
+                    findings.append(exact_finding(site, [narrowest(gaps)]))
                     del moments[: next((at for at, found in enumerate(gaps) if found.excess <= 1), 0)]
                 else:
-                    findings.append(sampled_finding(elbo, site, q, moments[-1], given, None, DRAWS, self.rng))
+                    findings.append(sampled_finding(elbo, site, q, moments[-1], given, None, 1e-6, DRAWS, self.rng))
                 q[site] = given
                 moments.append(elbo.weights(q))
             return self.assign(site, target)

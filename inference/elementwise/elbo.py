@@ -28,6 +28,7 @@ _TABLE_VALUES = 5_000_000
 class Estimate(NamedTuple):
     value: float
     error: float  # the standard error; 0 if the value is exact
+    magnitude: float = 0.0  # the sum of its terms' sizes, which its rounding follows
 
 
 class _Uses(NamedTuple):
@@ -65,7 +66,8 @@ class Elbo:
             parts[name], bounds = bounded(parts[name])
             self.bounds += [bounds] if bounds else []
         # A multinomial's entropy holds E[Σ log x!], which is counted here so that it can cancel.
-        factorials = [atoms.kinds(site)[1] for site, one in self.latents.items() if isinstance(one, SplitLatent)]
+        splits = [one for one in self.latents.values() if isinstance(one, SplitLatent)]
+        factorials = [atoms.kinds(one.name)[1][np.broadcast_to(one.known, one.size)] for one in splits]
         terms = (
             Terms.joined([*parts.values(), *(Terms.of_atoms(atoms, one) for one in factorials)]).sum().in_statistics()
         )
@@ -154,14 +156,15 @@ class Elbo:
         for site in self.latents.keys() - self.summed.keys():
             share = np.ravel(q[self.gates[site]].mean) if site in self.gates else 1
             total += np.sum(share * self.latents[site].entropy(q[site]))
+        magnitude = float(np.abs(values[~self.forbidden]).sum())
         if self.exact:
-            return Estimate(float(total), 0.0)
+            return Estimate(float(total), 0.0, magnitude)
         if not self.can_sample(self.rough):
             return Estimate(np.nan, np.inf)
         rng = np.random.default_rng(0)  # the same draws for every q, so that two estimates can be compared
         tables = (self.atoms.table(self.draws(q, size, rng)) for size in self.batches(_VALUE_DRAWS))
         rough = np.concatenate([self.rough.values(table)[0] for table in tables])
-        return Estimate(float(total + rough.mean()), float(rough.std() / np.sqrt(len(rough))))
+        return Estimate(float(total + rough.mean()), float(rough.std() / np.sqrt(len(rough))), magnitude)
 
     def batches(self, n_draws: int) -> Iterator[int]:
         """Sizes that add up to `n_draws` and keep a table small."""
@@ -179,26 +182,34 @@ class Elbo:
 
         With `earlier`, a unit sees that factor in the units before it (after it, if `order` is −1), q in the rest.
         """
-        atoms, uses, latent = self.atoms, self.uses(site), self.latents[site]
-        if site in self.gates:
-            # Every term holds the gate once, and those of splits hold it through `weights`, where it is surely open.
-            q = {**q, self.gates[site]: Bernoulli(np.ones(latent.shape))}
-        expected = self._expectations(q)[0][uses.others]
-        if earlier is not None:
-            before = order * self._units(uses.others) < order * atoms.unit[uses.atom, None]
-            expected = np.where(before, self._expectations({**q, site: earlier})[0][uses.others], expected)
-        values = self.terms.coefficient[uses.term] * weights[uses.term] * expected.prod(axis=1)
-        numbers, forbidden = atoms.numbers[site], self.forbidden[uses.term]
-
-        def sums(chosen: Array) -> Array:
-            by_atom = np.bincount(uses.atom[chosen] - numbers[0, 0], values[chosen], numbers.size)
-            return by_atom.reshape(numbers.shape)[:, latent.natural_columns].astype(float)
-
-        natural = sums(~forbidden)
-        if not latent.continuous:
-            barred = sums(forbidden)
+        values, forbidden = self._pulls(site, q, weights, earlier, order), self.forbidden[self.uses(site).term]
+        natural = self._by_statistic(site, np.where(forbidden, 0, values))
+        if not self.latents[site].continuous:
+            barred = self._by_statistic(site, np.where(forbidden, values, 0))
             natural[barred > barred.min(axis=1, keepdims=True) + VIOLATED] = -np.inf
         return natural
+
+    def magnitude(self, site: str, q: Q, weights: Array) -> Array:
+        """As `natural` with the size of each term, whatever its sign. Rounding follows this."""
+        forbidden = self.forbidden[self.uses(site).term]
+        return self._by_statistic(site, np.where(forbidden, 0, np.abs(self._pulls(site, q, weights))))
+
+    def _pulls(self, site: str, q: Q, weights: Array, earlier: Factor | None = None, order: int = 1) -> Array:
+        """For each use of the site, the expectation of the rest of its term."""
+        uses = self.uses(site)
+        if site in self.gates:
+            # Every term holds the gate once, and those of splits hold it through `weights`, where it is surely open.
+            q = {**q, self.gates[site]: Bernoulli(np.ones(self.latents[site].shape))}
+        expected = self._expectations(q)[0][uses.others]
+        if earlier is not None:
+            before = order * self._units(uses.others) < order * self.atoms.unit[uses.atom, None]
+            expected = np.where(before, self._expectations({**q, site: earlier})[0][uses.others], expected)
+        return self.terms.coefficient[uses.term] * weights[uses.term] * expected.prod(axis=1)
+
+    def _by_statistic(self, site: str, pulls: Array) -> Array:
+        numbers = self.atoms.numbers[site]
+        by_atom = np.bincount(self.uses(site).atom - numbers[0, 0], pulls, numbers.size)
+        return by_atom.reshape(numbers.shape)[:, self.latents[site].natural_columns].astype(float)
 
     def target(self, site: str, q: Q, weights: Array, earlier: Factor | None = None, order: int = 1) -> Factor:
         """Each unit's optimum given everything else. A gate's is that with its gated site at its own optimum."""

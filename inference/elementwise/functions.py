@@ -194,12 +194,15 @@ def whole(function: Callable[..., Array], arguments: Sequence[Terms], shape: tup
         return affine.reshape(shape)
     if len(arguments) > 1 and (solved := _linear_in_last(function, arguments, inputs, values)) is not None:
         return solved.reshape(shape)
-    needed = np.unique(flat.basis().indices)
+    return merged(opaque(each, flat, values).reshape(shape))
+
+
+def opaque(function: Callable[[Array], Array], arguments: Terms, values: Array) -> Terms:
+    """An atom for each row of `function`, which maps (n_arguments, n_draws) to (n_rows, n_draws) and has `values`."""
+    atoms, needed = arguments.atoms, np.unique(arguments.basis().indices)
     rows, columns = np.repeat(np.arange(len(values)), len(needed)), np.tile(needed, len(values))
     basis = incidence(rows, columns, (len(values), atoms.n_statistics))
-    return merged(
-        Terms.of_atoms(atoms, atoms.add(lambda table: each(flat.values(table)), basis, values).reshape(shape))
-    )
+    return Terms.of_atoms(atoms, atoms.add(lambda table: function(arguments.values(table)), basis, values))
 
 
 def _linear_in_last(

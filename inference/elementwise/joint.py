@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zipfact.errors import listing
 from zipfact.inference.elementwise.atoms import IMPOSSIBLE, Atoms, Unreadable
-from zipfact.inference.elementwise.functions import merged, whole
+from zipfact.inference.elementwise.functions import merged, opaque
 from zipfact.inference.elementwise.latents import Latent
 from zipfact.inference.elementwise.programs import Program
 from zipfact.inference.elementwise.terms import Terms
@@ -25,10 +26,13 @@ class Joint(NamedTuple):
 
 def read_joint(program: Program, latents: Mapping[str, Latent], q: Mapping[str, Factor]) -> Joint:
     """`q` says where the sites' values are likely to be, and holds the totals of splits."""
+    program.require_fixed_density()
     rng = np.random.default_rng(0)
     points = {site: _guard_points(latent, q[site], rng) for site, latent in latents.items()}
     with np.errstate(all="ignore"):
         try:
+            if program.truncated:
+                raise Unreadable(f"the support of {listing(program.truncated)} depends on a latent")
             atoms = Atoms(latents, q, rng)
             symbols = {site: Terms.of_site(atoms, site) for site in latents}
             read = program.read(symbols, {site: values[0] for site, values in points.items()})
@@ -38,13 +42,23 @@ def read_joint(program: Program, latents: Mapping[str, Latent], q: Mapping[str, 
             return Joint(atoms, parts, None)
         except Exception as error:  # whatever stops the reading, the program can still be run
             reason = str(error) if isinstance(error, Unreadable) else f"reading it failed with {error!r}"
-
-            def log_joint(*values: Array) -> float:
-                return program.run(dict(zip(latents, values, strict=True))).log_joint
-
             atoms = Atoms(latents, q, rng)
-            opaque = whole(log_joint, [Terms.of_site(atoms, site) for site in latents], ())
-            return Joint(atoms, {"program": opaque}, reason)
+            return Joint(atoms, {"program": _unread(program, atoms)}, reason)
+
+
+def _unread(program: Program, atoms: Atoms) -> Terms:
+    """The whole log joint as one atom."""
+    sites = {site: Terms.of_site(atoms, site) for site in atoms.latents}
+    flat, ends = Terms.joined(list(sites.values())), np.cumsum([one.size for one in sites.values()])[:-1]
+
+    def log_joint(column: Array) -> float:
+        parts = zip(sites.items(), np.split(column, ends), strict=True)
+        return program.run({site: part.reshape(one.shape) for (site, one), part in parts}).log_joint
+
+    def each(inputs: Array) -> Array:
+        return np.array([[log_joint(column) for column in inputs.T]])
+
+    return opaque(each, flat, each(flat.values(atoms.probes))).reshape(())
 
 
 def _guard_points(latent: Latent, factor: Factor, rng: np.random.Generator) -> Array:

@@ -6,7 +6,7 @@ their expectations and natural parameters all have the shape (n_units, n_statist
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,6 +44,7 @@ class Latent(ABC):
     name: str
     shape: tuple[int, ...]
     width: int = 1
+    known: Array = field(default=True, compare=False)  # for each unit of a split, whether no mask hides it
 
     @property
     def size(self) -> int:

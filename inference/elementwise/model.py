@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from zipfact.counts.table import Counts
-from zipfact.errors import InputError, require_choice
+from zipfact.errors import InputError, listing, require_choice
 from zipfact.inference.elementwise.marginal import marginal_program
 from zipfact.inference.elementwise.problem import Problem
 from zipfact.inference.posterior.families import Factor
@@ -68,6 +68,33 @@ class ProgramModel(Model):
         """The continuous sites, which every method has."""
         return [site for site in self.problem.q if self.problem.latents[site].continuous]
 
+    def require_method(self, method: str) -> None:
+        """Refuse, by name, what the program has that this method cannot honour."""
+        program, (framework, _, kind) = self.problem.program, method.rpartition("-")
+        as_written = framework == program.framework and len(self.compared) == len(self.problem.latents)
+        if not (as_written and kind == "svi"):
+            program.require_fixed_density()
+            if program.parameters and not (as_written and kind == "nuts"):
+                raise InputError(
+                    f"{method} would leave the param {listing(sorted(program.parameters))} at its start. Give it a "
+                    f"prior or a fixed value; or use {program.framework}-svi, which learns it if no site is discrete."
+                )
+        elif program.truncated:
+            raise InputError(
+                f"The support of {listing(program.truncated)} depends on a latent, which the guides of {method} "
+                f"cannot keep to. Use {framework}-nuts, or give the latent a prior on the range that the data allows."
+            )
+        elif local := [site for site in self.compared if program.plates[site] & program.subsampled]:
+            raise InputError(f"The latent {listing(local)} is in a plate with a subsample_size. Take that out.")
+        if as_written and not program.traceable:
+            raise InputError(
+                f"{method} cannot trace a program that branches in Python on a latent, or hands one to NumPy. "
+                "Use jnp.where and JAX's functions."
+            )
+
+    def require_savable(self) -> None:
+        self.refuse("saved")
+
     def placeholder(self) -> Counts:
         return self.blank_table(1, max(sum(math.prod(self.shapes[site]) for site in self.compared), 1))
 
@@ -79,6 +106,7 @@ class ProgramModel(Model):
         if name is None or name in self.compared:
             return lambda sites: np.concatenate([np.ravel(sites[site]) for site in ([name] if name else self.compared)])
         program = self.problem.program
+        program.require_fixed_density()
         first, second = (
             {site: one.probes(self.problem.factors[site], 1, rng)[0] for site, one in self.problem.latents.items()}
             for rng in np.random.default_rng(0).spawn(2)

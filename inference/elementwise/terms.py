@@ -51,11 +51,11 @@ class Terms:
         keys = -np.sort(-keys, axis=1)
         keys = keys[:, : max(int(keys.any(axis=0).sum()), 1)]
         order = np.lexsort([*keys.T, entry])
-        entry, coefficient, keys = entry[order], coefficient[order], keys[order]
+        entry, coefficient, keys = entry[order], coefficient[order].astype(float), keys[order]
         fresh = np.ones(len(entry), bool)
         fresh[1:] = (entry[1:] != entry[:-1]) | (keys[1:] != keys[:-1]).any(axis=1)
-        group = np.cumsum(fresh) - 1
-        total, magnitude = np.bincount(group, coefficient), np.bincount(group, np.abs(coefficient))
+        # reduceat adds pairwise, so that rounding does not grow with the data.
+        total, magnitude = (np.add.reduceat(part, np.flatnonzero(fresh)) for part in (coefficient, np.abs(coefficient)))
         kept = ~(np.abs(total) <= _CANCELLED * magnitude)
         return cls(atoms, shape, entry[fresh][kept], total[kept], keys[fresh][kept])
 

@@ -94,7 +94,7 @@ def test_a_split_that_q_leaves_out_is_held_at_its_optimum_and_an_elbo_is_checked
 def test_updates_may_work_in_any_array_library_and_in_float32():
     one = case(programs.hierarchy, "pyro")
     updates = {
-        "rate": lambda q, data: zf.Gamma(torch.add(data["y"], 1.8), data["t"] + q["scale"].mean),
+        "rate": lambda q, data: zf.Gamma(torch.add(torch.as_tensor(data["y"]), 1.8), data["t"] + q["scale"].mean),
         "scale": lambda q, data: zf.Gamma(11.5, 1.3 + jnp.asarray(q["rate"].mean, jnp.float32).sum()),
     }
     q = {"rate": zf.Gamma(torch.ones(6), jnp.ones(6)), "scale": zf.Gamma(1, 1)}
