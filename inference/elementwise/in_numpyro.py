@@ -82,7 +82,7 @@ class NumPyroProgram(Program):
         with jax.ensure_compile_time_eval(), handlers.trace() as trace:
             self.function(**self._arguments)
         for name in self._bounded:
-            numpyro.factor(f"{name} support", jnp.where(conditions_of(trace[name], jnp).inside, 0.0, -np.inf))
+            numpyro.factor(f"{name} support", jnp.where(conditions_of(trace[name], jnp.asarray).inside, 0.0, -np.inf))
 
     def _trace(self, value_of: Callable[[Site], Array]) -> dict[str, Site]:
         return dict(handlers.trace(_Handler(self, value_of)).get_trace())
@@ -129,7 +129,7 @@ class NumPyroProgram(Program):
     def _conditions(self) -> Callable[[Values], dict[str, Conditions]]:
         def conditions(values: Values) -> dict[str, Conditions]:
             return {
-                name: conditions_of(site, jnp) for name, site in self._trace_at(values).items() if name in self.sites
+                name: conditions_of(site, jnp.asarray) for name, site in self._trace_at(values).items() if name in self.sites
             }
 
         return _jit(conditions) if self.traceable else conditions

@@ -91,7 +91,7 @@ class PyroProgram(Program):
         with _in_float64(), poutine.trace() if self._bounded else nullcontext() as tracer:
             self.function(**self._arguments)
             for name in self._bounded:
-                inside = conditions_of(tracer.trace.nodes[name], torch).inside
+                inside = conditions_of(tracer.trace.nodes[name], torch.as_tensor).inside
                 pyro.factor(f"{name} support", torch.where(inside, 0.0, -np.inf))
 
     def _trace(self, value_of: Callable[[Site], Array]) -> dict[str, Site]:
@@ -133,7 +133,7 @@ class PyroProgram(Program):
             trace = self._trace_at({name: self._tensor(name, value) for name, value in values.items()})
             if not torch.equal(generator, torch.get_rng_state()):
                 self.noise = "random draws of its own, as for a subsample, for dropout or at a blocked site"
-            found = {name: conditions_of(trace[name], torch) for name in self.sites}
+            found = {name: conditions_of(trace[name], torch.as_tensor) for name in self.sites}
             return dict(tree_map(lambda tensor: tensor.numpy(), found))
 
     def _evaluate(self, tensors: Values) -> Run:

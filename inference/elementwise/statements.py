@@ -1,5 +1,6 @@
 """What a sample statement says, in the terms that NumPyro and Pyro share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,23 +73,23 @@ def unwrapped(distribution: Any) -> list[Any]:
     return [distribution, *inner]
 
 
-def conditions_of(site: Site, xp: Any) -> Conditions:
-    """`xp` is the framework's array library."""
-    layers, value = unwrapped(site["fn"]), xp.asarray(site["value"])
+def conditions_of(site: Site, as_array: Callable[[Any], Array]) -> Conditions:
+    """`as_array` makes the framework's own arrays."""
+    layers, value = unwrapped(site["fn"]), as_array(site["value"])
 
     def by_entry(flags: Array, n_event_axes: int) -> Array:
-        return xp.asarray(True if flags is None else flags)[(..., *[None] * n_event_axes)]
+        return as_array(True if flags is None else flags)[(..., *[None] * n_event_axes)]
 
     known = by_entry(site.get("mask"), site["fn"].event_dim)
     for layer in layers[:-1]:
         known = known & by_entry(getattr(layer, "_mask", None), len(layer.event_shape))
-    scale = xp.asarray(1.0 if site["scale"] is None else site["scale"])
+    scale = as_array(1.0 if site["scale"] is None else site["scale"])
     try:
         support = layers[-1].support
         inside = by_entry(support.check(value), support.event_dim) | ~known
     except (NotImplementedError, AttributeError):  # a user's own distribution need not state a support
-        return Conditions(value, known, xp.asarray(True), [], scale)
+        return Conditions(value, known, as_array(True), [], scale)
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
-    limits = [xp.asarray(getattr(support, end)) for end in ("lower_bound", "upper_bound") if hasattr(support, end)]
+    limits = [as_array(getattr(support, end)) for end in ("lower_bound", "upper_bound") if hasattr(support, end)]
     return Conditions(value, known, inside, limits + [value] * (site["is_observed"] and bool(limits)), scale)
