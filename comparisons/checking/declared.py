@@ -98,7 +98,7 @@ class Declaration:
         for site in summed.keys() & parts.keys() - self.totals.keys():
             if parts[site].shape == unknown.shape:
                 parts[site] = parts[site] * ~unknown - unknown * np.log(self.latents[site].width)
-        gates = {site: gate for site, gate in getattr(self.model, "conditional_on", {}).items() if gate in held}
+        gates = {site: gate for site, gate in self.model.conditional_on.items() if gate in held}
         return Elbo(self.joint._replace(parts=parts), summed, gates, bound=True)
 
     def _points(self, rng: np.random.Generator) -> dict[str, Array]:

@@ -5,18 +5,15 @@ from dataclasses import fields, replace
 from numbers import Real
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.table import Counts, hide_cells
 from zipfact.models.core.base import Model
-from zipfact.models.zip_regression import ZIPRegression
 
 _SHAPE = 6, 7
 _MAX_VALUE = 5
 _MAX_WIDTHS = {"factors": 3, "communities": 3}
 _PRIOR = re.compile(r"(^|_)(shape|rate|mean|sd|concentration)$")
-_REGRESSION_ROWS = 300
 # For the parts of a model that switch on where the data allows. Each kind of area divides the one above it.
 _ATTRIBUTES = {
     "region": [f"region-{item % 2}" for item in range(_SHAPE[1])],
@@ -43,7 +40,8 @@ def unequal(model: Model, rng: np.random.Generator) -> Model:
 
 def table(model: Model, masked: bool, rng: np.random.Generator) -> Counts:
     """If `masked`, with three unknown cells."""
-    whole = _rows(model, rng) if isinstance(model, ZIPRegression) else _pairs(model, rng)
+    own = model.example_table(rng)
+    whole = _pairs(model, rng) if own is None else own
     stored, zeros = np.argwhere(whole.matrix.toarray() > 0), np.argwhere(whole.matrix.toarray() == 0)
     return hide_cells(whole, *np.transpose([stored[0], zeros[0], zeros[-1]])) if masked else whole
 
@@ -56,12 +54,3 @@ def _pairs(model: Model, rng: np.random.Generator) -> Counts:
     attributes = blank.item_attributes.assign(**_ATTRIBUTES)
     matrix = sparse.csr_array(values.astype(float))
     return replace(blank, matrix=matrix, kind=model.simulated_kind, item_attributes=attributes)
-
-
-def _rows(model: ZIPRegression, rng: np.random.Generator) -> Counts:
-    rows = pd.DataFrame(rng.normal(0, 0.3, (_REGRESSION_ROWS, len(model.columns))), columns=model.columns)
-    values = rng.poisson(2 * np.exp(rows.sum(axis=1))).clip(max=_MAX_VALUE) * (rng.random(len(rows)) < 0.7)
-    for column in model.categorical:
-        rows[column] = rng.integers(3, size=len(rows))
-    name = "count" + "_" * max(map(len, model.columns), default=0)  # longer than any column's
-    return Counts.from_rows(rows.assign(**{name: values}), value=name, covariates=model.columns)

@@ -45,6 +45,7 @@ class ProgramModel(Model):
     """
 
     name: ClassVar[str] = "custom"
+    is_traceable: ClassVar[bool] = False  # a trace would freeze any branch on a latent
 
     custom: Custom
     problem: Problem
