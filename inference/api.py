@@ -64,9 +64,10 @@ def fit(
 
     Args:
         method: a name such as "cavi", or an object of `zipfact.methods` with its options. By default the model's best.
-        sweeps: the most passes over the data, 200 for CAVI on factor models. For generic SVI, the number of gradient
+        sweeps: the most passes over the data, by default 500 for most factor models. For generic SVI, the gradient
             steps; for MCMC, the length of each chain, half of which is warm-up.
-        tol: stop once a sweep gains less than this share of the objective, by default 1e-5. 0 runs every sweep.
+        tol: stop once a sweep gains less than this share of the objective, or with 0 run every sweep. By default it
+            is about 1e-5, and the users' lists must have settled too.
         restarts: fit from this many starts and keep the highest objective.
         init: an earlier fit to start from. Users and items are matched by id, so the counts may have new ones.
         objective_every: sweeps between evaluations of the objective, which is always evaluated after the last.

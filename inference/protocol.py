@@ -67,7 +67,7 @@ class Updates(ABC, Generic[M]):
     """A start, a sweep and an objective for one model. It runs no loop, and keeps only what is fixed about a table."""
 
     objective_name: ClassVar[str] = "elbo"
-    sweeps: ClassVar[int] = 200  # the default limit
+    sweeps: ClassVar[int] = 500  # the default limit
     tolerance: ClassVar[float] = 1e-5
     if_not_converged: ClassVar[str] = "More sweeps (--sweeps) may improve it."
     needs_search: ClassVar[bool] = False  # whether `best_start` is more than a random start

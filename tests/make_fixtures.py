@@ -1,5 +1,7 @@
 """Save a small fit of each model in the present format, and some checkpoints. No fixture is ever rewritten."""
 
+from shutil import copy
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
@@ -19,7 +21,7 @@ from support import (
     masked_counts,
     small_rows,
 )
-from support.archives import CHECKPOINTS
+from support.archives import CHECKPOINTS, DEFAULTS, VISITS
 
 # Each model by its default method, then the other forms that a posterior is saved in.
 CASES = [
@@ -34,6 +36,7 @@ CASES = [
     ("regional-full", None),
     ("regional-affinity", None),
     ("zip-regression", None),
+    *((name, None) for name in DEFAULTS),
 ]
 ROWS = zf.Counts.from_rows(small_rows().head(40), value="count")
 OTHERS = {"zip-regression": (REGRESSION, ROWS), "regional-full": (FULL_REGIONAL, described_counts("ratings"))}
@@ -41,6 +44,7 @@ OTHERS = {"zip-regression": (REGRESSION, ROWS), "regional-full": (FULL_REGIONAL,
 TAGGED = pd.DataFrame({"item": range(18), "region": "Leeds", "tags": list("abcdef") * 3})
 LOYAL = zf.Counts.from_sparse(np.arange(12)[:, None] % 6 == np.arange(18) % 6, items=TAGGED)
 OTHERS["regional-affinity"] = zf.models.Regional(factors=1), LOYAL
+OTHERS |= {name: (model, VISITS) for name, model in DEFAULTS.items()}
 
 for name, method in CASES:
     path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
@@ -52,12 +56,17 @@ for name, method in CASES:
 
 
 def write_the_fourth(path, request, fit, record):
-    if record.position and record.position.sweep == 4:
+    searched = record.trials[-1].sweep if len(record.trials) == 2 else None
+    if (searched if "search" in path.name else record.position and record.position.sweep) == 4 and not path.exists():
         write_checkpoint(path, request, fit, record)
 
 
-for name, (model, method) in CHECKPOINTS.items():
+for name, (model, counts, method) in CHECKPOINTS.items():
     path = ROOT / "tests" / "fixtures" / f"v{CHECKPOINT_VERSION}-{name}.checkpoint"
     if not path.exists():
         with patch("zipfact.inference.api.write_checkpoint", write_the_fourth):
-            zf.fit(MODELS[model], masked_counts(), method=method, sweeps=6, checkpoint=path, checkpoint_every=0)
+            zf.fit(model, counts, method=method, sweeps=6, checkpoint=path, checkpoint_every=0)
+    if not path.with_suffix(".txt").exists():
+        with TemporaryDirectory() as folder:
+            ended = zf.fit(model, counts, method=method, sweeps=6, checkpoint=copy(path, folder), resume=True)
+        np.savetxt(path.with_suffix(".txt"), ended.objective, fmt="%.8g")

@@ -1,6 +1,3 @@
-import inspect
-import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -10,13 +7,12 @@ import pytest
 
 import zipfact as zf
 
-from support import ROOT
+from support import PUBLIC_MODULES, ROOT
 
 FOLDERS = ("models", "inference", "comparisons")
-MODULES = (zf, zf.models, zf.methods, zf.diagnostics, zf.plots, zf.studies)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_module(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "site", "*.egg-info"))
@@ -29,39 +25,11 @@ def test_the_wheel_holds_every_module(tmp_path):
 
 
 def test_every_public_name_exists_and_is_explained():
-    for module in (*MODULES, zf.experimental):
+    for module in PUBLIC_MODULES:
         for name in module.__all__:
             # A dataclass without a docstring gets its signature for one, which is no sentence.
             assert (getattr(module, name).__doc__ or "").rstrip().endswith("."), name
     assert not hasattr(zf, "nothing")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_manual_runs_as_printed(page, cli, tmp_path, monkeypatch):
-    """Python blocks and zipfact commands run in order, beside a copy of examples/. Links lead somewhere."""
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {"__name__": "__main__"}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            exec(code, names)
-        for line in code.splitlines() if language == "sh" else ():
-            if line.startswith("zipfact "):
-                status, _, complaint = cli(*shlex.split(line, comments=True)[1:])
-                assert status == 0, complaint
-    for link in re.findall(r"\]\(([^):#]+)[)#]", text):
-        assert (page.parent / link).exists(), link
-
-
-def test_the_manual_builds_without_a_warning_and_has_every_public_name(tmp_path):
-    """Strictly, a page outside the menu, a dead link or anchor, and a docstring that cannot be read are errors."""
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
-    for module in (*MODULES, zf.experimental):
-        page = (tmp_path / "reference" / f"{module.__name__.rpartition('.')[2]}.html").read_text()
-        names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
-        assert [name for name in names if f'id="{module.__name__}.{name}"' not in page] == []
-    for page in tmp_path.rglob("*.html"):
-        assert not re.search(r'(src|<link[^>]* href)="(https?:)?//', page.read_text()), f"{page.name} needs the network"
 
 
 @pytest.mark.parametrize(

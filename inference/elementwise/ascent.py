@@ -33,6 +33,7 @@ def bound_request(custom: Custom, data: Any, method: str | Method | None) -> tup
         raise InputError(f"A Custom program cannot be fitted by {method.name}. Its methods are {listing(_METHODS)}.")
     problem = Problem(custom.program, data, custom.q, custom.splits)
     model = ProgramModel(custom=custom, problem=problem, summed_out=not isinstance(method, CAVI))
+    model.require_method(method.name)
     if isinstance(method, CAVI):
         problem.require_updates(custom.updates or {})
         for site in problem.q.keys() - (custom.updates or {}).keys():

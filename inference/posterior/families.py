@@ -24,7 +24,8 @@ class Factor(ABC):
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, list | tuple) or hasattr(value, "detach"):
-                setattr(self, name, as_floats(value))
+                # A tensor keeps its precision, from which the checker knows how much rounding to allow.
+                setattr(self, name, value.detach().cpu().numpy() if hasattr(value, "detach") else as_floats(value))
 
     @property
     @abstractmethod

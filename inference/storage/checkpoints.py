@@ -37,7 +37,7 @@ from zipfact.inference.storage.saving import (
 )
 from zipfact.models.core.base import Model
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _FOLDER = "checkpoint/"
 _ENDED = ("best", "chains")
 _DIGESTS = {"counts": "other counts", "attributes": "other attributes of items or users", "init": "another init"}
@@ -130,6 +130,8 @@ def read_checkpoint(path: Path, request: Manifest, shapes: Shapes) -> tuple[floa
             trials=[_unpack_position(one, archive, f"{_FOLDER}{at}/") for at, one in enumerate(checkpoint["trials"])],
             position=None if position is None else _unpack_position(position, archive, f"{_FOLDER}position/"),
         )
+        if checkpoint["version"] == 1 and record.position and request["method"] == "numpyro-svi":  # it kept losses
+            record.position = record.position._replace(objective=[-loss for loss in record.position.objective])
         require(isinstance(restarts, int) and restarts >= 0 and (restarts > 0) == (record.best is not None))
         return float(manifest["seconds"]), record
 

@@ -240,14 +240,17 @@ def test_resuming_repeats_no_sweep(name, every_checkpoint, path):
         assert len(every_checkpoint(*TASKS[name], sweeps=4, tol=0, resume=True)) == len(checkpoints) - done
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_a_checkpoint_of_an_earlier_release_resumes(name, path):
-    shutil.copy(ROOT / "tests" / "fixtures" / f"v1-{name}.checkpoint", path)
-    model, method = CHECKPOINTS[name]
-    so_far = zf.load(path).objective
-    fit = zf.fit(MODELS[model], COUNTS, method=method, sweeps=6, checkpoint=path, resume=True)
-    assert 0 < len(so_far) < len(fit.objective)
-    assert np.array_equal(fit.objective[: len(so_far)], so_far)
+@pytest.mark.parametrize(
+    "fixture", sorted((ROOT / "tests" / "fixtures").glob("*.checkpoint")), ids=lambda one: one.stem
+)
+def test_a_checkpoint_of_an_earlier_release_resumes_to_the_answers_of_that_release(fixture, path, monkeypatch):
+    monkeypatch.undo()  # the search is as long as it was
+    model, counts, method = CHECKPOINTS[fixture.stem.partition("-")[2]]
+    shutil.copy(fixture, path)
+    assert not zf.load(path).converged
+    fit = zf.fit(model, counts, method=method, sweeps=6, checkpoint=path, resume=True)
+    wanted = np.loadtxt(fixture.with_suffix(".txt"))  # which is shorter where that release stopped sooner
+    np.testing.assert_allclose(fit.objective[: len(wanted)], wanted, rtol=1e-5)
 
 
 def test_at_the_end_the_checkpoint_holds_the_result(path):
@@ -348,7 +351,7 @@ def test_the_checkpoint_of_another_fit_is_refused_with_the_cause_and_kept(change
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-40]), "damaged"),
         (lambda path: zf.load(path).save(path), "not a checkpoint"),
-        (lambda path: rewrite_manifest(path, ["checkpoint", "version"], 2), "newer"),
+        (lambda path: rewrite_manifest(path, ["checkpoint", "version"], 99), "newer"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "position", "sweep"], 10**6), "damaged"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "restarts"], 1), "damaged"),
         (lambda path: rewrite_array(path, "checkpoint/position/sites/item_taste/shape", np.ones((9, 2))), "damaged"),

@@ -117,6 +117,23 @@ def test_one_that_has_converged_is_silent():
         assert zf.fit(MODELS["bpf"], small_counts()).converged
 
 
+def test_by_default_a_fit_goes_on_until_its_lists_have_settled():
+    counts, model = zf.simulate_cities().counts, zf.models.BPF(factors=12)
+
+    def changed_by_more_sweeps(fit):
+        later = zf.fit(fit.model, counts, init=fit, sweeps=20, tol=0, objective_every=20)
+        first, second = (set(zip(*zf.recommend(one)[["user", "item"]].T.values, strict=True)) for one in (fit, later))
+        return 1 - len(first & second) / len(first)
+
+    by_objective = zf.fit(model, counts, tol=1e-4)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(ZOO[type(model)]["cavi"], "tolerance", 1e-4)
+        by_lists = zf.fit(model, counts)
+        assert not zf.fit(model, counts, sweeps=len(by_objective.objective) + 1).converged
+    assert by_lists.converged
+    assert changed_by_more_sweeps(by_lists) < 0.02 < changed_by_more_sweeps(by_objective)
+
+
 def test_restarts_differ_and_the_best_is_kept(monkeypatch):
     outcomes, run = [], Runner._follow
     monkeypatch.setattr(Runner, "_follow", lambda *arguments: outcomes.append(run(*arguments)) or outcomes[-1])

@@ -10,6 +10,7 @@ import zipfact as zf
 from zipfact.inference.registry import closed_forms
 
 ROOT = Path(__file__).parents[2]
+PUBLIC_MODULES = (zf, zf.models, zf.methods, zf.diagnostics, zf.plots, zf.studies, zf.experimental)
 
 # No two priors are equal, so that a formula with the wrong one cannot pass.
 TASTES = {"factors": 2, "user_shape": 0.7, "user_rate": 0.4, "item_shape": 1.3, "item_rate": 0.9}

@@ -8,11 +8,26 @@ import numpy as np
 
 import zipfact as zf
 
-# The model and the method of each checkpoint in fixtures/, which was left after 4 of 6 sweeps.
+from support import MODELS, ROOT, masked_counts
+
+VISITS = zf.read(ROOT / "examples" / "visits.csv", items=ROOT / "examples" / "venues.csv")
+# With the default priors, which a later release may work out otherwise.
+DEFAULTS = {
+    f"plain-{model.name}": model
+    for model in (
+        zf.models.ZIP(),
+        *(kind(factors=2) for kind in (zf.models.BPF, zf.models.HPF, zf.models.ZIPF, zf.models.NMF, zf.models.NNM)),
+        *(kind(factors=2) for kind in (zf.models.GRZIPF, zf.models.AMPZIPF, zf.models.Regional)),
+    )
+}
+# What each checkpoint in fixtures/ is of. It was left after 4 of 6 sweeps, or after 4 of a search's second trial.
 CHECKPOINTS = {
-    "cavi": ("hpf", "cavi"),
-    "svi": ("zipf-item", zf.methods.SVI(batch=3, zeros=2, heap=True)),
-    "gibbs": ("bpf", zf.methods.Gibbs(chains=1, warmup=1, draws=5)),
+    "cavi": (MODELS["hpf"], masked_counts(), "cavi"),
+    "svi": (MODELS["zipf-item"], masked_counts(), zf.methods.SVI(batch=3, zeros=2, heap=True)),
+    "gibbs": (MODELS["bpf"], masked_counts(), zf.methods.Gibbs(chains=1, warmup=1, draws=5)),
+    **{name: (DEFAULTS[name], VISITS, "cavi") for name in ("plain-bpf", "plain-hpf", "plain-gr-zipf")},
+    "search": (DEFAULTS["plain-regional"], VISITS, "cavi"),
+    "numpyro-svi": (MODELS["zip"], masked_counts(), "numpyro-svi"),
 }
 
 

@@ -21,7 +21,8 @@ class RegionalUpdates(TwoSided[Regional]):
     needs_search: ClassVar[bool] = True
     takes_tiles: ClassVar[bool] = True
     overshot_sites = ("user_taste", "item_taste")
-    tolerance: ClassVar[float] = 1e-4  # the search has done most of the climb, and what is left changes no ranking
+    sweeps: ClassVar[int] = 200  # each costs users × neighbourhoods
+    tolerance: ClassVar[float] = 1e-4  # the search has done most of the climb, so it is the lists that decide
 
     rates: Rates  # over the layout of the table that `start` was given
 
