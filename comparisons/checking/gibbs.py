@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from zipfact.comparisons.checking.less_data import MISFITS, reopened, smaller_programs
+from zipfact.comparisons.checking.less_data import MISFITS, reopened, smaller_programs, untried_notes
 from zipfact.comparisons.checking.monte_carlo import POWER_MARGIN, threshold
 from zipfact.comparisons.checking.results import Check, Finding, entry_name
 from zipfact.errors import InputError, listing, require_whole
@@ -31,6 +31,8 @@ _MIN_DRAWS = 100
 _MAX_VALUES = 20_000_000  # that are simulated; large data gets fewer draws
 # A vague prior draws values that underflow or overflow, and each library rounds those in its own way.
 _TINY, _NEARLY_ONE, _HUGE = 1e-30, 1 - 1e-6, 1e12
+_MAX_EXTREME = 0.05
+_NOT_FINITE = "it draws values whose log density is not finite"
 
 
 @np.errstate(all="ignore")
@@ -82,14 +84,16 @@ def check_gibbs(
         return Check(subject="Sampler", findings=[Finding(name, "inconclusive", str(error)) for name in steps])
     found = {name: whole.finding(name, step, steps is not sampler) for name, step in steps.items()}
     passed = [name for name, finding in found.items() if finding.outcome == "passed"]
-    for cut, smaller in islice(smaller_programs(opened, shrinks=False), 1 if passed else 0):
-        on_little = {} if smaller is opened else findings_on(smaller, passed)
-        failed = [name for name, finding in on_little.items() if finding.outcome == "failed"]
+    cut, smaller = next(smaller_programs(opened, shrinks=False), (None, None)) if passed else (None, None)
+    on_little = found if smaller is opened else findings_on(smaller, passed)
+    untried = [name for name in passed if name not in on_little or on_little[name].outcome != "passed"]
+    if cut and (failed := [name for name in untried if name in on_little and on_little[name].outcome == "failed"]):
         # A sampler with the data's size written into it fails on any other size, and may be right for its own.
-        for name, finding in findings_on(reopened(opened, cut.halfway()) if failed else None, failed).items():
+        for name, finding in findings_on(reopened(opened, cut.halfway()), failed).items():
             if finding.outcome == "passed":
                 found[name] = Finding(name, "failed", f"on little data {on_little[name].detail}")
-    return Check(subject="Sampler", findings=list(found.values()))
+                untried.remove(name)
+    return Check(subject="Sampler", findings=list(found.values()), notes=untried_notes(untried))
 
 
 class _Experiment:
@@ -167,7 +171,8 @@ class _Experiment:
         found = _finding(name, old, new, {site: np.array([rise[site] for rise in rises]) for site in rises[0]})
         # A sweep's later steps are handed extreme values, and a simplex is drawn wrongly once all its parts underflow.
         unsure = is_sweep or self.program.sites[name].support in ("unit interval", "simplex")
-        if found.outcome != "passed" and unsure and any(self.extreme[site][kept].mean() > _MIN_MOVED for site in sites):
+        share = max(self.extreme[site][kept].mean() for site in sites)
+        if found.outcome != "passed" and unsure and share > (0 if found.detail == _NOT_FINITE else _MAX_EXTREME):
             return Finding(name, "inconclusive", f"{found.detail}; but {doubt}")
         return found
 
@@ -213,7 +218,7 @@ def _like(given: Any, fresh: Array, known: Array) -> Array:
 
 def _finding(name: str, old: Mapping[str, Array], new: Mapping[str, Array], rises: Mapping[str, Array]) -> Finding:
     if not all((np.abs(rise) < -IMPOSSIBLE).all() for rise in rises.values()):
-        return Finding(name, "failed", "it draws values whose log density is not finite")
+        return Finding(name, "failed", _NOT_FINITE)
     changes = {f"the log density of {site!r}": rise for site, rise in rises.items()}
     changes["the log joint"] = sum(rises.values())
     for site, values in new.items():

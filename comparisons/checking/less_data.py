@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zipfact.errors import InputError
+from zipfact.errors import InputError, listing
 from zipfact.inference.elementwise.programs import Program, converted, open_program
 
 _MIN_LONG = 12  # the length from which an axis is cut
@@ -72,6 +72,14 @@ def reopened(program: Program, cut: Cut) -> Program | None:
     except InputError:
         return None
     return smaller if smaller.sites.keys() <= program.sites.keys() else None
+
+
+def untried_notes(names: list[str]) -> list[str]:
+    note = (
+        f"{listing(names)} could not be tried on less data, where a mistake in a prior shows best. "
+        "For that, the program and your functions must take every size and value from the data."
+    )
+    return [note] if names else []
 
 
 def _arrays(data: Any) -> Iterator[Any]:

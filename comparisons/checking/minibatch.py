@@ -49,16 +49,24 @@ def _findings(
     wanted = _naturals(exact)
     if not wanted:
         raise InputError("There is nothing to check: exact is empty.")
+    # A wrong weight shows in the total even where each entry is too seldom drawn to judge.
+    totalled = [key for key, value in wanted.items() if value.size > 1 and ((value > 0) & np.isfinite(value)).all()]
+
+    def with_totals(parameters: dict[tuple[str, str], Array]) -> dict[tuple[str, str], Array]:
+        return parameters | {
+            (name, f"the total {one}"): np.array(parameters[name, one].sum()) for name, one in totalled
+        }
+
+    shapes, wanted = {key: value.shape for key, value in wanted.items()}, with_totals(wanted)
     # Sums of the errors and of their squares, so that memory does not grow with the draws.
     sums = {key: np.zeros((2, *value.shape)) for key, value in wanted.items()}
     ends = {key: np.full((2, *value.shape), -np.inf) for key, value in wanted.items()}  # the largest error each way
     for _ in range(draws):
         found = _naturals(target := estimate(rng))
-        if found.keys() != wanted.keys() or any(found[key].shape != wanted[key].shape for key in wanted):
-            spelled = [
-                listing(f"{' '.join(key)} {value.shape}" for key, value in one.items()) for one in (found, wanted)
-            ]
+        if (given := {key: value.shape for key, value in found.items()}) != shapes:
+            spelled = [listing(f"{' '.join(key)} {shape}" for key, shape in one.items()) for one in (given, shapes)]
             raise InputError(f"estimate gives {spelled[0]} and exact has {spelled[1]}. They must be alike.")
+        found = with_totals(found)
         for key, value in wanted.items():
             error = np.subtract(found[key], value, out=np.zeros(value.shape), where=found[key] != value)
             with np.errstate(all="ignore"):

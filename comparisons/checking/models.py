@@ -86,7 +86,7 @@ def _update_findings(sweeps: Sweeps, declare: Callable[[], Declaration]) -> list
         except Unreadable as reason:
             return [Finding("updates", "inconclusive", str(reason))]
     findings = sweeps.point_findings()
-    # On some tables a likelihood has no peak, as when a factor of NMF runs off into an unknown cell.
+    # On some tables a likelihood has no peak, as when a latent factor runs off into an unknown cell.
     for _ in range(_MORE_TABLES):
         if worst(findings).outcome == "inconclusive":
             findings = Sweeps(type(sweeps.updates), declare(), sweeps.rng).point_findings()

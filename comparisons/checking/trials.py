@@ -23,7 +23,7 @@ from zipfact.errors import InputError
 from zipfact.inference.elementwise.elbo import Elbo, Q
 from zipfact.inference.elementwise.latents import Discrete
 from zipfact.inference.elementwise.model import Update
-from zipfact.inference.elementwise.problem import Problem, conformed, ordinary
+from zipfact.inference.elementwise.problem import Problem, conformed, ordinary, why_invalid
 from zipfact.inference.posterior.families import Factor, Multinomial, as_floats
 
 _NEAR_TRIALS = 3
@@ -119,11 +119,14 @@ class Trials:
         returned, on_little = [problem.call(update, q) for q in trials], self._on_little(update)
         single = is_single([*returned, on_little])
         *near, broad = map(partial(_gap, problem, site, self._precision(single)), trials, returned)
-        # Far from the given q, a right update may overflow.
-        gaps = [*near, broad] if _is_finite(broad.given) else near
-        if (finding := exact_finding(site, near)).outcome == "failed":
+        # Far from the given q, a right update may overflow. At some q, a moment that the update needs is infinite.
+        latent, far = problem.latents[site], [broad] * _is_finite(broad.given)
+        near, far = ([one for one in gaps if not why_invalid(latent, one.right)] for gaps in (near, far))
+        if not near + far:
+            return Finding(site, "inconclusive", "its complete conditional is improper, so it has no right update")
+        if near and (finding := exact_finding(site, near)).outcome == "failed":
             return finding
-        if (finding := exact_finding(site, gaps)).outcome == "failed":
+        if (finding := exact_finding(site, near + far)).outcome == "failed":
             return finding._replace(detail=f"at a broad q, {finding.detail}")
 
         small = self._little_gap(site, on_little, single, broad)
@@ -155,10 +158,14 @@ class Trials:
             return found
         if isinstance(found.given, Multinomial) and (found.given.total != found.right.parameters["total"]).any():
             return None
-        for (_, error), (size, hidden) in zip(_errors(found), _errors(on_all), strict=True):
-            resolution = (SINGLE_ROUNDING if single else precision.rounding) * np.nan_to_num(size, posinf=0)
-            allowed = _LEEWAY * np.max(hidden + resolution, initial=0, where=np.isfinite(size + hidden))
-            if not np.max(error) <= max(allowed, _MAX_LOGIT * (not np.isfinite(size + hidden).all())):
+        for (little_size, error), (size, hidden) in zip(_errors(found), _errors(on_all), strict=True):
+            resolved = np.isfinite(size + hidden)
+            allowed = _LEEWAY * np.max(
+                hidden + size * np.finfo(np.float32 if single else float).eps, initial=0, where=resolved
+            )
+            if single:  # float32 could hide almost anything, but a term that is left out is no larger than its sum
+                allowed = min(allowed, 2 * np.max(little_size, initial=1, where=np.isfinite(little_size)))
+            if not np.max(error) <= max(allowed, 0 if resolved.all() else _MAX_LOGIT):
                 return None
         return found
 
@@ -187,7 +194,7 @@ class Trials:
             return finding
         if self.little and on_little is not None and self.little[0].elbo.exact:
             (little, q), value, on_all = self.little, float(as_floats(on_little)), problem.elbo.value(self.broad)
-            hidden = abs(values[-1][1] - on_all.value) + precision.rounding * on_all.magnitude
+            hidden = abs(values[-1][1] - on_all.value) + np.finfo(float).eps * on_all.magnitude
             small = elbo_finding(little.elbo, [(q, value)], precision)
             if small.outcome == "passed":
                 return finding

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from zipfact.comparisons.checking.less_data import untried_notes
 from zipfact.comparisons.checking.monte_carlo import DRAWS
 from zipfact.comparisons.checking.results import Check
 from zipfact.comparisons.checking.trials import Trials
 from zipfact.errors import InputError, listing, require_between, require_choice, require_whole
 from zipfact.inference.elementwise.model import Update
-from zipfact.inference.elementwise.problem import Problem
+from zipfact.inference.elementwise.problem import Problem, why_invalid
 from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.posterior.families import Factor
 
@@ -37,6 +38,11 @@ def derive(
             elbo = problem.summing([other for other in problem.omitted if other != site])
             at[site] = problem.omitted[site]
         right = elbo.optimum(site, at, elbo.weights(at))
+    if why_invalid(problem.latents[site], right):
+        raise InputError(
+            f"{site!r} has no proper optimum at this q. Give it a proper prior, and the other factors the moments "
+            "that it needs: E[1 / x] is infinite under a Gamma whose shape is 1 or less."
+        )
     return right.map(lambda parameter: np.array(parameter)[()])
 
 
@@ -88,11 +94,7 @@ def check_updates(
             f"The entries of {listing(coupled)} depend on each other. Updates all at once, in turn and to the joint "
             "optimum all pass, but all at once can lower the ELBO."
         )
-    if trials.not_on_little:
-        notes.append(
-            f"{listing(trials.not_on_little)} could not be tried on less data, where a mistake in a prior shows best. "
-            "For that, the program and the updates must take every size and value from the data."
-        )
+    notes += untried_notes(trials.not_on_little)
     if problem.program.parameters:
         notes.append(f"The param {listing(sorted(problem.program.parameters))} was held at its current value.")
     return Check(subject="Updates", findings=findings, notes=notes)

@@ -129,7 +129,9 @@ class NumPyroProgram(Program):
     def _conditions(self) -> Callable[[Values], dict[str, Conditions]]:
         def conditions(values: Values) -> dict[str, Conditions]:
             return {
-                name: conditions_of(site, jnp.asarray) for name, site in self._trace_at(values).items() if name in self.sites
+                name: conditions_of(site, jnp.asarray)
+                for name, site in self._trace_at(values).items()
+                if name in self.sites
             }
 
         return _jit(conditions) if self.traceable else conditions

@@ -150,6 +150,7 @@ class Program(ABC):
             elif not fixed_support or not (first.inside & second.inside & third.inside).all():
                 self._bounded.append(name)
                 self.truncated += [name] * (not first.same_support(second))
+        self.run(start)  # shapes that do not match show only once a density is worked out
 
     def reaches_a_site(self) -> bool:
         """Whether it makes a sample statement of this framework. It is run up to the first."""

@@ -18,6 +18,7 @@ from support import REGRESSION, ROOT
 
 BPF = zf.models.BPF
 VARIANTS = [
+    BPF(user_shape=1e-3, user_rate=1e-3, item_shape=1e-3, item_rate=1e-3),
     zf.models.GRZIPF(link="poisson"),
     zf.models.ZIPF(exposure="user"),
     zf.models.ZIPF(exposure="constant"),
@@ -58,7 +59,11 @@ def assert_passes(model):
     assert "not exact" not in str(result)
 
 
-@pytest.mark.parametrize("model", ZOO, ids=lambda model: model.name)
+@pytest.mark.parametrize(
+    "model",
+    [pytest.param(model, marks=[pytest.mark.slow] * (model.name not in ("bpf", "zipf", "nmf"))) for model in ZOO],
+    ids=lambda model: model.name,
+)
 def test_every_model_of_the_zoo_passes(model):
     assert_passes(model())
 
@@ -71,7 +76,7 @@ def test_every_variant_passes(model):
 
 @pytest.mark.parametrize(
     "erratum",
-    [pytest.param(one, marks=[pytest.mark.slow] * (one.name not in ("eq26", "eq46"))) for one in ERRATA],
+    [pytest.param(one, marks=[pytest.mark.slow] * (one.name != "eq26")) for one in ERRATA],
     ids=lambda erratum: erratum.name,
 )
 def test_every_erratum_is_caught_at_its_sites_and_no_others(erratum):

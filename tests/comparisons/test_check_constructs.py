@@ -199,7 +199,11 @@ def test_a_reparameterised_program_is_read_in_its_new_sites(f):
 
 def test_scope_and_enumeration_change_nothing(f):
     def program(y):
-        with numpyro.handlers.scope(prefix="a") if f.name == "numpyro" else import_module("pyro.contrib.autoname").scope(prefix="a"):
+        with (
+            numpyro.handlers.scope(prefix="a")
+            if f.name == "numpyro"
+            else import_module("pyro.contrib.autoname").scope(prefix="a")
+        ):
             on = f.ppl.sample("on", f.dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
         f.ppl.sample("y", f.dist.Normal(1.0 * on, 1.0), obs=y)
 
@@ -280,7 +284,12 @@ def branching(f, rate, y, seen):
     ("method", "rest", "start", "log_likelihood"),
     [
         ("numpyro-nuts", bounded, 7, lambda rate: np.where(rate > 5, -4 * np.log(rate), -np.inf)),
-        ("pyro-nuts", branching, 3, lambda rate: stats.poisson.logpmf(Y[:, None], np.where(rate < 2, rate, 3 * rate)).sum(0)),
+        (
+            "pyro-nuts",
+            branching,
+            3,
+            lambda rate: stats.poisson.logpmf(Y[:, None], np.where(rate < 2, rate, 3 * rate)).sum(0),
+        ),
         ("pyro-svi", subsampled, 1, lambda rate: stats.poisson.logpmf(Y[:, None], rate).sum(0)),
         ("numpyro-svi", subsampled, 1, lambda rate: stats.poisson.logpmf(Y[:, None], rate).sum(0)),
     ],

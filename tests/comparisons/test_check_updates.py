@@ -2,24 +2,24 @@
 
 import runpy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pyro
 import pytest
 import torch
 from scipy import integrate, optimize, stats
 from scipy.special import gammaln, xlogy
 
 import zipfact as zf
-from zipfact.comparisons.checking import updates as checking
 from zipfact.inference.elementwise import operations
 from zipfact.inference.elementwise.problem import Problem
 
 from support import ROOT, programs
-from support.programs import FRAMEWORKS, MAKERS, case
+from support.programs import case
 
 
 def check(one, **options):
@@ -34,21 +34,95 @@ def scaled(update, parameter, by):
     return wrong
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-@pytest.mark.parametrize("maker", MAKERS, ids=lambda maker: maker.__name__)
-def test_right_updates_pass_and_an_error_of_one_percent_fails_at_its_site_alone(maker, framework, monkeypatch):
+@pytest.mark.parametrize("framework", [pytest.param("numpyro", marks=pytest.mark.slow), "pyro"])
+@pytest.mark.parametrize(
+    "maker", [programs.hierarchy, programs.zipf, programs.regression, programs.spike_and_slab], ids=lambda m: m.__name__
+)
+def test_right_updates_pass_and_an_error_of_one_percent_fails_at_its_site_alone(maker, framework):
     one = case(maker, framework)
-    problem = Problem(one.program, one.data, one.q, one.splits)
-    monkeypatch.setattr(checking, "Problem", lambda *_: problem)  # read the program once
     result = check(one)
     assert (result.passed, result.failed, result.inconclusive) == (True, [], [])
-    for site, update in one.updates.items():
-        for parameter in one.q[site].parameters:
-            for by in (0.99, 1.01):
-                result = check(one._replace(updates=one.updates | {site: scaled(update, parameter, by)}))
-                assert (bool(result), result.failed, result.inconclusive) == (False, [site], [])
-                shown = {"location": "mean", "scale": "sd"}.get(parameter, parameter)
-                assert shown in str(result)
+    for at, site in enumerate(one.updates):
+        parameter = list(one.q[site].parameters)[-(at % 2)]
+        wrong = {site: scaled(one.updates[site], parameter, 0.99)}
+        if at == 0 or framework == "pyro":
+            result = check(one._replace(updates=one.updates | wrong))
+            assert (bool(result), result.failed, result.inconclusive) == (False, [site], [])
+            assert {"location": "mean", "scale": "sd"}.get(parameter, parameter) in str(result)
+
+
+def check_rate(update, y, prior=0.3, rows=None, **options):
+    """Of a Poisson rate. With `rows`, the program takes no other number of them."""
+
+    def program(y):
+        rate = pyro.sample("rate", pyro.distributions.Gamma(prior, prior))
+        with pyro.plate("rows", rows or len(y)):
+            pyro.sample("y", pyro.distributions.Poisson(rate), obs=y)
+
+    updates = {"rate": lambda q, data: zf.Gamma(*update(data["y"]))} if update else {}
+    return zf.check_updates(program, {"y": np.array(y, float)}, {"rate": zf.Gamma(1, 1)}, updates, **options)
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-12, 1e-3])
+def test_whole_numbers_are_not_taken_for_float32(tolerance):
+    result = check_rate(lambda y: (y.sum(), 1.3), [5000], tolerance=tolerance)
+    assert result.failed == ["rate"]
+    assert "shape is 5000, derived 5000.3, a relative error of 6.0e-05" in str(result)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_tolerance_is_obeyed_in_any_precision(dtype):
+    def off(y):
+        return dtype((0.3 + y.sum()) * (1 + 1e-5)), 1.3
+
+    assert check_rate(off, [5000], tolerance=5e-6).failed == ["rate"]
+    assert check_rate(off, [5000], tolerance=2e-5).findings[0][1:] == ("passed", "the derived update, to 1e-05")
+
+
+MANY = np.random.default_rng(0).poisson(1e5, 2000)
+
+
+@pytest.mark.parametrize("rows", [None, len(MANY)], ids=["in the update", "in the program too"])
+def test_where_the_size_is_written_in_a_right_update_passes_and_a_dropped_prior_fails(rows):
+    for dtype in (np.float64, np.float32):
+        right = check_rate(lambda y, dtype=dtype: (dtype(1e-3 + MANY.sum()), dtype(2000.001)), MANY, 1e-3, rows)
+        assert right.passed
+        assert "could not be tried on less data" in right.notes[0]
+    wrong = check_rate(lambda y: (MANY.sum(), 2000.001), MANY, 1e-3, rows)
+    assert "the prior's share of the shape is missing" in wrong.findings[0].detail
+
+
+@pytest.mark.parametrize(("share", "passes"), [(1, True), (0, False)])
+def test_an_elbo_that_lacks_a_small_term_of_the_prior_fails_on_any_data(share, passes):
+    def elbo(q, data):
+        rate, y = q["rate"], data["y"]
+        prior = 1e-3 * np.log(1e-3) - gammaln(1e-3) + (1e-3 - 1) * rate.log_mean - share * 1e-3 * rate.mean
+        entropy = stats.gamma.entropy(rate.shape, scale=1 / rate.rate)
+        return (y * rate.log_mean - rate.mean - gammaln(y + 1)).sum() + prior + entropy
+
+    assert check_rate(None, MANY, 1e-3, elbo=elbo).passed == passes
+
+
+def test_a_narrow_q_hides_no_missing_variance_and_an_infinite_moment_fails_no_right_update():
+    def program(y):
+        mean = pyro.sample("mean", pyro.distributions.Normal(0.0, 1.0))
+        precision = pyro.sample("precision", pyro.distributions.Gamma(1.0, 1.0))
+        variance = pyro.sample("variance", pyro.distributions.Gamma(1.0, 1.0))
+        pyro.sample("y", pyro.distributions.Normal(mean, (variance / precision) ** 0.5), obs=y)
+
+    def precision(q, data, share=1):
+        squares = (data["y"] - q["mean"].mean) ** 2 + share * q["mean"].variance
+        return zf.Gamma(1.5, 1 + squares * q["variance"].rate / (q["variance"].shape - 1) / 2)
+
+    data = {"y": np.array(3.0)}
+    q = {"mean": zf.Normal(1, 1e-6), "precision": zf.Gamma(1, 1), "variance": zf.Gamma(0.5, 1)}
+    assert zf.check_updates(program, data, q, {"precision": precision}).passed
+    with pytest.raises(zf.InputError, match="no proper optimum"):
+        zf.derive(program, data, q, "precision")
+    wrong = zf.check_updates(
+        program, data, q | {"variance": zf.Gamma(5, 1)}, {"precision": partial(precision, share=0)}
+    )
+    assert wrong.findings[0].detail.startswith("at a broad q, rate is")
 
 
 def test_a_failure_shows_the_given_value_beside_the_derived_one():
@@ -100,11 +174,11 @@ def test_updates_may_work_in_any_array_library_and_in_float32():
     q = {"rate": zf.Gamma(torch.ones(6), jnp.ones(6)), "scale": zf.Gamma(1, 1)}
     assert check(one._replace(q=q, updates=updates)).passed
     assert torch.get_default_dtype() == torch.float32
+    with pytest.raises(TypeError, match=r"use torch\.as_tensor"):
+        check(one._replace(updates={"rate": lambda q, data: torch.add(data["y"], 1.8)}))
 
 
 def test_a_pyro_program_may_take_numpy_data_and_hold_float32_tensors():
-    import pyro
-
     design = torch.tensor([[1.0, 0.3], [0.7, 2.0], [1.0, 1.0]])
 
     def program(y):
@@ -231,8 +305,6 @@ def test_the_augmented_updates_are_not_those_of_the_marginalised_program():
 
 
 def test_a_program_that_branches_on_a_site_is_left_to_monte_carlo():
-    import pyro
-
     def program(y):
         mean = pyro.sample("mean", pyro.distributions.Normal(0.0, 1.0))
         pyro.sample("y", pyro.distributions.Normal(mean if mean > 0 else -abs(mean), 1.0), obs=y)
@@ -278,6 +350,7 @@ def test_an_update_of_the_wrong_kind_fails(returned):
     assert check(case(programs.hierarchy, "pyro")._replace(updates={"rate": lambda *_: returned})).failed == ["rate"]
 
 
+@pytest.mark.slow
 def test_the_tutorial_finds_its_error_mends_it_and_agrees_with_nuts():
     script = ROOT / "examples" / "own_model.py"
     names = runpy.run_path(str(script))

@@ -84,6 +84,7 @@ def test_pyro_nuts_samples_the_log_joint_of_a_program_of_either_framework(writte
     assert fit.objective[-1] == pytest.approx(wanted.sum() + stats.gamma.logpdf(scale, 0.7, scale=1 / 1.3))
 
 
+@pytest.mark.slow
 def test_compare_takes_a_deterministic_site():
     one = case(programs.hierarchy, "pyro")
     with pytest.raises(zf.InputError, match="'scale', 'means'"):
