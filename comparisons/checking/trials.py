@@ -16,7 +16,7 @@ from zipfact.comparisons.checking.gaps import (
     is_single,
     naturals,
 )
-from zipfact.comparisons.checking.less_data import MISFITS, smaller_programs
+from zipfact.comparisons.checking.less_data import MISFITS, Cut, smaller_programs
 from zipfact.comparisons.checking.monte_carlo import elbo_finding, sampled_finding
 from zipfact.comparisons.checking.results import Finding
 from zipfact.errors import InputError
@@ -24,7 +24,8 @@ from zipfact.inference.elementwise.elbo import Elbo, Q
 from zipfact.inference.elementwise.latents import Discrete
 from zipfact.inference.elementwise.model import Update
 from zipfact.inference.elementwise.problem import Problem, conformed, ordinary, why_invalid
-from zipfact.inference.posterior.families import Factor, Multinomial, as_floats
+from zipfact.inference.elementwise.statements import Declared
+from zipfact.inference.posterior.families import Categorical, Factor, Multinomial, as_floats
 
 _NEAR_TRIALS = 3
 _TOLERANCE = 1e-6
@@ -75,13 +76,13 @@ class Trials:
         for cut, program in smaller_programs(whole.program, shrinks=True):
             if program is whole.program:
                 return whole, self.broad
-            q = {}
-            for site, declared in program.latent.items():
-                total = cut.of(one.total) if isinstance(one := whole.factors[site], Multinomial) else None
-                broad = ordinary(declared, total if declared.total is None else declared.total)
-                q[site] = broad if type(broad) is type(one) else type(one)(1 / declared.states)  # type: ignore[call-arg]
+            q = {
+                site: _broad_like(one, program.sites[site], cut)
+                for site, one in whole.q.items()
+                if site in program.sites
+            }
             try:
-                problem = Problem(program, program.data, {site: q[site] for site in whole.q if site in q}, whole.splits)
+                problem = Problem(program, program.data, q, whole.splits)
                 return problem, self._broad(problem, {})
             except InputError:
                 continue
@@ -202,6 +203,13 @@ class Trials:
                 return small._replace(detail=f"on little data it {small.detail}")
         self.not_on_little.append("elbo")
         return finding
+
+
+def _broad_like(factor: Factor, site: Declared, cut: Cut) -> Factor:
+    """A factor of the same family, for the site as it is on less data."""
+    if isinstance(factor, Multinomial):
+        return ordinary(site, cut.of(factor.total) if site.total is None else site.total)
+    return Categorical(1 / site.states) if isinstance(factor, Categorical) else ordinary(site)
 
 
 def _fitting(problem: Problem, site: str, returned: Any) -> Factor:

@@ -39,7 +39,7 @@ class _Handler(Messenger):  # type: ignore[misc]
         kind = site["type"]
         if kind == "sample" and (value := self.value_of(site)) is not None:
             site["value"] = value
-        elif kind == "param":
+        elif kind == "param" and site["value"] is None:
             self.program.parameters.add(site["name"])
         elif kind == "plate" and site["value"] is None:
             self.program.note_subsample(site["name"])

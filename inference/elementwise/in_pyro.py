@@ -49,7 +49,8 @@ class _Handler(Messenger):  # type: ignore[misc]
                 site["value"] = torch.arange(plate.subsample_size)
 
     def _pyro_param(self, site: Site) -> None:
-        self.program.parameters.add(site["name"])
+        if site["value"] is None:
+            self.program.parameters.add(site["name"])
 
 
 def _is_random(site: Site) -> bool:

@@ -87,7 +87,7 @@ def conditions_of(site: Site, as_array: Callable[[Any], Array]) -> Conditions:
     try:
         support = layers[-1].support
         inside = by_entry(support.check(value), support.event_dim) | ~known
-    except (NotImplementedError, AttributeError):  # a user's own distribution need not state a support
+    except (NotImplementedError, AttributeError, ValueError):  # a distribution need not state a support
         return Conditions(value, known, as_array(True), [], scale)
     while hasattr(support, "base_constraint"):
         support = support.base_constraint

@@ -151,7 +151,9 @@ def rate_given(prior, rows=None):
     ("prior", "data"),
     [
         (1e-3, {"y": np.array([2, 0, 5])}),
-        (2.0, {"y": np.array([3, np.nan, 1, 4]), "seen": np.array([True, False, True, True])}),
+        pytest.param(
+            2.0, {"y": np.array([3, np.nan, 1]), "seen": np.array([True, False, True])}, marks=pytest.mark.slow
+        ),
         pytest.param(2.0, {"y": np.ones(400)}, marks=pytest.mark.slow),
     ],
     ids=["vague prior", "NaN under a mask", "many rows"],

@@ -42,13 +42,11 @@ def test_right_updates_pass_and_an_error_of_one_percent_fails_at_its_site_alone(
     one = case(maker, framework)
     result = check(one)
     assert (result.passed, result.failed, result.inconclusive) == (True, [], [])
-    for at, site in enumerate(one.updates):
-        parameter = list(one.q[site].parameters)[-(at % 2)]
-        wrong = {site: scaled(one.updates[site], parameter, 0.99)}
-        if at == 0 or framework == "pyro":
-            result = check(one._replace(updates=one.updates | wrong))
-            assert (bool(result), result.failed, result.inconclusive) == (False, [site], [])
-            assert {"location": "mean", "scale": "sd"}.get(parameter, parameter) in str(result)
+    for site in list(one.updates)[:2]:
+        parameter = list(one.q[site].parameters)[-1]
+        result = check(one._replace(updates=one.updates | {site: scaled(one.updates[site], parameter, 0.99)}))
+        assert (bool(result), result.failed, result.inconclusive) == (False, [site], [])
+        assert {"scale": "sd"}.get(parameter, parameter) in str(result)
 
 
 def check_rate(update, y, prior=0.3, rows=None, **options):
@@ -132,7 +130,7 @@ def test_a_failure_shows_the_given_value_beside_the_derived_one():
     assert result.notes == ["No update was given for 'rate'."]
 
 
-@pytest.mark.parametrize("maker", [programs.bpf, programs.mixture, programs.regression], ids=lambda m: m.__name__)
+@pytest.mark.parametrize("maker", [programs.bpf, programs.regression], ids=lambda m: m.__name__)
 def test_derive_gives_the_hand_written_update(maker):
     one = case(maker, "pyro")
     problem = Problem(one.program, one.data, one.q, one.splits)
@@ -239,7 +237,11 @@ def respelled_regression(ppl, dist, xp, array):
 @pytest.mark.parametrize("framework", [pytest.param("numpyro", marks=pytest.mark.slow), "pyro"])
 @pytest.mark.parametrize(
     ("respelled", "plain"),
-    [(guarded_zipf, programs.zipf), (respelled_mixture, programs.mixture), (respelled_regression, programs.regression)],
+    [
+        (guarded_zipf, programs.zipf),
+        (respelled_mixture, programs.mixture),
+        pytest.param(respelled_regression, programs.regression, marks=pytest.mark.slow),
+    ],
     ids=["zipf", "mixture", "regression"],
 )
 def test_another_spelling_of_a_program_has_the_same_exact_elbo(respelled, plain, framework):

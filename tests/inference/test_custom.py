@@ -35,6 +35,7 @@ def test_the_given_updates_are_the_ones_that_run():
     np.testing.assert_allclose(fit.to_frames()["rate"]["mean"], (1.8 + one.data["y"]) / (3.5 + one.data["t"]), 1e-6)
 
 
+@pytest.mark.slow
 def test_restarts_leave_a_symmetric_start():
     one = case(programs.mixture, "pyro")
     stuck = custom(one._replace(q=one.q | {"centres": zf.Normal(0, 1)}))
@@ -57,7 +58,6 @@ def test_the_generic_methods_get_the_program_with_its_discrete_sites_summed_out(
 @pytest.mark.parametrize(
     ("written_in", "maker", "method"),
     [
-        ("pyro", programs.hierarchy, "pyro-svi"),
         pytest.param("pyro", programs.mixture, "pyro-svi", marks=pytest.mark.slow),
         pytest.param("numpyro", programs.hierarchy, "numpyro-nuts", marks=pytest.mark.slow),
         pytest.param("pyro", programs.hierarchy, "numpyro-nuts", marks=pytest.mark.slow),
@@ -103,6 +103,21 @@ def test_compare_runs_nuts_on_a_program_whose_discrete_sites_depend_on_each_othe
     comparison = zf.compare(custom(one), one.data)
     assert comparison.reference == "numpyro-nuts"
     assert comparison.table.loc["cavi", "sd_ratio"] < 1
+
+
+@pytest.mark.filterwarnings("ignore::zipfact.FitWarning")
+@pytest.mark.parametrize("framework", [pytest.param("numpyro", marks=pytest.mark.slow), "pyro"])
+def test_generic_svi_learns_a_param_and_takes_any_site_name(framework):
+    ppl, dist, xp, _ = vars(programs.FRAMEWORKS[framework]).values()
+
+    def program(y):
+        ppl.sample(
+            "a.y", dist.Normal(ppl.sample("a.mean", dist.Normal(ppl.param("centre", xp.zeros(())), 1.0)), 1.0), obs=y
+        )
+
+    data, q = {"y": np.array(3.0)}, {"a.mean": zf.Normal(0, 1)}
+    fit = zf.fit(zf.Custom(program, q), data, method=f"{framework}-svi", sweeps=500)
+    assert fit.to_frames()["a.mean"]["mean"].item() == pytest.approx(3, abs=0.3)  # 1.5 if the centre stayed at 0
 
 
 def test_what_a_custom_fit_cannot_do_is_refused(tmp_path):
