@@ -11,7 +11,7 @@ from zipfact.comparisons.checking.gaps import Precision, exact_finding, exact_ga
 from zipfact.comparisons.checking.monte_carlo import DRAWS, elbo_finding, sampled_finding
 from zipfact.comparisons.checking.results import Finding
 from zipfact.errors import InputError, listing
-from zipfact.inference.drivers.cavi import ascending
+from zipfact.inference.drivers.ascent import ascending
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.elementwise.atoms import IMPOSSIBLE, Unreadable
 from zipfact.inference.elementwise.elbo import Elbo

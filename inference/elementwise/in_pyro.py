@@ -89,7 +89,8 @@ class PyroProgram(Program):
             if not isinstance(value, torch.nn.Parameter):
                 start = torch.distributions.transform_to(constraint)(value.detach().double().clone())
                 pyro.get_param_store().setdefault(name, start, constraint)
-        with _in_float64(), poutine.trace() if self._bounded else nullcontext() as tracer:
+        tracer = poutine.trace()
+        with _in_float64(), tracer if self._bounded else nullcontext():
             self.function(**self._arguments)
             for name in self._bounded:
                 inside = conditions_of(tracer.trace.nodes[name], torch.as_tensor).inside
