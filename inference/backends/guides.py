@@ -76,12 +76,17 @@ class GuideDriver(Driver[GenericSVI, GradientStep]):
     def sample(self, state: Any, n_draws: int) -> Sites:
         """Arrays of shape (n_draws, ...)."""
 
+    @abstractmethod
+    def params(self, state: Any) -> Sites:
+        """Those of the program itself, and not of the guide."""
+
     def objective(self, state: GradientStep) -> float:
         return -state.loss
 
     def result(self, state: GradientStep, objective: list[float]) -> RunResult:
         name = "log_joint" if self.method.guide == "point" else "elbo_estimate"
-        return with_indicators(RunResult(self._posterior(state.state), np.array(objective), name), self.context)
+        result = RunResult(self._posterior(state.state), np.array(objective), name, params=self.params(state.state))
+        return with_indicators(result, self.context)
 
     def _posterior(self, state: Any) -> Posterior:
         shapes = self.model.site_shapes(self.context.counts)

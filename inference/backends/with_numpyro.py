@@ -80,6 +80,10 @@ class SVIDriver(_InFloat64, GuideDriver):
     def position(self, sweep: int, state: GradientStep) -> Position:
         return Position(sweep, arrays=_leaves(state.state))
 
+    def params(self, state: Any) -> Sites:
+        learnt, sites = self._svi.get_params(state), self._guide.prototype_trace
+        return {name: np.asarray(learnt[name]) for name, site in sites.items() if site["type"] == "param"}
+
     def median(self, state: Any) -> Sites:
         median: Sites = self._guide.median(self._svi.get_params(state))
         return median

@@ -100,6 +100,10 @@ class SVIDriver(_Isolated, GuideDriver):
     def position(self, sweep: int, state: GradientStep) -> Position:
         return Position(sweep, arrays={name: tensor.numpy() for name, tensor in self._tensors().items()})
 
+    def params(self, state: None) -> Sites:
+        own = (name for name in pyro.get_param_store() if not name.startswith(f"{type(self._guide).__name__}."))
+        return {name: as_floats(pyro.param(name)).copy() for name in own}
+
     def median(self, state: None) -> Sites:
         return {site: as_floats(value).copy() for site, value in self._guide.median().items()}
 

@@ -18,6 +18,7 @@ class RunResult(NamedTuple):
     objective: NDArray[np.float64]
     objective_name: str
     converged: bool = False
+    params: Mapping[str, NDArray[Any]] = {}
 
     @property
     def final_objective(self) -> float:

@@ -24,6 +24,7 @@ class Fit(Fitted):
             "elbo_estimate", which is noisy; or "log_joint", the mean over the chains at each draw.
         converged: the objective and the lists had settled or, for MCMC, the chains agree (R-hat at most 1.05).
         seconds: time taken, compiling included.
+        params: the values that generic SVI learnt for the `param` statements of a `Custom` program.
         affinity: what the model learnt after the fit, if anything: for `Regional`, each user's liking for tags.
     """
 
@@ -43,7 +44,7 @@ class Fit(Fitted):
 
     def save(self, path: File) -> None:
         """Write one file, by its path or to a binary file object. A failure leaves any earlier file whole."""
-        getattr(self.model, "require_savable", lambda: None)()
+        self.model.require_savable()
         saving.save(self, path)
 
     def __repr__(self) -> str:

@@ -159,4 +159,5 @@ class Fitted:
     converged: bool
     seconds: float
     seed: int
+    params: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     affinity: Adjustment | None = None

@@ -184,6 +184,9 @@ def pack_result(result: RunResult | Fitted, arrays: Arrays, folder: str = "") ->
         for site, factor in posterior.factors.items():
             arrays.update({f"{folder}factors/{site}/{name}": values for name, values in factor.parameters.items()})
         form = {"form": "factorised", "families": {site: type(q).__name__ for site, q in posterior.factors.items()}}
+    if result.params:  # only a Custom program has any, so they are in checkpoints alone
+        arrays.update({f"{folder}params/{name}": values for name, values in result.params.items()})
+        form["params"] = list(result.params)
     return {"posterior": form, "objective_name": result.objective_name, "converged": result.converged}
 
 
@@ -191,7 +194,9 @@ def unpack_result(packed: Manifest, archive: Archive, shapes: Shapes, folder: st
     objective, name, converged = archive.array(f"{folder}objective"), packed["objective_name"], packed["converged"]
     require(objective.ndim == 1 and len(objective) and not np.isnan(objective).any())
     require(name.isprintable() and isinstance(converged, bool))
-    return RunResult(_unpack_posterior(packed["posterior"], archive, shapes, folder), objective, name, converged)
+    params = {param: archive.array(f"{folder}params/{param}") for param in packed["posterior"].get("params", ())}
+    posterior = _unpack_posterior(packed["posterior"], archive, shapes, folder)
+    return RunResult(posterior, objective, name, converged, params)
 
 
 def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder: str) -> Posterior:

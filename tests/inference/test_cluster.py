@@ -184,7 +184,7 @@ def test_regions_are_found_from_shards(client, cities, tmp_path):
 
 
 def test_a_killed_worker_changes_nothing_and_the_graph_stays_small(client, folder, monkeypatch):
-    objective, tasks = cluster.ClusterClimber.objective, []
+    objective, tasks = cluster.ClusterAscent.objective, []
 
     def watched(climber, state):
         tasks.append(sum(key.startswith("_on_threads") for key in list(client.cluster.scheduler.tasks)))
@@ -192,7 +192,7 @@ def test_a_killed_worker_changes_nothing_and_the_graph_stays_small(client, folde
             os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
         return objective(climber, state)
 
-    monkeypatch.setattr(cluster.ClusterClimber, "objective", watched)
+    monkeypatch.setattr(cluster.ClusterAscent, "objective", watched)
     monkeypatch.setattr(cluster, "SWEEPS_REMEMBERED", 4)
     before, options = set(client.nthreads()), EXACT | {"sweeps": 20}
     assert_same_fit(zf.fit(BPF, folder, client=client, **options), zf.fit(BPF, zf.read(folder), **options))

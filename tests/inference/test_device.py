@@ -26,7 +26,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(device, "first_gpu", lambda: jax.devices("cpu")[0])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "hpf")) for name in CASES])
 def test_a_fit_on_the_device_is_the_fit_on_the_processor(name, gpu):
     start = zf.fit(*CASES[name], sweeps=1)
     options = {"method": zf.methods.CAVI(dtype="float64"), "sweeps": 5, "tol": 0, "init": start}
@@ -36,7 +36,8 @@ def test_a_fit_on_the_device_is_the_fit_on_the_processor(name, gpu):
         np.testing.assert_allclose(found.to_frames()[site], frame, rtol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["regional", pytest.param("amp-zipf", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["regional", "amp-zipf"])
+@pytest.mark.slow
 def test_the_search_for_a_start_runs_there_too(name, gpu, tmp_path):
     counts = zf.simulate_cities(users=60, items=30, cities=2).counts
     wanted, found = (zf.fit(MODELS[name], counts, sweeps=5, device=where) for where in ("cpu", "gpu"))

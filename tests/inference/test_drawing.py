@@ -82,7 +82,7 @@ def test_drawn_allocations_have_the_expected_mean_and_spread(count, value, repea
     np.testing.assert_allclose(drawn.var(axis=0), variance, rtol=0.05)
 
 
-@pytest.mark.parametrize("factors", [1, 8, 50])
+@pytest.mark.parametrize("factors", [8, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 50))])
 def test_every_unit_is_placed_once_and_never_where_it_has_no_chance(factors):
     rng = np.random.default_rng(0)
     values = rng.geometric(0.05, (700, 100)) * (rng.random((700, 100)) < 0.6)

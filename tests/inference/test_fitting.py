@@ -41,6 +41,7 @@ def test_the_seed_decides_the_result_and_the_threads_do_not(model, short_search)
 
 
 @each_model("gibbs")
+@pytest.mark.slow
 def test_gibbs_does_not_depend_on_the_threads(model, short_search):
     one, two = (zf.fit(model, small_counts(700, 300), method=SHORT_CHAINS, threads=threads) for threads in (1, 3))
     assert np.array_equal(one.objective, two.objective)

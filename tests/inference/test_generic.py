@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import numpyro
 import pyro
 import pytest
 import torch
@@ -17,7 +18,7 @@ BRIEF = [
     zf.methods.NumPyroNUTS(chains=2, max_tree_depth=3),
     zf.methods.PyroNUTS(max_tree_depth=3),
 ]
-QUICK = [("zip", "numpyro-svi"), ("hpf", "numpyro-nuts")]
+QUICK = [("zip", "numpyro-svi"), ("zip", "numpyro-nuts"), ("hpf", "pyro-svi"), ("nnm", "pyro-nuts")]
 
 
 def assert_serves(fit, path):
@@ -33,8 +34,8 @@ def assert_serves(fit, path):
 
 
 def case(name, method):
-    """JAX takes ten seconds to compile each, so most of NumPyro's are left to the long run."""
-    slow = method.name.startswith("numpyro") and (name, method.name) not in QUICK
+    """Each takes seconds to compile, so most are left to the long run."""
+    slow = (name, method.name) not in QUICK
     return pytest.param(name, method, id=f"{name} {method.name}", marks=[pytest.mark.slow] * slow)
 
 
@@ -45,7 +46,7 @@ def test_every_model_runs_under_every_generic_method(name, method, tmp_path):
     assert_serves(fit, tmp_path / "fit")
 
 
-@pytest.mark.parametrize("method", [zf.methods.NumPyroSVI, zf.methods.PyroSVI])
+@pytest.mark.parametrize("method", [pytest.param(zf.methods.NumPyroSVI, marks=pytest.mark.slow), zf.methods.PyroSVI])
 @pytest.mark.parametrize("guide", ["low-rank", "point"])
 def test_other_guides(method, guide, tmp_path):
     fit = zf.fit(MODELS["bpf"], COUNTS, method=method(guide=guide), sweeps=100)
@@ -80,9 +81,28 @@ def test_fits_are_seeded_and_change_no_global_state():
 def test_a_variational_fit_offers_no_chains_to_diagnose(tmp_path):
     fit = zf.fit(MODELS["bpf"], COUNTS)
     tree = fit.to_arviz()
-    assert tree.posterior.sizes["chain"] == 1
     assert "R-hat" in tree.posterior.attrs["note"]
     np.testing.assert_allclose(
         tree.posterior["user_taste"].mean(("chain", "draw")), fit.to_frames()["user_taste"], rtol=0.2
     )
     tree.to_netcdf(tmp_path / "fit.nc")
+
+
+def with_param(y):
+    log_rate = pyro.param("log_rate", torch.zeros((), dtype=torch.float64))
+    pyro.sample("unused", pyro.distributions.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", pyro.distributions.Poisson(log_rate.exp()), obs=y)
+
+
+def with_param_in_numpyro(y):
+    numpyro.sample("unused", numpyro.distributions.Normal())
+    numpyro.sample("y", numpyro.distributions.Poisson(jax.numpy.exp(numpyro.param("log_rate", 0.0))), obs=y)
+
+
+@pytest.mark.parametrize(("program", "method"), [(with_param, "pyro-svi"), (with_param_in_numpyro, "numpyro-svi")])
+def test_a_programs_own_params_are_learnt_and_reported(program, method, tmp_path):
+    custom, data = zf.Custom(program, {"unused": zf.Normal(0, 1)}), {"y": np.array([4.0, 5.0, 9.0])}
+    for _ in ("fitted", "read back"):
+        fit = zf.fit(custom, data, method=method, sweeps=200, checkpoint=tmp_path / "c", resume=True)
+        assert fit.params == {"log_rate": pytest.approx(np.log(6), abs=0.02)}

@@ -92,7 +92,7 @@ def largest_z(model, sampled_as=None):
 
 
 # Under the Poisson link a pair can be met twice, which a table cannot record. That sampler is held against NUTS.
-@each_model("gibbs", without=["gr-zipf-poisson"], slow=["zipf-user", "zipf-constant"])
+@each_model("gibbs", without=["gr-zipf-poisson"], slow=MODELS.keys() - {"zip"})
 def test_the_sampler_keeps_the_joint_distribution(model):
     assert largest_z(model) < 4
 
@@ -111,9 +111,10 @@ def test_so_does_the_regional_sampler_with_a_gate_neighbourhoods_and_stars():
     ("name", "wrong"),
     [
         ("bpf", {"item_rate": 1.2}),
-        pytest.param("zipf-item", {"hidden_shape": 1.9}, marks=pytest.mark.slow),
-        pytest.param("nnm", {"item_concentration": 1.6}, marks=pytest.mark.slow),
+        ("zipf-item", {"hidden_shape": 1.9}),
+        ("nnm", {"item_concentration": 1.6}),
     ],
 )
+@pytest.mark.slow
 def test_a_sampler_with_a_wrong_conditional_fails(name, wrong):
     assert largest_z(MODELS[name], replace(MODELS[name], **wrong)) > 4

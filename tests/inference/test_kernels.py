@@ -28,7 +28,7 @@ def test_compiled_kernels_equal_the_reference(call, dtype, tolerance, size):
     np.testing.assert_allclose(found, call(Kernels(np.float64), *problem(*size, np.float64)), rtol=tolerance)
 
 
-@pytest.mark.parametrize("factors", [1, 3, 8, 50])
+@pytest.mark.parametrize("factors", [3, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 8, 50))])
 def test_a_row_in_registers_may_have_any_length(factors):
     pairs, own, other = problem(2500, 35, factors, np.float32)
     assert len(width_for(pairs, other)) == factors

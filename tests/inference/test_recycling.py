@@ -62,6 +62,7 @@ def test_recycling_changes_no_digit_of_a_fit(model, recycle_all):
         np.testing.assert_equal(found.posterior.factors[site].parameters, factor.parameters)
 
 
+@pytest.mark.slow
 def test_a_fit_holds_at_most_seven_copies_of_the_factors():
     model, counts = zf.models.HPF(factors=50), small_counts(40_000, 10, density=0.2)
     options = {"method": zf.methods.CAVI(overshoot=0.8), "sweeps": 4, "threads": 1}

@@ -102,6 +102,7 @@ def test_shards_of_users_give_the_same_sweep(kind):
 
 
 @pytest.mark.parametrize("guide", ["mean-field", "point"])
+@pytest.mark.slow
 def test_a_generic_method_gets_its_gates_back(guide):
     fit = zf.fit(FULL_REGIONAL, described_counts("counts"), method=zf.methods.PyroSVI(guide=guide), sweeps=20)
     gates = fit.to_frames()["user_gate"].to_numpy()
@@ -183,8 +184,8 @@ def test_a_part_that_is_asked_for_needs_its_column(part):
         zf.fit(zf.models.Regional(**{part: True}), zf.Counts.from_sparse(table()))
 
 
-def test_a_fit_of_the_first_format_starts_the_full_model_and_takes_new_users():
-    old = zf.load(ROOT / "tests" / "fixtures" / "v1-regional-default.zipfact")
+def test_a_plain_fit_starts_the_full_model_and_takes_new_users():
+    old = zf.fit(zf.models.Regional(factors=2, **regional.PLAIN), described_counts("counts"), sweeps=2)
     assert set(old.model.sites) == {"user_taste", "item_taste", "user_exposure"}
     assert "item_pull" in zf.fit(zf.models.Regional(), old.counts, init=old).to_frames()
     new = zf.Counts.from_frame(pd.DataFrame({"user": ["new"], "item": [1]}))

@@ -46,7 +46,7 @@ def largest_z(model, side, **options):
     return np.abs((found.mean(axis=0) - wanted) / (found.std(axis=0) / np.sqrt(REPEATS) + 1e-9)).max()
 
 
-@pytest.mark.parametrize("name", ["amp-zipf", "zipf-constant"])
+@pytest.mark.parametrize("name", [pytest.param("amp-zipf", marks=pytest.mark.slow), "zipf-constant"])
 @pytest.mark.parametrize("side", ["user", "item"])
 @pytest.mark.parametrize("options", [{"zeros": 3}, {"zeros": 3, "heap": True}, {"zeros": "all"}], ids=str)
 def test_the_estimators_are_unbiased(name, side, options):
@@ -77,6 +77,7 @@ def test_node_wise_steps_never_lower_the_elbo_and_keep_their_totals(name, forget
 
 
 @pytest.mark.parametrize(("name", "zeros"), [("amp-zipf", 32), ("amp-zipf", "all"), ("gr-zipf", "all"), ("bpf", "all")])
+@pytest.mark.slow
 def test_on_planted_cities_svi_closes_the_gap_to_the_batch_elbo(name, zeros):
     counts = zf.simulate_cities(users=300, items=120).counts
     settings = {} if name == "bpf" else {"communities": 4}
@@ -92,7 +93,7 @@ def test_on_planted_cities_svi_closes_the_gap_to_the_batch_elbo(name, zeros):
     assert (found - first) / (batch - first) > 0.95
 
 
-@each_model("svi")
+@each_model("svi", slow=MODELS.keys() - {"hpf", "regional"})
 def test_a_fit_of_any_kind_goes_on_with_new_users_and_items(model):
     earlier = zf.fit(model, small_counts(), method="pyro-svi", sweeps=3)
     later = zf.fit(model, earlier.counts.merge(small_counts(9, 10, seed=1)), method="svi", init=earlier, sweeps=20)

@@ -56,7 +56,7 @@ def test_a_table_that_fits_the_cache_is_left_as_it_is():
 
 
 @pytest.mark.parametrize("name", sorted(set(OVER_PAIRS) - {"rates"}))
-@pytest.mark.parametrize("users", [9, 14_000], ids=["plain", "lanes"])
+@pytest.mark.parametrize("users", [9, pytest.param(14_000, marks=pytest.mark.slow)], ids=["plain", "lanes"])
 def test_kernels_give_on_tiles_what_the_reference_gives_without(name, users):
     pairs, own, other = problem(users, 70, 11, np.float64)
     assert bool(width_for(pairs, other)) == (users > 9)
@@ -65,7 +65,7 @@ def test_kernels_give_on_tiles_what_the_reference_gives_without(name, users):
     np.testing.assert_allclose(found, OVER_PAIRS[name](Kernels(), pairs, own, other), rtol=1e-11)
 
 
-@pytest.mark.parametrize("users", [9, 3000], ids=["plain", "lanes"])
+@pytest.mark.parametrize("users", [9, pytest.param(3000, marks=pytest.mark.slow)], ids=["plain", "lanes"])
 def test_rates_come_in_the_order_of_the_tiles(users):
     pairs, own, other = problem(users, 70, 11, np.float64)
     pairs = in_tiles(pairs)
@@ -73,7 +73,7 @@ def test_rates_come_in_the_order_of_the_tiles(users):
     np.testing.assert_allclose(CompiledKernels(np.float64).rates(pairs, own, other), wanted, rtol=1e-11)
 
 
-@pytest.mark.parametrize("users", [9, 3000], ids=["plain", "lanes"])
+@pytest.mark.parametrize("users", [9, pytest.param(3000, marks=pytest.mark.slow)], ids=["plain", "lanes"])
 def test_drawn_counts_go_to_their_own_rows(users):
     pairs, own, _ = problem(users, 70, 11, np.float64)
     other = np.eye(11)[np.arange(70) % 11]  # which leaves each count no choice
