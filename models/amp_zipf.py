@@ -17,7 +17,7 @@ from zipfact.models.core.data import Data
 from zipfact.models.core.namespace import Array, Namespace
 from zipfact.models.regional.places import has
 from zipfact.models.regional.regions import item_regions
-from zipfact.models.zipf import ExposedTastes, Exposure
+from zipfact.models.zipf import ExposedFactors, Exposure
 
 _WITHOUT_REGIONS = 4
 _MAX_BY_DEFAULT = 16
@@ -76,7 +76,7 @@ class Communities(Exposure):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AMPZIPF(ExposedTastes):
+class AMPZIPF(ExposedFactors):
     """ZIPF in which a user is far likelier to be exposed to the items of the same community.
 
     Attributes:

@@ -11,7 +11,7 @@ from zipfact.models.core.namespace import Array, Namespace
 
 
 @dataclass(frozen=True, kw_only=True)
-class GammaTastes(FactorModel):
+class GammaFactors(FactorModel):
     """Latent factors with Gamma(shape, rate) priors, as BPF and the models that extend it have them.
 
     Attributes:
@@ -47,7 +47,7 @@ class GammaTastes(FactorModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BPF(GammaTastes):
+class BPF(GammaFactors):
     """Bayesian Poisson factorization: r_ui ~ Poisson(θ_u·β_i), with Gamma priors on the latent factors θ and β."""
 
     name: ClassVar[str] = "bpf"

@@ -8,14 +8,16 @@ import pandas as pd
 
 from zipfact.counts.blocks import extremes
 from zipfact.counts.table import Counts, Kind
-from zipfact.errors import InputError, require_between, require_choice, require_whole
-from zipfact.models.bpf import GammaTastes
+from zipfact.errors import InputError, require_choice, require_whole
+from zipfact.models.bpf import GammaFactors
 from zipfact.models.core.base import MAX_FACTORS
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.data import Data
-from zipfact.models.core.likelihoods import count_terms, pin, rates_at, split, total_rate
+from zipfact.models.core.likelihoods import pin, presence_terms, rates_at, split, total_rate, values_if_present
 from zipfact.models.core.namespace import Array, Namespace
 from zipfact.models.core.observations import Hurdle
+
+_PRESENCE_SITES = ("user_community", "item_community", "user_weight", "item_weight")
 
 
 def offset_for(counts: Counts, given: float | None) -> float:
@@ -27,7 +29,7 @@ def offset_for(counts: Counts, given: float | None) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRZIPF(GammaTastes):
+class GRZIPF(GammaFactors):
     """Presence follows L_ui = α_u η_i θ_u·β_i + ξ_u·ζ_i; a present pair's value is `value_offset` + Poisson(θ_u·β_i).
 
     Attributes:
@@ -39,7 +41,7 @@ class GRZIPF(GammaTastes):
     """
 
     name: ClassVar[str] = "gr-zipf"
-    quantities: ClassVar[tuple[str, ...]] = (*GammaTastes.quantities, "exposure", "presence")
+    quantities: ClassVar[tuple[str, ...]] = (*GammaFactors.quantities, "exposure", "presence")
     simulated_kind: ClassVar[Kind] = "ratings"
 
     communities: int = 8  # K'
@@ -58,9 +60,9 @@ class GRZIPF(GammaTastes):
         super().__post_init__()
         require_whole("communities", self.communities, most=MAX_FACTORS)
         require_choice("link", self.link, ("bernoulli", "poisson"))
-        if self.value_offset not in (None, 0):
-            require_between("value_offset", self.value_offset)
-        for site in ("user_community", "item_community", "user_weight", "item_weight"):
+        if self.value_offset != 0:
+            self._require_positive("value_offset")
+        for site in _PRESENCE_SITES:
             self._require_positive(f"{site}_shape", f"{site}_rate")
 
     @property
@@ -94,49 +96,37 @@ class GRZIPF(GammaTastes):
         )
 
     def declare(self, ppl: Namespace, data: Data) -> None:
-        n_users, n_items = data.shape
         user_taste, item_taste = self.declare_tastes(ppl, data)
-        user_community = ppl.gamma(
-            "user_community", self.user_community_shape, self.user_community_rate, (n_users, self.communities)
+        shapes = self.site_shapes(data.counts)
+        user_community, item_community, user_weight, item_weight = (
+            ppl.gamma(site, getattr(self, f"{site}_shape"), getattr(self, f"{site}_rate"), shapes[site])
+            for site in _PRESENCE_SITES
         )
-        item_community = ppl.gamma(
-            "item_community", self.item_community_shape, self.item_community_rate, (n_items, self.communities)
+        # L is itself a factorization, with the latent factors first.
+        presence = (
+            ppl.xp.hstack([user_weight[:, None] * user_taste, user_community]),
+            ppl.xp.hstack([item_weight[:, None] * item_taste, item_community]),
         )
-        user_weight = ppl.gamma("user_weight", self.user_weight_shape, self.user_weight_rate, (n_users,))
-        item_weight = ppl.gamma("item_weight", self.item_weight_shape, self.item_weight_rate, (n_items,))
+        met = self._declare_presence(ppl, data, presence)
+        values_if_present(ppl, data, self.offset, (user_taste, item_taste), met=met)
 
-        # L is itself a factorization, with the taste columns first.
-        user_presence = ppl.xp.hstack([user_weight[:, None] * user_taste, user_community])
-        item_presence = ppl.xp.hstack([item_weight[:, None] * item_taste, item_community])
+    def _declare_presence(self, ppl: Namespace, data: Data, presence: tuple[Array, Array]) -> Array:
+        """Returns which pairs are met, where that is drawn."""
         if data.wants_likelihood:
-            self._observe(ppl, data, (user_presence, item_presence), (user_taste, item_taste))
-        else:
-            self._generate(ppl, data, (user_presence, item_presence), (user_taste, item_taste))
-
-    def _observe(self, ppl: Namespace, data: Data, presence: tuple[Array, Array], tastes: tuple[Array, Array]) -> None:
-        """The likelihood from stored pairs and column totals."""
-        rates = rates_at(ppl, data.stored, *presence)
-        stored = ppl.xp.log(rates) if self.link == "poisson" else rates + ppl.xp.log(-ppl.xp.expm1(-rates))
-        ppl.factor("present", stored.sum() - total_rate(ppl, data, *presence))
-        taste = rates_at(ppl, data.stored, *tastes)
-        ppl.factor("counts", count_terms(ppl, data.values - self.offset, taste) - taste.sum())
-
-    def _generate(self, ppl: Namespace, data: Data, presence: tuple[Array, Array], tastes: tuple[Array, Array]) -> None:
+            rates = rates_at(ppl, data.stored, *presence)
+            stored = ppl.xp.log(rates).sum() if self.link == "poisson" else presence_terms(ppl, rates)
+            ppl.factor("present", stored - total_rate(ppl, data, *presence))
+            return None
         if data.augmented:
             meetings = split(ppl, "presence_allocation", *presence, data.known())
         else:
             meetings = ppl.sample("meetings", ppl.dist.Poisson(presence[0] @ presence[1].T), data.shape)
         met = ppl.array(meetings > 0)
         pin(ppl, data, "present", meetings if self.link == "poisson" else met, data.present())
-        present = ppl.array(data.present()) if data.observed else met
-        if data.augmented:
-            excess = split(ppl, "allocation", *tastes, present)
-        else:
-            excess = ppl.sample("excess", ppl.dist.Poisson(tastes[0] @ tastes[1].T), data.shape)
-        pin(ppl, data, "counts", present * (self.offset + excess), data.counts.matrix.toarray())
+        return met
 
     def exposure_at(self, sites: Sites, cells: Cells) -> Floats:
-        """ξ_u·ζ_i: the part of presence that taste does not explain."""
+        """ξ_u·ζ_i: the part of presence that the latent factors do not explain."""
         return cells.dot(sites["user_community"], sites["item_community"])
 
     def presence_at(self, sites: Sites, cells: Cells) -> Floats:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from zipfact.errors import require_choice
-from zipfact.models.bpf import GammaTastes
+from zipfact.models.bpf import GammaFactors
 from zipfact.models.core.cells import Cells, Sites
 from zipfact.models.core.data import Data
 from zipfact.models.core.likelihoods import poisson_factorization, rates_at
@@ -14,7 +14,7 @@ from zipfact.models.core.observations import Poisson, UnitNormal
 
 
 @dataclass(frozen=True, kw_only=True)
-class NMF(GammaTastes):
+class NMF(GammaFactors):
     """r_ui ~ Poisson(θ_u·β_i) under the loss "kl", or Normal(θ_u·β_i, 1) under "l2". An absent pair is a zero.
 
     Its own method, em, maximises the likelihood. The priors serve only the generic methods and simulation.

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, Self
 
 from zipfact.counts.table import Counts
 from zipfact.errors import require_choice
-from zipfact.models.bpf import GammaTastes
+from zipfact.models.bpf import GammaFactors
 from zipfact.models.core.base import mean_count
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.data import Data
@@ -71,10 +71,10 @@ class BetaExposure(Exposure):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExposedTastes(GammaTastes):
+class ExposedFactors(GammaFactors):
     """ι_ui ~ Bernoulli(p_ui) and r_ui ~ Poisson(ι_ui θ_u·β_i), with p from a plug-in."""
 
-    quantities: ClassVar[tuple[str, ...]] = (*GammaTastes.quantities, "exposure")
+    quantities: ClassVar[tuple[str, ...]] = (*GammaFactors.quantities, "exposure")
 
     @property
     @abstractmethod
@@ -114,7 +114,7 @@ class ExposedTastes(GammaTastes):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ZIPF(ExposedTastes):
+class ZIPF(ExposedFactors):
     """BPF in which a zero may only mean that the user was never exposed to the item.
 
     Attributes:

@@ -32,8 +32,8 @@ _SWEEPS_FOR_ALL_DRAWS = 5_000
 _SWEEPS_PER_DRAW = (3, 50)
 
 
-def sites_of(model: Model, side: Side) -> list[str]:
-    return [site for site, axes in model.sites.items() if axes[:1] == (side,)]
+def sites_of(model: Model, axis: str) -> list[str]:
+    return [site for site, axes in model.sites.items() if axes[:1] == (axis,)]
 
 
 def given_the_rest(
@@ -68,11 +68,11 @@ def given_the_rest(
     return Draws(drawn)
 
 
-def sources_of_taste(fit: Fit, row: int) -> Iterator[Floats]:
-    """What each of a user's stored pairs, and last the prior, adds to each of the user's tastes.
+def evidence_by_pair(fit: Fit, row: int) -> Iterator[Floats]:
+    """What each of a user's stored pairs, and last the prior, adds to each of the user's latent factors.
 
     There is one array of shape (n_pairs + 1, K) for each value of `Posterior.for_means`. Each pair is given to a copy
-    of the user, one more copy gets none, and the model's own update says what each copy's taste would rest on.
+    of the user, one more copy gets none, and the model's own update says what each copy's factors would rest on.
     """
     counts, own = fit.counts, fit.counts.matrix[[row]]
     copies = np.full(own.nnz + 1, row)
@@ -105,8 +105,9 @@ class _OneSide:
         shard = updates.shards(counts)[0]
         self.pairs = (shard.by_user if side == "user" else shard.by_item).take(rows)
         # The start lends its families and its fixed inputs; its noise is never read.
-        start = updates.start(counts, np.random.default_rng(0))
-        self.start = start.map(lambda site, block: block.take(rows) if site.startswith(f"{side}_") else block)
+        self.start = updates.start(counts, np.random.default_rng(0))
+        own = self.start.users if side == "user" else self.start.items
+        own.update({name: block.take(rows) for name, block in own.items()})
         self.takes_points = "gibbs" in closed_forms(updates.model)
 
     def average(self, fitted: Mapping[str, Factor]) -> Blocks:

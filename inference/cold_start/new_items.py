@@ -26,14 +26,13 @@ from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
 from zipfact.inference.posterior.moments import matched, moments
 from zipfact.models.core.base import FactorModel
 from zipfact.models.core.namespace import Array
-from zipfact.models.regional.places import has
 
 
 def add_items(fit: Fit, items: FilePath | pd.DataFrame, *, threads: int | None = None, seed: int = 0) -> Fit:
     """A fit that also knows the new items of a table, judged by their tags. All else, and `fit` itself, stays.
 
-    A model that has tastes for tags infers each item from them. Under any other, an item is an average of the fitted
-    items that share its tags, in its own region where there are any.
+    A model that has latent factors for tags infers each item from them. Under any other, an item is an average of the
+    fitted items that share its tags, in its own region where there are any.
 
     Args:
         items: a table with a column item, and any of tags, region, lat, lon and title.
@@ -51,7 +50,7 @@ def add_items(fit: Fit, items: FilePath | pd.DataFrame, *, threads: int | None =
     counts = model.completed(counts)
     require_same_axes(fit, counts, "items")
     with thread_pool(threads) as pool:
-        if "tag_taste" in model.sites:
+        if sites_of(model, "tag"):
             found = _inferred(fit, counts, seed, pool)
         else:
             found = _averaged(fit, _kin_average(counts.item_attributes, n_old))
@@ -88,7 +87,8 @@ def _with_items(fit: Fit, new: pd.DataFrame) -> Counts:
     types |= {"title": object} if "title" in new else {}
     attributes = pd.concat([old.item_attributes, new], ignore_index=True).reindex(columns=list(types)).set_axis(items)
     attributes = attributes.astype(types)
-    if len(axes.get("region", ())) == 1 and not has(old, "lat", "lon"):
+    is_located = old.item_attributes.reindex(columns=["lat", "lon"]).notna().all(axis=1).any()
+    if len(axes.get("region", ())) == 1 and not is_located:
         attributes["region"] = attributes["region"].fillna(axes["region"][0])  # there is nowhere else to be
 
     def widened(matrix: sparse.csr_array) -> sparse.csr_array:

@@ -15,7 +15,7 @@ from zipfact.errors import InputError, InputWarning, listing, require_whole
 from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.posterior.fit import Fit, require_servable
-from zipfact.models.zip_regression import ZIPRegression
+from zipfact.models.core.base import RegressionModel
 
 
 def fold_in(
@@ -39,7 +39,7 @@ def fold_in(
     require_whole("seed", seed, least=0)
     require_servable(fit)
     model, old = fit.model, fit.counts
-    if isinstance(model, ZIPRegression):
+    if isinstance(model, RegressionModel):
         raise InputError(f"{model.name} has no users to fold in. Give new rows to predict.")
     new = _on_catalogue(_as_counts(new_counts, old), old)
     if (known := find(old.users, new.users) >= 0).any() and not returning:
@@ -66,13 +66,13 @@ def fold_in(
     return replace(fit, counts=merged, posterior=posterior, affinity=affinity)
 
 
-def require_same_axes(fit: Fit, counts: Counts, newcomers: str) -> None:
+def require_same_axes(fit: Fit, counts: Counts, side: str) -> None:
     """The sites keep their columns, so regions, tags and the like must keep their labels."""
     old_axes = fit.model.axes(fit.counts)
     for axis, labels in fit.model.axes(counts).items():
         if axis not in ("user", "item") and not labels.equals(old_axes[axis]):
             raise InputError(
-                f"The new {newcomers} bring the {axis} {listing(labels.difference(old_axes[axis]), most=5)}, and the "
+                f"The new {side} bring the {axis} {listing(labels.difference(old_axes[axis]), most=5)}, and the "
                 f"fit has only {listing(old_axes[axis], most=5)}. Give each a known place, or fit again with them."
             )
 

@@ -16,10 +16,10 @@ from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.models.core.cells import Cells
 from zipfact.models.core.namespace import Array
-from zipfact.models.zipf import BetaExposure, ExposedTastes, Exposure
+from zipfact.models.zipf import BetaExposure, ExposedFactors, Exposure
 
 E = TypeVar("E", bound=Exposure)
-M = TypeVar("M", bound=ExposedTastes)
+M = TypeVar("M", bound=ExposedFactors)
 
 
 class PlugIn(ABC, Generic[E]):
@@ -34,7 +34,7 @@ class PlugIn(ABC, Generic[E]):
 
     @abstractmethod
     def gather(self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, shared: Blocks) -> Statistics:
-        """Its own statistics, and "reach": Σ s E[taste of the column], shape (n_rows, K)."""
+        """Its own statistics, and "reach": Σ s E[the column's factors], shape (n_rows, K)."""
 
     @abstractmethod
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks: ...
@@ -136,6 +136,7 @@ def register_exposure(exposure: type[Exposure], updates: type[PlugIn[Any]]) -> N
 
 class ZIPFUpdates(BPFUpdates[M]):
     visits_zeros: ClassVar[bool] = True
+    sweeps: ClassVar[int] = 200  # since each visits every cell
 
     def __init__(self, model: M, kernels: Kernels) -> None:
         super().__init__(model, kernels)

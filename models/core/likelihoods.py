@@ -82,3 +82,24 @@ def generate_gated_counts(ppl: Namespace, data: Data, gate: Array, rate: Array) 
     structural = ppl.sample("structural", gate, data.shape)
     drawn = ppl.sample("drawn", ppl.dist.Poisson(ppl.array(data.known()) * (1 - structural) * rate), data.shape)
     pin(ppl, data, "counts", drawn, data.counts.matrix.toarray())
+
+
+def presence_terms(ppl: Namespace, rates: Array) -> Array:
+    """Σ log(1 − e^−rate) over the present pairs, less its −Σ rate."""
+    return (rates + ppl.xp.log(-ppl.xp.expm1(-rates))).sum()
+
+
+def values_if_present(
+    ppl: Namespace, data: Data, offset: float, factors: tuple[Array, Array], scale: Array = 1.0, met: Array = None
+) -> None:
+    """A present pair's value is offset + Poisson(scale θ_u·β_i). With no counts to observe, those `met` are present."""
+    if data.wants_likelihood:
+        rates = scale * rates_at(ppl, data.stored, *factors)
+        ppl.factor("counts", count_terms(ppl, data.values - offset, rates) - rates.sum())
+        return
+    present = ppl.array(data.present()) if data.observed else met
+    if data.augmented:
+        excess = split(ppl, "allocation", *factors, scale * present)
+    else:
+        excess = ppl.sample("excess", ppl.dist.Poisson(scale * (factors[0] @ factors[1].T)), data.shape)
+    pin(ppl, data, "counts", present * (offset + excess), data.counts.matrix.toarray())

@@ -52,7 +52,7 @@ def simulate(model: Model, *, users: int, items: int, seed: int = 0) -> Simulati
 def simulate_cities(
     *, users: int = 600, items: int = 200, cities: int = 4, tastes: int = 4, seed: int = 0
 ) -> Simulation:
-    """Visits in which taste has nothing to do with where people live.
+    """Visits in which what people like has nothing to do with where they live.
 
     A user is exposed to 80% of the venues at home, and one user in ten to 40% of those in a second city. The truth
     holds "taste" and "exposure", shape (users, items), and the numbers of each user's "home" and each item's "city".
@@ -64,7 +64,7 @@ def simulate_cities(
     rng = np.random.default_rng(seed)
 
     def factors(n_rows: int) -> NDArray[np.float64]:
-        """How busy each row is, times a mixture that leans to one or two tastes."""
+        """How busy each row is, times a mixture that leans to one or two latent factors."""
         return rng.gamma(4, 1 / 4, (n_rows, 1)) * rng.dirichlet(np.full(tastes, 0.3), n_rows)
 
     taste = 0.56 * tastes * factors(users) @ factors(items).T

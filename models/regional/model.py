@@ -1,4 +1,4 @@
-"""Regional: where a user is, times how an item draws, times taste."""
+"""Regional: where a user is, times how an item draws, times their latent factors."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from zipfact.counts.table import Counts, Positions
 from zipfact.counts.tags import item_tags
-from zipfact.errors import InputError, listing, require_between, require_whole
+from zipfact.errors import InputError, listing, require_whole
 from zipfact.models.core.base import FactorModel, Model
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.data import Data
@@ -32,7 +32,6 @@ PLAIN: Mapping[str, Any] = dict.fromkeys(
 MAX_NEIGHBOURHOOD_CELLS = 10_000_000
 _NEIGHBOURHOODS_A_DISTRICT = 8
 _MAX_DEFAULT_FACTORS = 20
-_FROM_DATA = ("user_shape", "user_rate", "item_shape", "item_rate", "exposure_rate")
 _SIMULATED_REGIONS = 4
 # Pyro runs the program at every step, and serving asks for the inputs at every call.
 _LAYOUTS: WeakKeyDictionary[Counts, dict[object, Layout]] = WeakKeyDictionary()
@@ -50,9 +49,9 @@ class Regional(FactorModel):
         districts, neighbourhoods: h and f, how much the user frequents each. They need coordinates, or their columns.
         popularity: p.
         visitors: v, the item's pull on locals and on visitors.
-        tags: tag_it ~ Poisson(β_i·τ_t), which ties tastes together across regions.
+        tags: tag_it ~ Poisson(β_i·τ_t), which ties the latent factors together across regions.
         affinity: with tags, a step after the fit learns each user's liking for single tags, if that predicts the pairs
-            better. It is a further factor of taste in recommendations and predictions.
+            better. It is a further term of the quantity "taste" in recommendations and predictions.
         stars: the rate above only sets whether a pair is present; its value is `value_offset` + Poisson(ν θ_u·β_i).
         user_shape: by default the square root of `factors` / 20, up to 1.
         user_rate: by default such that a user's θ sums to 1.
@@ -94,14 +93,11 @@ class Regional(FactorModel):
     def __post_init__(self) -> None:
         if self.factors is not None:
             super().__post_init__()
-        left = {name for name in _FROM_DATA if getattr(self, name) is None}
-        self._require_positive(
-            *(name for name in vars(self) if name.endswith(("_shape", "_rate")) and name not in left)
-        )
+        self._require_positive(*(name for name in vars(self) if name.endswith(("_shape", "_rate"))))
         require_whole("tag_weight", self.tag_weight)
         require_whole("neighbourhood_size", self.neighbourhood_size)
-        if self.value_offset not in (None, 0):
-            require_between("value_offset", self.value_offset)
+        if self.value_offset != 0:
+            self._require_positive("value_offset")
         for part in (*PLAIN, "affinity"):
             if not isinstance(getattr(self, part), bool | None):
                 raise InputError(f"{part} must be True or False, not {getattr(self, part)!r}.")
@@ -188,25 +184,17 @@ class Regional(FactorModel):
         return counts
 
     def for_counts(self, counts: Counts) -> Self:
-        model = self._with_parts(counts)
-        factors = self.factors or _supported_factors(counts)
+        model = self._with_parts(counts)._filled(factors=self.factors or _supported_factors(counts))
         # More factors need more shrinking, or their noise spoils the ranking away from home.
-        firmness = min(math.sqrt(factors / _MAX_DEFAULT_FACTORS), 1.0)
-        user_shape = self.user_shape or firmness
-        item_shape = self.item_shape or (0.5 if model.tags else max(1.3 * firmness, 0.8))
-        model = replace(
-            model,
-            factors=factors,
-            user_shape=user_shape,
-            user_rate=self.user_rate or user_shape * factors,
-            item_shape=item_shape,
-            item_rate=self.item_rate or item_shape,
-            value_offset=offset_for(counts, self.value_offset) if model.stars else self.value_offset,
-        )
-        return replace(model, exposure_rate=self.exposure_rate or self.exposure_shape / model._typical_exposure(counts))
+        firmness = min(math.sqrt(model.factors / _MAX_DEFAULT_FACTORS), 1.0)
+        model = model._filled(user_shape=firmness, item_shape=0.5 if model.tags else max(1.3 * firmness, 0.8))
+        model = model._filled(user_rate=(self.user_shape or firmness) * model.factors, item_rate=model.item_shape)
+        if model.stars:
+            model = replace(model, value_offset=offset_for(counts, self.value_offset))
+        return model._filled(exposure_rate=self.exposure_rate or self.exposure_shape / model._typical_exposure(counts))
 
     def sized_like(self, earlier: Model) -> Self:
-        return replace(self, factors=self.factors or earlier.factors) if isinstance(earlier, Regional) else self
+        return self._filled(factors=earlier.factors) if isinstance(earlier, Regional) else self
 
     def can_start_from(self, earlier: Model) -> bool:
         """Their parts may differ."""
@@ -226,7 +214,7 @@ class Regional(FactorModel):
         # Districts that were found would cut across neighbourhoods that were given.
         allowed["districts"] &= has(counts, "district") or not has(counts, "neighbourhood")
         allowed["stars"] = counts.kind == "ratings"
-        return replace(self, **{part: on for part, on in allowed.items() if getattr(self, part) is None})
+        return self._filled(**allowed)
 
     def _typical_exposure(self, counts: Counts) -> float:
         """The e at which the priors' means give the table's total. With a gate, only visited regions are open."""
@@ -262,13 +250,17 @@ class Regional(FactorModel):
         return super().likelihood_terms(counts) + counts.shape[0] * areas + int(layout.tags.nnz)
 
     def declare(self, ppl: Namespace, data: Data) -> None:
-        declare_regional(self, self.layout(data.counts), ppl, data)
+        shapes = self.site_shapes(data.counts)
+        sites = {site: ppl.gamma(site, *prior, shapes[site]) for site, prior in self.gamma_priors.items()}
+        if self.gate:
+            sites["gate_chance"] = ppl.beta("gate_chance", 1.0, 1.0, shapes["gate_chance"])
+        declare_regional(ppl, data, self.layout(data.counts), sites, self.offset)
 
     def continuous(self) -> Model:
         return _GatesSummedOut(**vars(self)) if self.gate else self
 
     def indicator_chances(self, counts: Counts, sites: Sites) -> dict[str, Floats]:
-        return {"user_gate": gate_chances(self, self.layout(counts), counts, sites)} if self.gate else {}
+        return {"user_gate": gate_chances(self.layout(counts), counts, sites)} if self.gate else {}
 
     def taste_at(self, sites: Sites, cells: Cells) -> Floats:
         """p_i θ_u·β_i: how much the user would take to the item, wherever it stood."""
@@ -303,7 +295,7 @@ class Regional(FactorModel):
 
 
 def _supported_factors(counts: Counts) -> int:
-    """Small regions cannot tell many tastes apart, and with too many the fit learns none."""
+    """Small regions cannot tell many latent factors apart, and with too many the fit learns none."""
     sizes = np.bincount(item_regions(with_found_regions(counts))[0])
     return int(min(round(math.sqrt(sizes @ sizes / sizes.sum())), _MAX_DEFAULT_FACTORS))
 

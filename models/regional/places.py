@@ -12,8 +12,8 @@ from scipy import sparse
 from zipfact.counts.blocks import each_block, mapped
 from zipfact.counts.table import Counts, Positions
 from zipfact.models.core.cells import Floats
+from zipfact.models.core.earth import points_at
 
-EARTH_RADIUS_KM = 6371.0
 _REGION_LINK_KM = 30.0  # items this close, directly or through others, are in one region
 _MAX_FOUND_REGIONS = 32
 _MIN_SEPARATION = 0.75  # a singular value above this marks a group of items that keeps most of its users
@@ -34,7 +34,7 @@ def with_regions(counts: Counts) -> Counts:
     """Give each item that has coordinates but no region that of an item nearby, or else a new one."""
     if not has(counts, "lat", "lon"):
         return counts
-    points, regions = _points(counts), _column(counts, "region")
+    points, regions = points_at(counts.item_attributes[["lat", "lon"]]), _column(counts, "region")
     _copy_from_nearest(points, regions, _REGION_LINK_KM)
     if len(blank := np.flatnonzero(pd.isna(regions) & np.isfinite(points[:, 0]))):
         regions[blank] = _names("region", _linked_groups(points[blank]), taken=regions)
@@ -55,7 +55,7 @@ def with_areas(counts: Counts, attribute: str, within: Sequence[str], size: int)
     """
     if not has(counts, "lat", "lon"):
         return counts
-    points, labels = _points(counts), _column(counts, attribute)
+    points, labels = points_at(counts.item_attributes[["lat", "lon"]]), _column(counts, attribute)
     for items in counts.item_attributes[list(within)].fillna("").groupby(list(within)).indices.values():
         items = items[np.isfinite(points[items, 0])]
         local = labels[items]
@@ -74,15 +74,6 @@ def _column(counts: Counts, name: str) -> NDArray[Any]:
 def _with_column(counts: Counts, name: str, values: NDArray[Any]) -> Counts:
     column = pd.Series(values, index=counts.item_attributes.index, dtype=object)
     return replace(counts, item_attributes=counts.item_attributes.assign(**{name: column}))
-
-
-def _points(counts: Counts) -> Floats:
-    """Shape (n_items, 3), in km from the centre of the Earth, where neither a pole nor the date line is special."""
-    lat, lon = np.radians(counts.item_attributes[["lat", "lon"]].to_numpy(float)).T
-    points: Floats = EARTH_RADIUS_KM * np.stack(
-        [np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=1
-    )
-    return points
 
 
 def _names(kind: str, groups: Positions, taken: Any = ()) -> NDArray[Any]:

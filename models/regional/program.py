@@ -1,7 +1,7 @@
 """The generative program of `Regional`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
@@ -9,12 +9,18 @@ from scipy.special import expit, logit
 from zipfact.counts.table import Counts
 from zipfact.models.core.cells import Floats, Sites
 from zipfact.models.core.data import CellList, Data, cells_of
-from zipfact.models.core.likelihoods import count_terms, generate_counts, pin, rates_at, safe_log, split
+from zipfact.models.core.likelihoods import (
+    count_terms,
+    generate_counts,
+    pin,
+    presence_terms,
+    rates_at,
+    safe_log,
+    split,
+    values_if_present,
+)
 from zipfact.models.core.namespace import Array, Namespace, bind
 from zipfact.models.regional.layout import ROLES, Layout
-
-if TYPE_CHECKING:
-    from zipfact.models.regional.model import Regional
 
 
 class Visits(NamedTuple):
@@ -63,24 +69,23 @@ class Visits(NamedTuple):
         return totals - hidden.reshape(n_users, n_regions)
 
 
-def declare_regional(model: "Regional", layout: Layout, ppl: Namespace, data: Data) -> None:
-    shapes = model.site_shapes(data.counts)
-    sites = {site: ppl.gamma(site, *prior, shapes[site]) for site, prior in model.gamma_priors.items()}
-    chance = ppl.beta("gate_chance", 1.0, 1.0, shapes["gate_chance"]) if model.gate else None
-    if model.tags:
-        _declare_tags(layout, ppl, data, sites["item_taste"], sites["tag_taste"])
-    counts = _observe if data.wants_likelihood else _generate
-    counts(model, layout, ppl, data, Visits.of(ppl, layout, sites), chance, sites.get("star_scale"))
+def declare_regional(ppl: Namespace, data: Data, layout: Layout, sites: Mapping[str, Array], offset: float) -> None:
+    """The tags and the counts, given the continuous sites. A part is on if its sites are there."""
+    if "tag_taste" in sites:
+        _declare_tags(ppl, data, layout, sites["item_taste"], sites["tag_taste"])
+    met = (_observe if data.wants_likelihood else _generate)(ppl, data, layout, sites)
+    if "star_scale" in sites:
+        values_if_present(ppl, data, offset, (sites["user_taste"], sites["item_taste"]), sites["star_scale"], met)
 
 
-def gate_chances(model: "Regional", layout: Layout, counts: Counts, sites: Sites) -> Floats:
+def gate_chances(layout: Layout, counts: Counts, sites: Sites) -> Floats:
     """P(g_uc = 1) given the other sites and the counts, shape (n_users, n_regions)."""
     ppl, data = bind("numpyro"), Data(counts, observed=True, augmented=False)
     expected = np.asarray(Visits.of(ppl, layout, sites).by_region(ppl, layout, data))
-    return np.where(_visited(model, layout, data), 1.0, expit(logit(sites["gate_chance"]) - expected))
+    return np.where(_visited(data, layout, sites), 1.0, expit(logit(sites["gate_chance"]) - expected))
 
 
-def _declare_tags(layout: Layout, ppl: Namespace, data: Data, item_taste: Array, tag_taste: Array) -> None:
+def _declare_tags(ppl: Namespace, data: Data, layout: Layout, item_taste: Array, tag_taste: Array) -> None:
     """An item with no tags at all is taken as not described, and not as lacking every tag."""
     described = ppl.array(np.diff(layout.tags.indptr)[:, None] > 0)
     if data.wants_likelihood:
@@ -90,47 +95,40 @@ def _declare_tags(layout: Layout, ppl: Namespace, data: Data, item_taste: Array,
         pin(ppl, data, "tags", split(ppl, "tag_allocation", item_taste, tag_taste, described), layout.tags.toarray())
 
 
-def _observe(
-    model: "Regional", layout: Layout, ppl: Namespace, data: Data, visits: Visits, chance: Array, star_scale: Array
-) -> None:
-    """The likelihood from the stored pairs and one total for each user and region, with the gates summed out."""
+def _observe(ppl: Namespace, data: Data, layout: Layout, sites: Mapping[str, Array]) -> None:
+    """The visits' likelihood from the stored pairs and one total for each user and region, the gates summed out."""
+    visits = Visits.of(ppl, layout, sites)
     rates, blocks = visits.at(ppl, layout, data.stored), -visits.by_region(ppl, layout, data)
-    if model.gate:
-        opened = safe_log(ppl, chance) + blocks
-        visited = ppl.array(_visited(model, layout, data)) > 0
-        blocks = ppl.xp.where(visited, opened, ppl.xp.logaddexp(opened, safe_log(ppl, 1 - chance)))
-    if model.stars:
-        ppl.factor("present", (rates + ppl.xp.log(-ppl.xp.expm1(-rates))).sum() + blocks.sum())
-        liking = star_scale * rates_at(ppl, data.stored, visits.user_taste, visits.item_taste)
-        ppl.factor("counts", count_terms(ppl, data.values - model.offset, liking) - liking.sum())
+    if "gate_chance" in sites:
+        opened, shut = safe_log(ppl, sites["gate_chance"]) + blocks, safe_log(ppl, 1 - sites["gate_chance"])
+        blocks = ppl.xp.where(ppl.array(_visited(data, layout, sites)) > 0, opened, ppl.xp.logaddexp(opened, shut))
+    if "star_scale" in sites:
+        ppl.factor("present", presence_terms(ppl, rates) + blocks.sum())
     else:
         ppl.factor("counts", count_terms(ppl, data.values, rates) + blocks.sum())
 
 
-def _visited(model: "Regional", layout: Layout, data: Data) -> Array:
+def _visited(data: Data, layout: Layout, sites: Mapping[str, Array]) -> Array:
     """Where the counts prove the gate open, shape (n_users, n_regions)."""
     visited = np.zeros((data.shape[0], len(layout.regions.names)), dtype=bool)
-    proof = (data.values > 0) | bool(model.stars)
+    proof = (data.values > 0) | ("star_scale" in sites)
     visited[data.stored.rows[proof], layout.regions.of_item[data.stored.columns[proof]]] = True
     return visited
 
 
-def _generate(
-    model: "Regional", layout: Layout, ppl: Namespace, data: Data, visits: Visits, chance: Array, star_scale: Array
-) -> None:
+def _generate(ppl: Namespace, data: Data, layout: Layout, sites: Mapping[str, Array]) -> Array:
+    """The visits. With stars, it returns which pairs are met."""
+    users, items, exposure, pull = Visits.of(ppl, layout, sites)
     away = ppl.array(layout.home[:, None] != layout.regions.of_item)
-    scale = ppl.take(visits.exposure.T, layout.places.of_item).T * (
-        (1 - away) * visits.pull[:, 0] + away * visits.pull[:, 1]
-    )
-    if model.gate:
-        gate = ppl.sample("user_gate", ppl.dist.Bernoulli(probs=chance), (data.shape[0], len(layout.regions.names)))
+    scale = ppl.take(exposure.T, layout.places.of_item).T * ((1 - away) * pull[:, 0] + away * pull[:, 1])
+    if "gate_chance" in sites:
+        gate = ppl.sample(
+            "user_gate", ppl.dist.Bernoulli(probs=sites["gate_chance"]), tuple(sites["user_exposure"].shape)
+        )
         scale = scale * ppl.take(gate.T, layout.regions.of_item).T
-    tastes = visits.user_taste, visits.item_taste
-    if not model.stars:
-        generate_counts(ppl, data, *tastes, scale)
-        return
-    met = ppl.array(split(ppl, "presence_allocation", *tastes, scale * ppl.array(data.known())) > 0)
+    if "star_scale" not in sites:
+        generate_counts(ppl, data, users, items, scale)
+        return None
+    met = ppl.array(split(ppl, "presence_allocation", users, items, scale * ppl.array(data.known())) > 0)
     pin(ppl, data, "present", met, data.present())
-    present = ppl.array(data.present()) if data.observed else met
-    excess = split(ppl, "allocation", *tastes, star_scale * present)
-    pin(ppl, data, "counts", present * (model.offset + excess), data.counts.matrix.toarray())
+    return met

@@ -7,25 +7,25 @@ import pandas as pd
 
 from zipfact.counts.ids import as_index, locate
 from zipfact.errors import InputError, require_choice
-from zipfact.inference.cold_start.frozen import sources_of_taste
+from zipfact.inference.cold_start.frozen import evidence_by_pair
 from zipfact.inference.posterior.fit import Fit, served_inputs
 from zipfact.inference.posterior.quantities import Quantity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats, Grid, Sites
 from zipfact.serving.labels import titles
-from zipfact.serving.latent_factors import aligned, require_factors, shares, with_tastes
+from zipfact.serving.latent_factors import aligned, require_factors, shares, with_user_factors
 
 
 def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", into: str = "factors") -> pd.DataFrame:
     """Parts that add up to the score of `recommend`, largest first, as columns source, name, part and share.
 
     The source of a part is a "factor" or a past "item", which name gives; or the "prior"; or "other", for what the
-    score would be with no taste at all. Past items come with their titles if there are any.
+    score would be with all of the user's factors at 0. Past items come with their titles if there are any.
 
     Args:
         by: the quantity to explain, as in `recommend`.
         into: "factors" for a part for each factor; "items" to pass those on to the user's stored pairs and the
-            prior, in proportion to what each added to the user's taste for the factor.
+            prior, in proportion to what each added to the user's latent factor.
     """
     require_factors(fit)
     require_choice("into", into, ("factors", "items"))
@@ -41,7 +41,7 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
             terms.append(np.append(by_factor[order], other))
         labels: list[tuple[str, Hashable]] = [("factor", factor) for factor in range(len(terms[0]) - 1)]
     else:
-        for sites, evidence in zip(fit.posterior.for_means(), sources_of_taste(fit, row), strict=True):
+        for sites, evidence in zip(fit.posterior.for_means(), evidence_by_pair(fit, row), strict=True):
             by_factor, other = _by_factor(model, quantity, {**sites, **inputs}, row, column)
             terms.append(np.append(shares(evidence, axis=0) @ by_factor, other))
         labels = [*(("item", id_) for id_ in counts.items[past]), ("prior", None)]
@@ -63,6 +63,6 @@ def _by_factor(model: Model, quantity: Quantity, sites: Sites, row: int, column:
     taste = sites["user_taste"][row].astype(float)
     tastes = np.vstack([np.diag(taste), np.zeros_like(taste), taste])
     cells = Grid(np.arange(len(tastes)), np.array([column]))
-    *alone, without, whole = quantity(with_tastes(model, sites, row, tastes), cells)[:, 0].astype(float)
+    *alone, without, whole = quantity(with_user_factors(model, sites, row, tastes), cells)[:, 0].astype(float)
     parts = shares(np.array(alone) - without, axis=0) * (whole - without)
     return parts, without if parts.any() else whole

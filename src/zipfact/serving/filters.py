@@ -1,6 +1,5 @@
 """Which items a request may be offered."""
 
-import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from numbers import Real
@@ -16,7 +15,7 @@ from zipfact.counts.ids import as_index, locate
 from zipfact.counts.table import Counts, Positions, locate_pairs
 from zipfact.counts.tags import item_tags, tags_in
 from zipfact.errors import InputError, listing, require_between
-from zipfact.models.regional.places import EARTH_RADIUS_KM
+from zipfact.models.core.earth import EARTH_RADIUS_KM, points_at
 from zipfact.serving.ranking import Group
 
 Ids = Hashable | Iterable[Hashable]
@@ -119,10 +118,8 @@ def _within(counts: Counts, point: tuple[float, ...], radius: float) -> Mask:
     """By the great circle. An item without coordinates is nowhere."""
     require_between("radius", radius)
     _require_attributes(counts, "coordinates", "lat", "lon")
-    lats, lons = (np.radians(counts.item_attributes[name].to_numpy(float)) for name in ("lat", "lon"))
-    lat, lon = map(math.radians, point)
-    haversine = np.sin((lats - lat) / 2) ** 2 + math.cos(lat) * np.cos(lats) * np.sin((lons - lon) / 2) ** 2
-    inside: Mask = 2 * EARTH_RADIUS_KM * np.arcsin(np.sqrt(np.minimum(haversine, 1))) <= radius
+    chords = np.linalg.norm(points_at(counts.item_attributes[["lat", "lon"]]) - points_at([point]), axis=1)
+    inside: Mask = 2 * EARTH_RADIUS_KM * np.arcsin(np.minimum(chords / (2 * EARTH_RADIUS_KM), 1)) <= radius
     return inside
 
 

@@ -8,9 +8,10 @@ import pandas as pd
 from zipfact.counts.table import Positions
 from zipfact.counts.tags import item_tags
 from zipfact.errors import InputError, require_whole
-from zipfact.inference.cold_start.frozen import sites_of
+from zipfact.inference.posterior.families import Point
 from zipfact.inference.posterior.fit import Fit, require_servable
-from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.kinds import Draws, Factorised
+from zipfact.inference.posterior.quantities import restricted
 from zipfact.models.core.base import FactorModel, Model
 from zipfact.models.core.cells import Floats, Grid, Sites
 from zipfact.serving.labels import titles
@@ -22,8 +23,8 @@ _TINY = 1e-300
 def describe_factors(fit: Fit, *, n: int = 10) -> pd.DataFrame:
     """Each factor's `n` top items and `n` top tags, as columns factor, share, kind, rank, name, weight and lift.
 
-    share is the factor's part of all taste, and kind is "item" or "tag". weight is the part of the factor that falls
-    on the item, or on the items with the tag, and lift is that over the same part of all taste. Items rank by weight.
+    share is the factor's part of the whole, and kind is "item" or "tag". weight is the part of the factor that falls
+    on the item, or on the items with the tag, and lift is that over the same part of the whole. Items rank by weight.
     Tags rank by weight × log(lift), which passes over those that every factor has. Titles follow if there are any.
     """
     require_whole("n", n)
@@ -63,19 +64,22 @@ def some_values(fit: Fit) -> Iterator[Sites]:
     )
 
 
-def with_tastes(model: Model, sites: Sites, row: int, tastes: Floats) -> Sites:
-    """The sites and inputs with copies of one user in place of all users, each copy with one row of `tastes`."""
-    own = {*sites_of(model, "user"), *(name for name in sites if name not in model.sites and name.startswith("user_"))}
-    return {**sites, **{name: sites[name][np.full(len(tastes), row)] for name in own}, "user_taste": tastes}
+def with_user_factors(model: Model, sites: Sites, row: int, factors: Floats) -> Sites:
+    """The sites and inputs with copies of one user in place of all users, each copy with one row of `factors`."""
+    points = Factorised({site: Point(sites[site]) for site in model.sites})
+    inputs = {name: values for name, values in sites.items() if name not in model.sites}
+    copies, inputs_of_copies = restricted(model, points, inputs, user=np.full(len(factors), row))
+    return {**next(copies.for_means()), **inputs_of_copies, "user_taste": factors}
 
 
 def with_loadings(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Floats]]:
-    """Each value with the inputs, and the taste for each item of one unit of each factor, shape (n_items, K)."""
+    """Each value with the inputs, and each item's "taste" for one unit of each factor, shape (n_items, K)."""
     inputs, taste = fit.model.inputs(fit.counts), fit.model.quantity("taste")
     for value in values:
         sites = {**value, **inputs}
         units = np.eye(sites["user_taste"].shape[1])
-        yield sites, taste(with_tastes(fit.model, sites, 0, units), Grid.whole(len(units), fit.counts.shape[1])).T
+        cells = Grid.whole(len(units), fit.counts.shape[1])
+        yield sites, taste(with_user_factors(fit.model, sites, 0, units), cells).T
 
 
 def aligned(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Floats, Positions]]:

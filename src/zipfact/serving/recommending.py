@@ -94,6 +94,6 @@ def _drawn(model: Model, posterior: Posterior, rng: np.random.Generator) -> Post
         raise InputError("A point estimate has no uncertainty to explore. Fit a posterior, such as by cavi.")
     sites = dict(posterior.one_draw(rng))
     # A shut gate would tie a whole region at zero, so gates stay at their mean.
-    for gate in sites.keys() & getattr(model, "conditional_on", {}).values():
+    for gate in sites.keys() & model.conditional_on.values():
         sites[gate] = np.mean([values[gate] for values in posterior.for_means()], axis=0)
     return Factorised({site: Point(values) for site, values in sites.items()})

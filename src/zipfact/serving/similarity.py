@@ -28,7 +28,7 @@ def similar_items(
     pool: Ids | None = None,
     threads: int | None = None,
 ) -> pd.DataFrame:
-    """The other items that appeal to the same tastes, as columns item, rank, similar, similarity, and any title.
+    """The other items with the most alike latent factors, as columns item, rank, similar, similarity, and any title.
 
     The similarity, from 0 to 1, is the cosine between the two items' appeal to all users, taken factor by factor.
     `items` is one id, several, or None for all. The other options are those of `recommend`.
@@ -41,9 +41,9 @@ def similar_items(
 
 
 def similar_users(fit: Fit, users: Ids | None = None, *, n: int = 10, threads: int | None = None) -> pd.DataFrame:
-    """The other users with the most alike tastes, as columns user, rank, similar and similarity.
+    """The other users with the most alike latent factors, as columns user, rank, similar and similarity.
 
-    The similarity, from 0 to 1, is the cosine between the two users' taste for all items, taken factor by factor.
+    The similarity, from 0 to 1, is the cosine between the two users' liking for all items, taken factor by factor.
     """
     require_factors(fit)
     rows = positions(fit.counts.users, users, "user")
