@@ -108,6 +108,9 @@ def test_products_and_hurdles_take_the_fast_path(name, by):
     [
         lambda taste, cells: taste + 1,
         lambda taste, cells: np.sqrt(taste),
+        lambda taste, cells: taste.clip(0.5, 2) / 2,
+        lambda taste, cells: taste[:, :] * np.ones(cells.shape),
+        lambda taste, cells: np.multiply(taste, 2, out=taste * 1),
         lambda taste, cells: taste * taste,
         lambda taste, cells: taste + 2 * taste * cells.of_users(np.arange(6)),
         lambda taste, cells: taste + taste * cells.pick(np.eye(6), np.arange(8) % 6),
@@ -125,6 +128,11 @@ def test_any_other_arithmetic_is_still_ranked_rightly(bend):
     fit = fitted()
     wanted = bend(scores(fit), Grid.whole(6, 8))
     np.testing.assert_allclose(scores(replace(fit, model=Bent(factors=2))), wanted, rtol=1e-5)
+
+
+def test_a_fault_in_a_quantity_is_not_taken_for_another_form():
+    with pytest.raises(AttributeError, match="dots"):
+        fast_scorer(fitted().model, {}, lambda sites, cells: cells.dots())
 
 
 def test_the_chance_of_presence_is_exact_for_small_and_large_rates():

@@ -1,21 +1,30 @@
-"""A quantity on tiles of users × items: by matrix products where it has that form, else by the model's own code."""
+"""The posterior mean of a quantity, at listed pairs or on tiles of users × items.
+
+A tile takes matrix products where the quantity has that form. The model's own code shows its form when it is run on
+`_Tracer`, whose methods give terms in place of numbers.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from zipfact.counts.table import Positions
 from zipfact.inference.kernels.selection import weigh, weigh_by_match, weigh_by_presence
+from zipfact.inference.posterior.fit import Fit, served_inputs
 from zipfact.inference.posterior.kinds import Factorised, Posterior
 from zipfact.inference.posterior.quantities import CellPosterior, Quantity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Floats, Grid, Sites
 from zipfact.models.core.observations import Hurdle
+
+# The sites of this many pairs are gathered at a time, which keeps them in the processor's cache.
+_CHUNK_PAIRS = 4096
 
 # Narrowed in three steps, so that work on the items, and on a block of users, is done once for all of its tiles.
 TileScores = Callable[[slice], Floats]  # from a run of the chosen columns to the scores, shape (n_rows, n_run)
@@ -23,8 +32,20 @@ BlockScores = Callable[[Positions], TileScores]  # from some rows
 Scorer = Callable[[Positions], BlockScores]  # from the columns to choose among
 
 
+def posterior_means(fit: Fit, quantity: Quantity, rows: Positions, columns: Positions) -> Floats:
+    """At each pair, along the first axis."""
+    view = CellPosterior.of_pairs(fit.model, fit.posterior, served_inputs(fit), rows, columns)
+    return view.mean(lambda sites, cells: in_chunks(partial(quantity, sites), cells))
+
+
+def in_chunks(function: Callable[[Cells], Floats], cells: Cells) -> Floats:
+    cuts = np.arange(_CHUNK_PAIRS, len(cells.users), _CHUNK_PAIRS)
+    chunks = map(Cells, np.split(cells.users, cuts), np.split(cells.items, cuts))
+    return np.concatenate([function(chunk) for chunk in chunks])
+
+
 def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity) -> Scorer:
-    """The posterior mean of the quantity."""
+    """On tiles."""
     if isinstance(posterior, Factorised):
         fast = fast_scorer(model, {**next(posterior.for_means()), **inputs}, quantity)
         if fast is not None:
@@ -37,26 +58,27 @@ def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity
 
 
 def fast_scorer(model: Model, sites: Sites, quantity: Quantity) -> Scorer | None:
-    """For a quantity that is a product, or the mean of a hurdle whose two rates are products."""
-    if _is_whole(product := _traced(quantity, sites)):
-        return product.among
-    if getattr(quantity, "__func__", None) is Model.expected_at:
-        hurdle = _traced(model.observation, sites)
-        if type(hurdle) is Hurdle and _is_whole(hurdle.rate) and _is_whole(hurdle.presence_rate):
-            return partial(_hurdle_among, hurdle.rate, hurdle.presence_rate, hurdle.offset)
-    return None
-
-
-def _traced(function: Callable[[Sites, Cells], object], sites: Sites) -> object:
-    nowhere = np.empty(0, int)
+    """For a quantity that is a product, or the mean of a hurdle whose two rates are products; else None."""
     try:
-        return function(sites, _Tracer(nowhere, nowhere))
-    except (TypeError, AttributeError, IndexError, ValueError):
-        return None  # a real fault shows again when the quantity is evaluated
+        is_expected = getattr(quantity, "__func__", None) is Model.expected_at
+        if is_expected and type(hurdle := model.observation(sites, _Tracer())) is Hurdle:
+            return partial(_hurdle_among, _whole(hurdle.rate), _whole(hurdle.presence_rate), hurdle.offset)
+        return _whole(quantity(sites, _Tracer())).among
+    except _NotAProductError:
+        return None
 
 
-def _is_whole(product: object) -> TypeGuard["Product"]:
-    return isinstance(product, Product) and len(product.dots) == 1
+class _NotAProductError(Exception):
+    """A quantity asked of its terms what only numbers can do. Any other error in it is a fault, and is not caught."""
+
+
+def _not_a_product(*_: object, **__: object) -> NoReturn:
+    raise _NotAProductError
+
+
+def _whole(term: object) -> "Product":
+    """A product has one matrix product among its terms."""
+    return term if isinstance(term, Product) and len(term.dots) == 1 else _not_a_product()
 
 
 def _hurdle_among(value: "Product", presence: "Product", offset: float, columns: Positions) -> BlockScores:
@@ -76,7 +98,7 @@ def _hurdle_among(value: "Product", presence: "Product", offset: float, columns:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class Product(NDArrayOperatorsMixin):
     """A product of terms, each kept as the arguments of the method of `Cells` that made it."""
 
     dots: tuple[tuple[Floats, Floats], ...] = ()
@@ -87,28 +109,22 @@ class Product:
     mixes: tuple[tuple[Floats, Positions, Any], ...] = ()
     eithers: tuple[tuple[Positions, Positions, Floats, Floats], ...] = ()
 
-    def __mul__(self, other: Any) -> "Product":
-        if not isinstance(other, Product):
-            if np.ndim(other):
-                self._refuse()
-            other = Product(constants=(other,))
-        return Product(*(getattr(self, kind.name) + getattr(other, kind.name) for kind in fields(self)))
+    __array__ = __array_function__ = __bool__ = __float__ = __len__ = _not_a_product
+    __getattr__ = __getitem__ = __setitem__ = _not_a_product
 
-    def __add__(self, other: Any) -> "Product":
-        """Two matrix products add up to one with the columns of both."""
-        if not all(_is_whole(term) and not (term.picks or term.mixes or term.eithers) for term in (self, other)):
-            self._refuse()
-        users, items = (np.arange(len(factors)) for factors in self.dots[0])
-        left, right = np.hstack([self._left(users), other._left(users)]), [self._right(items), other._right(items)]
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *terms: Any, **options: Any) -> "Product":
+        """Every operator comes here."""
+        if ufunc not in (np.multiply, np.add) or method != "__call__" or options:
+            _not_a_product()
+        one, other = map(_as_product, terms)
+        if ufunc is np.multiply:
+            return Product(*(getattr(one, kind.name) + getattr(other, kind.name) for kind in fields(self)))
+        # Two matrix products add up to one with the columns of both.
+        if any(term.picks or term.mixes or term.eithers for term in map(_whole, terms)):
+            _not_a_product()
+        users, items = (np.arange(len(factors)) for factors in one.dots[0])
+        left, right = np.hstack([one._left(users), other._left(users)]), [one._right(items), other._right(items)]
         return Product(dots=((left, np.hstack(right)),))
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("not a product")
-
-    # Any other arithmetic, NumPy's included, must fail and not give some other answer.
-    __rmul__ = __mul__
-    __array__ = __bool__ = __eq__ = _refuse
-    __array_ufunc__ = None
 
     @property
     def _dtype(self) -> np.dtype[Any]:
@@ -156,8 +172,19 @@ class Product:
         return block
 
 
+def _as_product(term: Any) -> Product:
+    if isinstance(term, Product):
+        return term
+    return _not_a_product() if np.ndim(term) else Product(constants=(term,))
+
+
 class _Tracer(Grid):
     """Cells that give a quantity's terms in place of its values."""
+
+    users = items = property(_not_a_product)  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        pass
 
     def dot(self, user_factors: Floats, item_factors: Floats) -> Any:
         return Product(dots=((user_factors, item_factors),))
@@ -178,7 +205,7 @@ class _Tracer(Grid):
         return Product(eithers=((user_key, item_key, same, different),))
 
     def everywhere(self, value: Floats | float) -> Any:
-        return Product() * value
+        return _as_product(value)
 
 
 def _scaled(factors: Floats, scales: tuple[Floats, ...], rows: Positions, dtype: np.dtype[Any]) -> Floats:
