@@ -15,7 +15,7 @@ from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.families import Point
 from zipfact.inference.registry import closed_forms
 
-from support import MODELS, assert_never_falls, each_model, masked_counts, oracles, small_counts
+from support import MODELS, VARIANTS, assert_never_falls, each_model, masked_counts, oracles, small_counts
 
 
 def begin(model, counts, kernels):
@@ -101,7 +101,7 @@ def with_block(state, site, new):
     return state.map(lambda name, block: new if name == site else block)
 
 
-@each_model("cavi")
+@each_model("cavi", slow=set(MODELS) - {"gr-zipf"})
 def test_the_fixed_point_of_the_updates_is_a_peak_of_the_elbo(model):
     assert steepest_slope(*swept(model, masked_counts(), Kernels(), sweeps=1500)) < 1e-5
 
@@ -113,7 +113,7 @@ def test_that_check_sees_a_rate_that_is_off_by_a_percent():
     assert steepest_slope(*swept(MODELS["gr-zipf"], masked_counts(), Kernels(), sweeps=1500, step=step)) > 1e-3
 
 
-@each_model()
+@each_model(slow=set(MODELS) - {"bpf"})
 @given(data=st.data())
 def test_no_sweep_lowers_the_objective(model, data):
     priors = [name for name in vars(model) if name.endswith(("_shape", "_rate", "_mean", "_sd", "concentration"))]
@@ -155,7 +155,7 @@ def test_nmf_reaches_a_peak_of_its_likelihood(name):
         assert abs(likelihood(sites | {site: value + change}) - likelihood(sites | {site: value - change})) < 1e-10
 
 
-@each_model("cavi")
+@each_model("cavi", without=VARIANTS, slow=set(MODELS) - {"bpf"})
 def test_the_elbo_is_a_lower_bound_and_a_near_one(model):
     """Against the marginalised program's ELBO at the same q, which is higher by what the locals and bounds cost."""
     counts, rng = masked_counts(), np.random.default_rng(0)

@@ -37,6 +37,7 @@ def test_the_oracle_agrees_with_quadrature():
         assert integral((values - EXACT.mean[name]) ** 2) == pytest.approx(EXACT.sd[name] ** 2, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     ["gibbs", "numpyro-nuts", zf.methods.PyroNUTS(chains=2, draws=500, warmup=150)],
@@ -62,6 +63,7 @@ def test_cavi_has_the_right_means_narrow_spreads_and_an_elbo_just_below_the_evid
     assert fit.converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "guide"),
     [

@@ -104,7 +104,11 @@ def test_under_em_a_user_or_item_without_ratings_is_an_ordinary_one(settings):
     np.testing.assert_allclose(sites["item_taste"][4], sites["item_taste"].mean(axis=0), atol=0.01)
 
 
-@pytest.mark.parametrize("method", ["em", "cavi", zf.methods.Gibbs(chains=2, draws=30, warmup=100)], ids=str)
+@pytest.mark.parametrize(
+    "method",
+    ["em", "cavi", pytest.param(zf.methods.Gibbs(chains=2, draws=30, warmup=100), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_predictions_are_the_median_and_the_distribution_of_held_out_answers(method):
     ratings = tables()[0]
     held = ratings.sample(800, random_state=0).reset_index(drop=True)

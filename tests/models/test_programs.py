@@ -30,7 +30,8 @@ from support import (
     small_rows,
 )
 
-FRAMEWORKS = pytest.mark.parametrize("framework", ["numpyro", "pyro"])
+# JAX compiles each operation of each shape, which takes far longer than Pyro takes to run the same program.
+FRAMEWORKS = pytest.mark.parametrize("framework", [pytest.param("numpyro", marks=pytest.mark.slow), "pyro"])
 
 
 def program_log_joint(model, framework, sites, counts, form="marginalised"):
@@ -132,7 +133,7 @@ def test_the_predictive_distribution_is_the_likelihood(model):
     np.testing.assert_allclose(found, oracles.cell_log_likelihoods(model, sites, counts), atol=1e-12)
 
 
-@each_model(without=VARIANTS, slow=["hpf", "amp-zipf"])
+@each_model(without=VARIANTS, slow=set(MODELS) - {"bpf"})
 def test_simulation_is_seeded_and_matches_its_truth(model):
     counts, truth = zf.simulate(model, users=150, items=100, seed=0)
     assert {site: truth[site].shape for site in model.sites} == model.for_counts(counts).site_shapes(counts)

@@ -69,7 +69,9 @@ def test_it_is_the_visits_to_a_tag_over_those_expected(fit):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"kind": "ratings"}, {"method": zf.methods.Gibbs(chains=1)}], ids=["cavi", "stars", "gibbs"]
+    "options",
+    [{}, {"kind": "ratings"}, pytest.param({"method": zf.methods.Gibbs(chains=1)}, marks=pytest.mark.slow)],
+    ids=["cavi", "stars", "gibbs"],
 )
 @pytest.mark.filterwarnings("ignore::zipfact.FitWarning")
 def test_lists_predictions_and_explanations_agree(options):

@@ -25,7 +25,11 @@ def retagged(fit, tags):
     return replace(fit, counts=replace(fit.counts, item_attributes=attributes.assign(tags=tags(attributes["tags"]))))
 
 
-@pytest.mark.parametrize("method", ["em", "cavi", zf.methods.Gibbs(chains=2, draws=30, warmup=200)], ids=str)
+@pytest.mark.parametrize(
+    "method",
+    ["em", "cavi", pytest.param(zf.methods.Gibbs(chains=2, draws=30, warmup=200), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_a_planted_hierarchy_is_recovered(method):
     hierarchy = zf.tag_hierarchy(planted_fit(method=method))
     assert set(hierarchy.graph.edges) == EDGES

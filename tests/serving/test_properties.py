@@ -81,6 +81,7 @@ def places_in(part, keys=()):
     return [place for key, inner in entries for place in [(*keys, key), *places_in(inner, (*keys, key))]]
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(FITS, st.data(), JSON)
 def test_a_manifest_with_any_value_changed_is_refused_or_can_be_served(path, fit, data, value):

@@ -21,6 +21,8 @@ MODELS = {
     "regional-gated": replace(_PLACED, gate=True),
     "regional-stars": replace(_PLACED, stars=True),
 }
+# Served by the same code as another model, so left to the long run.
+_REPEATING = {"gr-zipf-poisson", "zipf-user", "zipf-constant", "regional", "regional-placed"}
 
 ITEMS = pd.DataFrame(
     {
@@ -89,7 +91,8 @@ def each_fit(*, factor_models=False):
     ]
     cases += [("amp-zipf", "draws"), ("amp-zipf", "point"), ("nmf-l2", "draws")]
     cases = [case for case in cases if not factor_models or hasattr(MODELS[case[0]], "factors")]
-    return pytest.mark.parametrize("fit", cases, ids="/".join, indirect=True)
+    marked = [pytest.param(case, marks=[pytest.mark.slow] * (case[0] in _REPEATING)) for case in cases]
+    return pytest.mark.parametrize("fit", marked, ids="/".join, indirect=True)
 
 
 def scores(fit, **options):
