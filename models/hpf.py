@@ -30,10 +30,10 @@ class HPF(FactorModel):
     name: ClassVar[str] = "hpf"
 
     user_shape: float = 0.3  # a
-    user_rate_shape: float | None = None  # a'
-    user_rate_mean: float | None = None  # b'
+    user_rate_shape: float = None  # type: ignore[assignment]  # a', None until `for_counts`
+    user_rate_mean: float = None  # type: ignore[assignment]  # b', None until `for_counts`
     item_shape: float = 0.3  # c
-    item_rate_shape: float | None = None  # c'
+    item_rate_shape: float = None  # type: ignore[assignment]  # c', None until `for_counts`
     item_rate_mean: float = 1.0  # d'
 
     def __post_init__(self) -> None:

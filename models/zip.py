@@ -27,7 +27,7 @@ class ZIP(Model):
     gate_shape: float = 1.0  # α1
     open_shape: float = 1.0  # α2
     rate_shape: float = 1.0  # a
-    rate_rate: float | None = None  # b
+    rate_rate: float = None  # type: ignore[assignment]  # b, None until `for_counts`
 
     def __post_init__(self) -> None:
         self._require_positive("gate_shape", "open_shape", "rate_shape", "rate_rate")

@@ -11,10 +11,10 @@ from scipy import sparse
 from zipfact.counts.ids import as_index
 from zipfact.counts.table import Counts, Positions, subtable
 from zipfact.errors import InputError
-from zipfact.inference.drivers.context import require_finite
 from zipfact.inference.drivers.steps import assigning, drawing
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.drawing import DrawingKernels
+from zipfact.inference.limits import require_finite
 from zipfact.inference.posterior.families import Factor, Point
 from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior

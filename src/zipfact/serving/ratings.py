@@ -54,7 +54,7 @@ def ratings_at(fit: Fit, rows: Positions, columns: Positions, quantiles: Sequenc
     if offsets is None:
         mean = posterior_means(fit, model.value_at, rows, columns)
     else:
-        mean = table.mean + sum(part.at(rows, columns) for part in offsets)
+        mean = table.mean + np.sum([part.at(rows, columns) for part in offsets], axis=0)
     mean = np.clip(mean, table.answers[0], table.answers[-1], dtype=float)
     return Ratings(mean, table.quantiles(mean, quantiles), {})
 

@@ -181,7 +181,7 @@ def _as_product(term: Any) -> Product:
 class _Tracer(Grid):
     """Cells that give a quantity's terms in place of its values."""
 
-    users = items = property(_not_a_product)  # type: ignore[assignment]
+    users = items = property(_not_a_product)
 
     def __init__(self) -> None:
         pass
