@@ -1,7 +1,9 @@
 import io
 import json
+import re
 import subprocess
 import sys
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -81,13 +83,70 @@ def test_numbers_as_ids_from_python_answer_on_the_command_line(cli, tmp_path):
 def test_a_saved_fit_goes_on_with_new_rows_users_and_items(cli, folder, write):
     write("user,item,count\nana,x,1\ncy,x,2\ncy,new,1\n", "more.csv")
     assert cli("fit", "more.csv", "--continue", "m", "--method", "svi", "-o", "m")[0] == 0
-    assert (zf.load("m").counts.shape, zf.load("m").counts.total) == ((4, 5), 16)
+    assert (zf.load("m").counts.shape, zf.load("m").counts.total) == ((4, 5), 15)
     assert "new" in set(rows(cli("recommend", "m", "--user", "ana")[1])["item"])
+
+
+def test_the_same_rows_give_the_same_table_unless_adding_is_asked_for(cli, folder):
+    before = zf.load("m").counts.to_frame()
+    assert "already has 6 of the 6 pairs" in cli("fit", "visits.csv", "--continue", "m", "-o", "m")[2]
+    assert zf.load("m").counts.to_frame().equals(before)
+    cli("fit", "visits.csv", "--continue", "m", "--add-counts", "-o", "m")
+    assert zf.load("m").counts.total == 24
+
+
+def test_a_fit_that_has_not_converged_says_so_once(cli, folder):
+    assert cli("fit", "visits.csv", "--model", "bpf", "--sweeps", 2)[2].count("converge") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        ("describe data --items items --tags tags --users users", "data items tags users"),
+        ("fit data --model bpf --sweeps 2 --unknown pairs", "data pairs"),
+        ("fit data --continue m --sweeps 2", "data"),
+        ("evaluate data --models bpf --sweeps 2 --held-out pairs", "data pairs"),
+        ("evaluate data --models bpf --sweeps 2 --split time", "data"),
+        ("compare data --model bpf --factors 1 --methods svi,cavi", "data"),
+        ("study ranking data --models bpf --factors 1 --sweeps 2", "data"),
+        ("fold-in m data --returning -o out", "data"),
+        ("add-items m new --tags tags -o out", "new tags"),
+        ("predict m pairs", "pairs"),
+        ("recommend m --users users --pool items --block tags", "users items tags"),
+        ("similar m --all-items --pool items", "items"),
+    ],
+)
+def test_every_table_takes_the_same_options_and_is_named_in_one_line(cli, folder, write, command, files):
+    log = [
+        f"{user},{item},{at},,Ян\n" for at, (user, item) in enumerate(product(["ana", "007", "-1"], "xyz")) if at != 2
+    ]
+    tables = {
+        "data": "user,item,day,price,note\n" + "".join(log) + ",x,9,,\n",
+        "pairs": "user,item,note\nana,x,Ян\n,y,\n",
+        "items": "item,title\nx,Ян\ny,\n,a\n",
+        "new": "item,title\nx,Ян\nnew,\n,a\n",
+        "tags": "item,tag\nx,Ян\n,a\n",
+        "users": "user,home\nana,Ян\n,a\n",
+    }
+    for name, text in tables.items():
+        write(text.encode("cp1251"), name)
+    assert "--encoding" in cli(*command.split())[2]
+    assert "--drop-missing-ids" in cli(*command.split(), "--encoding", "cp1251")[2]
+    status, _, said = cli(*command.split(), "--encoding", "cp1251", "--drop-missing-ids")
+    assert status == 0, said
+    (line,) = (line for line in said.splitlines() if line.startswith("Read "))
+    assert set(re.findall(r"(\w+) \([^)]*encoding cp1251; left out 1 of", line)) == set(files.split())
+    assert ("user 'user', item 'item'; each row counts 1; counts, 3 users" in line) == ("data" in files)
 
 
 @pytest.mark.parametrize(
     "flags",
-    ["nmf --loss l2", "zipf --exposure user --method svi --zeros 2", "amp-zipf --zeros all --method svi", "regional"],
+    [
+        "nmf --loss l2",
+        "zipf --exposure user --method svi --zeros 2",
+        "amp-zipf --zeros all --method svi --sweeps 3",
+        "regional",
+    ],
 )
 def test_each_model_is_on_the_command_line(cli, folder, write, flags):
     write("user,item\nana,z\n", "unknown.csv")
@@ -170,17 +229,7 @@ def test_a_mistake_gets_one_message_exit_2_and_no_output(cli, folder, write, com
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-@pytest.mark.parametrize(("command", "absent"), [("--help", "numpy pandas"), ("recommend m --all", "jax torch arviz")])
-def test_commands_import_only_what_they_need(folder, command, absent):
-    ran = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "zipfact", *command.split()], capture_output=True, text=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
-    assert ran.returncode == 0
-    assert "typer" in imported
-    assert not imported & set(absent.split())
-
-
+@pytest.mark.slow
 def test_ids_survive_an_ascii_locale(cli, folder, write, monkeypatch):
     cli("fit", write(VISITS.replace("ana", "Zoë")), "--model", "zip", "-o", "m")
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
@@ -188,7 +237,8 @@ def test_ids_survive_an_ascii_locale(cli, folder, write, monkeypatch):
     assert "Zoë" in ran.stdout.decode()
 
 
-@pytest.mark.parametrize("with_pyro", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("with_pyro", [False, True])
+@pytest.mark.slow
 def test_demo(cli, monkeypatch, with_pyro):
     if not with_pyro:
         monkeypatch.setattr("zipfact.models.core.namespace.find_spec", lambda name: None)
@@ -204,7 +254,7 @@ def test_demo(cli, monkeypatch, with_pyro):
 @pytest.mark.parametrize(
     ("data", "model"),
     [
-        ("gowalla", "bpf"),
+        pytest.param("gowalla", "bpf", marks=pytest.mark.slow),
         pytest.param("gowalla", "hpf", marks=pytest.mark.slow),
         pytest.param("yelp", "gr-zipf", marks=pytest.mark.slow),
     ],

@@ -105,6 +105,7 @@ def test_a_long_fit_checkpoints_without_being_asked(start, folder):
 AT_THE_SAVE = "calls = iter(range(9)); os.fsync = lambda _: next(calls) == 1 and os.kill(os.getpid(), 9)"
 
 
+@SLOW
 def test_a_kill_during_the_save_leaves_the_earlier_file_and_loses_no_work(start, cli, folder):
     (folder / "m").write_text("an earlier file")
     assert start(*FIT, "--checkpoint-every", "1000", first=AT_THE_SAVE).wait() == -signal.SIGKILL
@@ -157,23 +158,22 @@ def test_resume_without_a_checkpoint_starts_anew_and_says_so(cli, folder):
         ([*FIT, "-o", "missing/m"], "Cannot write"),
         ([*FIT, "-o", "m" * 300], "Cannot write"),
         ([*FIT[:-2], "--resume"], "need -o"),
-        ([*FIT, "--method", "pyro-svi", "--resume"], "pyro-svi has no checkpoints"),
     ],
 )
 def test_a_fit_that_could_not_be_kept_is_not_begun(command, message, cli, monkeypatch):
-    monkeypatch.delattr("zipfact.inference.api._run")
+    monkeypatch.delattr("zipfact.inference.api.Runner")
     status, _, complaint = cli(*command)
     assert (status, message in complaint) == (2, True)
 
 
 @pytest.mark.parametrize(
     ("command", "message"),
-    [(FIT, "No checkpoint"), (FIT[:-2], "needs -o"), ([*FIT, "--method", "pyro-svi"], "pyro-svi has no checkpoints")],
+    [(FIT, "No checkpoint"), (FIT[:-2], "needs -o")],
 )
 def test_ctrl_c_says_so_when_nothing_was_kept(command, message, cli, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("zipfact.inference.api._run", interrupt)
+    monkeypatch.setattr("zipfact.inference.api.Runner", interrupt)
     status, _, complaint = cli(*command)
     assert (status, message in complaint) == (130, True)

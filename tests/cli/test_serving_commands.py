@@ -1,16 +1,14 @@
 import csv
 import io
 import json
-import os
 import re
-import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import zipfact as zf
-from zipfact.counts import sources
 
 from support.served import fitted
 
@@ -134,9 +132,9 @@ def test_new_users_may_come_as_a_wide_table(cli, write):
 @pytest.mark.parametrize("command", ["fit rows.csv --model zip --value count", "fold-in m rows.csv -o m2"])
 def test_a_table_is_read_once(cli, write, monkeypatch, command):
     write("who,what,count\nana,0,0\nbo,1,3\ncy,1,2\n", "rows.csv")
-    opened, read = [], sources.read_bytes
-    monkeypatch.setattr(sources, "read_bytes", lambda path: opened.append(path) or read(path))
-    assert (cli(*command.split())[0], len(opened)) == (0, 1)
+    opened, read = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: opened.append(path) or read(path))
+    assert (cli(*command.split())[0], opened.count(Path("rows.csv"))) == (0, 1)
 
 
 def test_ids_are_neither_formulas_nor_escape_codes_and_can_be_recovered(cli, monkeypatch):
@@ -152,15 +150,10 @@ def test_ids_are_neither_formulas_nor_escape_codes_and_can_be_recovered(cli, mon
 
 def test_a_column_name_is_no_escape_code(cli, write):
     write("user,item,\x1b[2Jn,\x1b[1m\n" + "".join(f"a,x,{n % 4},\x1b{n % 3}\n" for n in range(24)), "rows.csv")
-    for flags in (["describe"], ["fit", "--model", "zip", "--value", "\x1b[2Jn", "--rate-on", "\x1b[1m"]):
+    for flags in (
+        ["describe", "--value", "\x1b[2Jn"],
+        ["fit", "--model", "zip", "--value", "\x1b[2Jn", "--rate-on", "\x1b[1m"],
+    ):
         status, *printed = cli(*flags, "rows.csv")
         assert status == 0
         assert "\x1b" not in "".join(printed)
-
-
-def test_a_second_recommend_compiles_nothing(table):
-    table("recommend m --all")
-    command, settings = [sys.executable, "-m", "zipfact", "recommend", "m", "--all"], {"NUMBA_DEBUG_CACHE": "1"}
-    second = subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True, check=True).stdout
-    assert "data saved" not in second
-    assert second.count("data loaded") == 2  # the selection and its sort

@@ -42,6 +42,7 @@ def test_no_help_page_imports_the_numerical_libraries():
     assert not imported & {"numpy", "scipy", "pandas", "pyarrow", "numba", "jax", "torch", "matplotlib"}
 
 
+@pytest.mark.slow
 def test_a_second_recommend_compiles_nothing_and_imports_no_framework_for_any_model(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cases = [*((name, "default") for name in MODELS), ("hpf", "gibbs"), ("regional-gated", "guide")]

@@ -3,8 +3,8 @@
 import gzip
 import io
 from datetime import datetime
-from types import SimpleNamespace
 
+import anndata
 import h5py
 import numpy as np
 import openpyxl
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 from scipy import sparse
+from scipy.io import mmwrite
 
 import zipfact as zf
 from zipfact.counts import splits
@@ -174,35 +175,73 @@ def test_10x_h5(tmp_path):
     assert counts.item_attributes["title"].to_dict() == {"x": "X", "y": "Y", "z": "Z"}
 
 
-def assert_reads_as_anndata(source):
-    counts = zf.read(source, value="counts")
-    assert (list(counts.users), list(counts.items)) == ([*"cab"], [*"wxyz"])
-    assert np.array_equal(counts.matrix.toarray(), CELLS)
-    assert np.array_equal(zf.read(source).matrix.toarray(), CELLS / 2)
-    with pytest.raises(zf.InputError, match=r"no layer 'raw' .* 'X', 'counts'"):
-        zf.read(source, value="raw")
-
-
-def test_what_looks_like_anndata_and_its_file(tmp_path):
-    layer = sparse.csc_array(CELLS)
-    assert_reads_as_anndata(SimpleNamespace(X=CELLS / 2, layers={"counts": layer}, obs_names="cab", var_names="wxyz"))
-    with h5py.File(tmp_path / "m.h5ad", "w") as file:
-        file["X"], file["obs/cell"], file["var/gene/values"] = CELLS / 2, [*"cab"], [*"wxyz"]
-        file["obs"].attrs["_index"], file["var"].attrs["_index"] = "cell", "gene"
-        for part in ("data", "indices", "indptr"):
-            file[f"layers/counts/{part}"] = getattr(layer, part)
-        file["layers/counts"].attrs.update({"encoding-type": "csc_matrix", "shape": layer.shape})
-    assert_reads_as_anndata(tmp_path / "m.h5ad")
-
-
-@pytest.mark.slow
-def test_anndata_itself(tmp_path):
-    anndata = pytest.importorskip("anndata")
+def annotated(values, index=object, **parts):
     obs, var = (pd.DataFrame(index=pd.Index([*ids], dtype=object)) for ids in ("cab", "wxyz"))
-    cells = anndata.AnnData(sparse.csr_matrix(CELLS / 2), obs=obs, var=var, layers={"counts": CELLS})
+    cells = anndata.AnnData(values, obs=obs, var=var, **parts)
+    cells.obs.index = cells.obs.index.astype(index)
+    return cells
+
+
+@pytest.mark.parametrize("layout", [sparse.csr_matrix, sparse.csc_matrix, np.asarray])
+def test_anndata_that_is_normalised_names_its_other_layers(tmp_path, layout):
+    cells = annotated(layout(CELLS / 2), layers={"counts": layout(CELLS * 2)}, raw=annotated(layout(CELLS * 4)))
     cells.write_h5ad(tmp_path / "m.h5ad", compression="gzip")
     for source in (cells, tmp_path / "m.h5ad", anndata.read_h5ad(tmp_path / "m.h5ad", backed="r")):
-        assert_reads_as_anndata(source)
+        counts = zf.read(source, value="counts")
+        assert (list(counts.users), list(counts.items)) == ([*"cab"], [*"wxyz"])
+        assert np.array_equal(counts.matrix.toarray(), CELLS * 2)
+        assert np.array_equal(zf.read(source, value="raw").matrix.toarray(), CELLS * 4)
+        with pytest.warns(zf.InputWarning, match="not counts.*--value counts"):
+            assert np.array_equal(zf.read(source).matrix.toarray(), CELLS / 2)
+        with pytest.raises(zf.InputError, match=r"no layer 'spliced' .* 'X', .*'counts'"):
+            zf.read(source, value="spliced")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"values": (CELLS * 2).astype(np.float16)},
+        {"values": CELLS * 2, "index": "category"},
+        {"values": None, "layers": {"umis": sparse.csr_matrix(CELLS * 2)}},
+    ],
+    ids=["float16", "categorical index", "no X"],
+)
+def test_whatever_anndata_writes_is_read(tmp_path, parts):
+    annotated(**parts).write_h5ad(tmp_path / "m.h5ad")
+    for counts in (zf.read(annotated(**parts)), zf.read(tmp_path / "m.h5ad")):
+        assert list(counts.users) == [*"cab"]
+        assert np.array_equal(counts.matrix.toarray(), CELLS * 2)
+
+
+def test_what_is_stored_in_an_unusual_type_is_read(tmp_path):
+    mmwrite(tmp_path / "m.mtx", sparse.coo_array((CELLS * 2).astype(np.uint64)))
+    assert np.array_equal(zf.read(tmp_path / "m.mtx").matrix.toarray(), CELLS * 2)
+    padded = sparse.bsr_array(CELLS, blocksize=(3, 2))
+    assert zf.read(padded, kind="ratings").nonzeros == zf.Counts.from_sparse(padded, kind="ratings").nonzeros == 4
+    assert padded.nnz == 12
+    huge = pl.DataFrame({"user": [2**100], "item": [1], "count": [2]}, schema=dict.fromkeys(ROWS, pl.Int128))
+    assert pairs(zf.read(huge)) == {(2**100, 1): 2}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [(["a", "x", "=1+1"], "formula in cell C3"), (["a", "#N/A", 2], r"item in row 3 .*cell B3")]
+)
+def test_a_cell_without_a_value_is_refused_by_name(write, row, message):
+    with pytest.raises(zf.InputError, match=message):
+        zf.read(write(workbook(visits=[["user", "item", "count"], ["a", "y", 1], row])))
+
+
+def test_a_folder_that_keeps_old_versions_is_refused(tmp_path):
+    pd.DataFrame(ROWS).to_parquet(tmp_path / "part-0.parquet")
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(zf.InputError, match="Delta Lake"):
+        zf.read(tmp_path)
+
+
+def test_only_row_numbers_are_no_ids():
+    matrix = sparse.csr_array(CELLS)
+    tables = zf.read(matrix), zf.Counts.from_sparse(matrix), zf.Counts.from_sparse(matrix, user_ids=range(3))
+    assert [counts.has_user_ids for counts in (*tables, zf.read(pd.DataFrame(ROWS)))] == [False, False, True, True]
 
 
 def as_npz(**arrays):

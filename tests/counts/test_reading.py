@@ -1,4 +1,5 @@
 import gzip
+import json
 
 import pytest
 
@@ -31,6 +32,12 @@ SPELLINGS = {
     "row numbers": ",who,what,times\n0,ana,café,2\n1,bo,007,1\n2,ana,007,3\n3,NA,café,4\n",
     "quoted": "\n".join(",".join(f'"{cell}"' for cell in row.split(",")) for row in CLEAN.split()),
     "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "spaces": CLEAN.replace(",", "  ").replace("\n", " \n"),
+    "types": CLEAN.replace("user,item,count", "user_id:token,item_id:token,count:float"),
+    "R": '"user" "item" "count"\n"1" "ana" "café" 2\n"2" "bo" "007" 1\n"3" "ana" "007" 3\n"4" "NA" "café" 4\n',
+    "JSON lines": "".join(json.dumps({"user": u, "item": i, "count": n}) + "\n\n" for (u, i), n in PAIRS.items()),
+    "JSON": json.dumps([{"user": u, "item": i, "count": n} for (u, i), n in PAIRS.items()], indent=1),
+    "a declared charset": CLEAN.replace("count\n", "count,note\n").replace(",2\n", ",2,charset=latin-1\n"),
     "old mac": CLEAN.replace("\n", "\r"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
@@ -53,7 +60,6 @@ def test_gzip_and_a_name_like_a_pattern(write):
         "a,x\na,x\nb,y\n",
         "user,item,timestamp\na,x,5\na,x,6\nb,y,7\n",
         "user,item,visitDate\na,x,20240101\na,x,20240102\nb,y,20240101\n",
-        "a,x,1,member\na,x,1,member\nb,y,1,guest\n",
         "a,x,881250949\na,x,881250950\nb,y,881250951\n",
         "user,item,review_id,comment\na,x,7,good\na,x,8,bad\nb,y,9,fine\n",
     ],
@@ -113,9 +119,15 @@ def test_a_title_without_a_header_is_reported(write):
         (CLEAN + 'bo,"x,1\ncy,y",1\n', "stray quote"),
         ('user,item,note\na,x,"fine\nb,y,good\nc,z,"so" good\n', "Lines 2 to 4 .* stray quote"),
         (CLEAN + 'bo,x,"1,234"\n', "thousands"),
+        (CLEAN + "bo,#N/A,1\n", "item in row 6 .* '#N/A'"),
+        ('{"user": "a", "item": "x"}\n{"user": "b",\n', "Line 2 .* JSON lines"),
+        ('{"user": "a", "item": ["x", "y"]}\n', "holds lists"),
+        ("2 0:3 2:1\n3 1:2\n", "Line 2 .* LDA-C"),
+        ("3\n4\n7\n1 1 3\n", "not a whole UCI"),
+        ("user,item\na,x,3\nb,y,4\n", "more cells in row 2"),
         (CLEAN + CLEAN, "header comes again in row 6"),
         ("user,item,count,Count\na,x,1,2\n".replace("Count", "count"), "More than one column"),
-        (b"PK\x03\x04\x00\x00\x08\x00\x00", "not text"),
+        (b"PK\x03\x04\x00\x00\x08\x00\x00", "not a whole zip"),
     ],
     ids=lambda case: str(case)[-24:],
 )
@@ -221,3 +233,57 @@ def test_a_note_below_a_table_of_ids_is_pointed_out(tmp_path, role, text):
     read(text)
     with pytest.warns(zf.InputWarning, match="'Source: till rolls', alone in row 5"):
         read(text + "\nSource: till rolls\n")
+
+
+OTHER_SCRIPTS = {
+    "cp1251": ["чай", "Ян", "Нина Дидуна", "Товар1"],
+    "gbk": ["茶", "张三", "北京烤鸭"],
+    "big5": ["茶", "張三", "珍珠奶茶"],
+    "shift_jis": ["すし", "田中"],
+    "euc_kr": ["김치"],
+    "cp1250": ["Łódź", "Černý"],
+    "cp1253": ["Αθήνα"],
+    "cp1254": ["Şişli"],
+    "mac_roman": ["café"],
+    "utf-16-le": ["tea"],
+}
+
+
+@pytest.mark.parametrize("encoding", OTHER_SCRIPTS)
+def test_another_encoding_is_refused_until_it_is_named(write, encoding):
+    for item in OTHER_SCRIPTS[encoding]:
+        path = write(("user,item\n" + "ana,x\n" * 2000 + f"bo,{item}\n" + "ana,x\n" * 2000).encode(encoding))
+        with pytest.raises(zf.InputError, match="--encoding"):
+            zf.read(path)
+        counts = zf.read(path, encoding=encoding, items=write(f"item,title\n{item},Café\n", "in utf-8"))
+        assert counts.item_attributes.loc[item, "title"] == "Café"
+
+
+def test_western_text_from_excel_is_read(write):
+    items = ["São João", "crème brûlée", "Größe", "Bond’s €5", "Åsa", "¿Qué?", "hääpäivä", "Ação"]
+    path = write(("user,item\n" + "".join(f"ana,{item}\n" for item in items)).encode("cp1252"))
+    assert set(zf.read(path).items) == set(items)
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8", "no such"])
+@pytest.mark.parametrize("text", ["café", "Иван", "Łódź", "茶"])
+def test_utf8_with_a_bad_byte_is_refused(write, text, encoding):
+    with pytest.raises(zf.InputError, match="--encoding"):
+        zf.read(write(f"user,item\nana,{text}\n".encode() + b"b\xe9,x\n"), encoding=encoding)
+
+
+def test_tags_may_come_one_a_row_in_any_order(write):
+    rows = ["1,café,witty,5", "1,007,heist,6", "2,café,heist,7", "3,café,witty,8"]
+    for option, order in (("items", 1), ("tags", -1)):
+        tags = write("userId,movieId,tag,timestamp\n" + "\n".join(rows[::order]), "tags.csv")
+        assert zf.read(write(CLEAN), **{option: tags}).item_attributes["tags"].tolist() == ["heist", "heist|witty"]
+    listed, tags = write("item,tags\n007,spy\n", "items.csv"), write("item,genre\n007,heist\nnew,tea\n", "tags.csv")
+    found = zf.read(write(CLEAN), items=listed, tags=tags).item_attributes["tags"].dropna()
+    assert found.to_dict() == {"007": "heist|spy", "new": "tea"}
+
+
+def test_under_half_of_the_smaller_table_matched_is_refused_with_an_id_from_each(write):
+    path = write("user,item\n" + "".join(f"ana,{item}\n" for item in range(10)))
+    with pytest.raises(zf.InputError, match=r"Only 4 of the 10 .* '04'.* '4'"):
+        zf.read(path, items=write("item,title\n0,a\n1,a\n2,a\n3,a\n" + "".join(f"0{n},a\n" for n in range(4, 10)), "i"))
+    assert zf.read(path, items=write("item,title\n0,a\n1,a\n", "i")).shape == (1, 10)

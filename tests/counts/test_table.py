@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +7,6 @@ from scipy import sparse
 
 import zipfact as zf
 from zipfact.counts.holdout import dense_core, hold_out_cells
-from zipfact.writing import atomic_write, require_writable
 
 from support import masked_counts, small_counts, table
 
@@ -92,27 +89,22 @@ def test_the_core_is_the_dense_block():
     assert (list(core.users), list(core.items)) == (list(range(20, 32)), list(range(5, 13)))
 
 
-def test_a_hopeless_destination_is_refused(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for name, message in {
-        "": "a folder",
-        "pipe": "not a plain file",
-        "no/file": "No such",
-        "n" * 300: "too long",
-    }.items():
-        with pytest.raises(zf.InputError, match=message):
-            require_writable(tmp_path / name)
+@pytest.mark.parametrize(("kind", "repeated"), [("counts", 4), ("ratings", 3), ("binary", 1)])
+def test_merging_may_keep_the_larger_count(kind, repeated):
+    older, newer = (zf.Counts.from_sparse(np.array([row]), kind=kind) for row in ([4, 1, 0], [3, 1, 1]))
+    assert older.merge(newer, overlap="max").matrix.toarray().tolist() == [[repeated, 1, 1]]
+    assert newer.merge(older, overlap="max").total == (3 if kind == "binary" else 6)
 
 
-def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(write, tmp_path):
-    path = write("earlier")
+def test_a_stored_zero_is_a_rating_and_no_count():
+    matrix = sparse.csr_array(([0.0, 2], [0, 1], [0, 2]))
+    assert [zf.read(matrix, kind=kind).nonzeros for kind in ("counts", "ratings")] == [1, 2]
 
-    def fill_the_disk():
-        with atomic_write(path) as stream:
-            stream.write(b"half")
-            raise OSError(28, "No space left on device")
 
-    with pytest.raises(zf.InputError, match="No space left"):
-        fill_the_disk()
-    assert path.read_text() == "earlier"
-    assert list(tmp_path.iterdir()) == [path]
+def test_any_id_comes_back_whole():
+    ids = [np.int64(3), -1, "NA", 2**53 + 1, 2**70]
+    counts = zf.read(pd.DataFrame({"user": pd.Series(ids, dtype=object), "item": "x"}))
+    merged = counts.merge(zf.read(pd.DataFrame({"user": [3, "a much longer id"], "item": "x"})))
+    assert dict(merged.to_frame()[["user", "value"]].to_numpy()) == dict.fromkeys([*ids, "a much longer id"], 1) | {
+        3: 2
+    }

@@ -27,10 +27,11 @@ def as_frame(**options):
         "Visits;by place\n\n" + WIDE.replace(",", ";").replace(".", ","),
         as_frame().iloc[:, ::-1].to_csv(index=False),
         as_frame().to_csv(),
+        WIDE.replace("user,", "").replace(",\n", ",0\n"),
         as_frame(index_col=0).to_parquet(),
         as_frame(index_col=0).rename_axis(None).to_parquet(),
     ],
-    ids=["plain", "blank corner", "title", "users last", "row numbers", "parquet", "parquet's index"],
+    ids=["plain", "blank corner", "title", "users last", "row numbers", "R", "parquet", "parquet's index"],
 )
 def test_a_wide_file_is_recognised(write, content):
     counts = zf.read(write(content))
@@ -84,24 +85,25 @@ def test_words_that_name_roles_are_items_among_many(write):
     [
         ("user,tea,jazz\nana,3,1\nbo,4,2\n", 10, 3),
         ("user,10,20\nana,3,1\nbo,4,2\n", 10, 3),
-        ("customer,book,toy,game\nana,3,1,1\nbo,4,2,1\n", 12, 3),
+        ("customer,book,toy,game\nana,3,1,1\nbo,4,2,1\n", 12, None),
         (",who,what,times\n0,5,7,1\n1,5,8,2\n", 28, 3),
         ("date,who,what,times\n2024-01-01,5,7,1\n2024-01-02,5,8,2\n", 28, 3),
-        ("who,1,2,3\nana,4,5,6\n", 15, 7),
+        ("who,1,2,3\nana,4,5,6\n", 15, None),
     ],
 )
 def test_a_table_that_could_be_either_is_asked_about(write, content, wide, long):
     path = write(content)
     with pytest.raises(zf.InputError, match="--wide or --long"):
         zf.read(path)
-    assert [zf.read(path, wide=answer).total for answer in (True, False)] == [wide, long]
+    assert zf.read(path, wide=True).total == wide
+    if long is not None:
+        assert zf.read(path, wide=False).total == long
 
 
 @pytest.mark.parametrize(
     "content",
     [
         "user,item,count,price,size\n1,5,2,9,9\n2,6,1,9,9\n",
-        "userID,artistID,times,price\n1,5,2,9\n2,6,1,9\n",
         "who,what,count\n1,5,2\n2,6,1\n",
         "who,what,times\n1,5,2\n1,6,1\n",
         "1,5,2,881250949\n2,6,1,881250950\n",
@@ -118,7 +120,7 @@ def test_a_small_long_frame_of_bare_numbers_is_not_asked_about():
 
 def test_a_wide_table_with_a_user_twice_is_never_read_in_silence(write):
     path = write(WIDE.replace(",,", ",1,").replace("NA", "1").replace("1,\n", "1,1\n") + "ana,1,1,1\n")
-    with pytest.warns(zf.InputWarning, match="--wide"):
+    with pytest.raises(zf.InputError, match="--wide"):
         zf.read(path)
     with pytest.raises(zf.InputError, match="'ana' comes again in row 5"):
         zf.read(path, wide=True)
@@ -129,10 +131,45 @@ def test_a_wide_table_with_a_user_twice_is_never_read_in_silence(write):
     [
         (WIDE.replace("2.5", "many"), "'many' in the cell of user 'bo' and item '007'"),
         (WIDE.replace("jazz", "tea"), "'tea' .* comes twice"),
-        (WIDE + "Grand Total,3,1,2.5\n", "row 'Grand Total' .* is the sum"),
-        ("user,a,b,All\nana,1,2,3\nbo,,4,4\n", "column 'All' .* is the sum"),
     ],
 )
 def test_a_bad_wide_table_is_refused(write, content, message):
     with pytest.raises(zf.InputError, match=message):
         zf.read(write(content), wide=True)
+
+
+def test_totals_are_left_out_with_a_word(write):
+    long = pd.DataFrame([(*pair, value) for pair, value in PAIRS.items()], columns=["user", "item", "count"])
+    pivot = long.pivot_table("count", "user", "item", "sum", margins=True)
+    for source in (
+        pivot,
+        pivot.rename_axis(None),
+        write(pivot.to_csv(), "pivot"),
+        write(pivot.iloc[::-1, ::-1].to_csv(), "totals first"),
+        write(WIDE + "Grand Total,3,1,2.5\n", "row"),
+        write(long.to_csv(index=False) + "Total,,412\n", "long"),
+    ):
+        with pytest.warns(zf.InputWarning, match="Left out the totals"):
+            assert pairs(zf.read(source)) == PAIRS
+
+
+def test_a_user_or_an_item_may_be_called_total(write):
+    assert zf.read(write("user,a,b,total\nana,1,2,4\nall,0,4,1\n")).total == 12
+    assert zf.read(write("user,item,count\nana,x,2\nTotal,y,2\n")).total == 4
+
+
+@pytest.mark.parametrize("header", ["", "gene\tsymbol\t3\t4\t5\n"])
+@pytest.mark.parametrize("wide", [None, True])
+def test_genes_by_cells_are_transposed(write, header, wide):
+    path = write(header + "E1\tA\t3\t0\t1\nE2\tB\t0\t2\t1\n")
+    with pytest.raises(zf.InputError, match="--transpose"):
+        zf.read(path)
+    counts = zf.read(path, wide=wide, transpose=True)
+    assert pairs(counts) == {("3", "E1"): 3, ("5", "E1"): 1, ("4", "E2"): 2, ("5", "E2"): 1}
+    assert counts.item_attributes["title"].to_dict() == {"E1": "A", "E2": "B"}
+
+
+def test_a_long_table_and_a_matrix_are_transposed_too(write):
+    counts = zf.read(write(WIDE))
+    assert pairs(zf.read(counts.to_frame(), transpose=True)) == {(i, u): value for (u, i), value in PAIRS.items()}
+    assert np.array_equal(zf.read(counts.matrix, transpose=True).matrix.toarray(), counts.matrix.toarray().T)

@@ -1,6 +1,7 @@
 """The command line. Commands import the library only when they run, so that --help answers at once."""
 
 import io
+import logging
 import sys
 import warnings
 
@@ -8,6 +9,8 @@ import typer
 
 import zipfact
 from zipfact.cli import checking, cold_start, demo, evaluating, fitting, questionnaire, serving
+from zipfact.cli.inputs import LOG, ReadingLog
+from zipfact.cli.options import with_flags
 
 __all__ = ["main"]
 
@@ -26,21 +29,30 @@ for commands in (
     (evaluating.evaluate, evaluating.study, fitting.compare, checking.check),
 ):
     for command in commands:
-        app.command()(command)
+        app.command()(with_flags(command))
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Results go to standard output. A user's mistake is one line on standard error and exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # any id must survive a pipe, whatever the locale
+    LOG.setLevel(logging.INFO)
+    LOG.addHandler(reading := ReadingLog())
     with warnings.catch_warnings():
         warnings.simplefilter("always", zipfact.InputWarning)
+        warnings.simplefilter("default", zipfact.FitWarning)
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
         try:
             app(arguments, prog_name="zipfact")
+        except SystemExit:
+            reading.flush()
+            raise
         except zipfact.InputError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2)
         except MemoryError:
             print("Error: Out of memory. Use fewer factors or a smaller table.", file=sys.stderr)
             sys.exit(2)
+        finally:
+            LOG.removeHandler(reading)
+            reading.files.clear()  # or Python would flush it at exit

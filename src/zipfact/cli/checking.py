@@ -5,24 +5,21 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from zipfact.cli import options
-from zipfact.cli.building import build_model
+from zipfact.cli.building import build_model, settings_of
 from zipfact.cli.output import print_json
 from zipfact.errors import InputError
 
 
 def check(
     model: Annotated[str | None, Argument(metavar="MODEL", help="A model of the zoo, such as bpf.")] = None,
+    *,
     plant: Annotated[str | None, Option(metavar="ERRATUM", help="Put one of the paper's errata in first.")] = None,
     list_errata: Annotated[bool, Option("--list-errata", help="List the errata, or only the model's.")] = False,
-    link: options.Link = None,
-    loss: options.Loss = None,
-    exposure: options.Exposure = None,
-    settings: options.Settings = None,
+    settings: options.Settings,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
     """Check a model's updates against its program. The exit status is 1 unless everything passes."""
-    flags = dict(locals())
     import zipfact as zf
     from zipfact.comparisons.checking.errata import check_planted
     from zipfact.inference.registry import model_named
@@ -33,8 +30,8 @@ def check(
         return
     if kind is None:
         raise InputError("Name a model, as in zipfact check bpf, or give --list-errata.")
-    chosen = build_model(kind, flags)
-    if plant is None and kind is zf.models.ZIPRegression and not settings:
+    chosen = build_model(kind, settings_of(settings))
+    if plant is None and kind is zf.models.ZIPRegression and not settings.others:
         chosen = kind(rate_on=["a", "b"], zero_on=["a"], offset="c")  # the table is made up, and so are its columns
     result = zf.check(chosen, seed=seed) if plant is None else check_planted(chosen, plant.lower(), seed)
     if as_json:

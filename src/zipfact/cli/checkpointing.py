@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import zipfact as zf
+from zipfact.writing import stay_as_private_as
 
 if TYPE_CHECKING:
     from zipfact.inference.methods import Method
@@ -15,31 +16,29 @@ if TYPE_CHECKING:
 _STOPPED_BY_CTRL_C = 130  # as shells report it
 
 
+def checkpoint_of(output: Path) -> Path:
+    return Path(f"{output}.checkpoint")
+
+
 def fit_and_save(
     model: "zf.Model", counts: "zf.Counts", method: "Method", output: Path | None, **options: Any
 ) -> "zf.Fit":
     """`options` are those of `zipfact.fit`, but for the checkpoint."""
-    from zipfact.inference.api import keeps_work
-
-    is_asked = options["resume"] or options["checkpoint_every"] is not None
-    if output is None and is_asked:
+    if output is None and (options["resume"] or options["checkpoint_every"] is not None):
         raise zf.InputError("--resume and --checkpoint-every need -o MODEL, beside which the checkpoint is kept.")
-    path = Path(f"{output}.checkpoint") if output and (is_asked or keeps_work(model, method)) else None
+    path = output and checkpoint_of(output)
     if path and options["resume"] and not path.exists():
         warnings.warn(f"There is no checkpoint {path}, so the fit starts anew.", zf.InputWarning, stacklevel=2)
+    for earlier in filter(None, (output, path)):
+        stay_as_private_as(earlier)
     with _set_aside(None if options["resume"] else path):
         try:
             fitted = zf.fit(model, counts, method=method, checkpoint=path, **options)
             if output is not None:
                 _save(fitted, output, path)
         except KeyboardInterrupt:
-            if path:
-                message = _whereabouts(path) or "No checkpoint had been written."
-            else:
-                message = (
-                    f"Nothing was kept: {f'{method.name} has no checkpoints' if output else 'that needs -o MODEL'}."
-                )
-            print(f"Stopped. {message}", file=sys.stderr)
+            nothing = "No checkpoint had been written." if path else "Nothing was kept: that needs -o MODEL."
+            print(f"Stopped. {_whereabouts(path) or nothing}", file=sys.stderr)
             sys.exit(_STOPPED_BY_CTRL_C)
     if path:
         path.unlink(missing_ok=True)

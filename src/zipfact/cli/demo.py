@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 import zipfact as zf
 from zipfact.cli import options as o
-from zipfact.cli.output import require_output
+from zipfact.cli.inputs import require_output
 from zipfact.cli.pictures import Report, write_report
 
 

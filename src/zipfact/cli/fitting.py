@@ -1,5 +1,8 @@
 """The commands that read counts: describe, fit and compare."""
 
+import sys
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -7,42 +10,45 @@ from typer import Option
 
 import zipfact as zf
 from zipfact.cli import options as o
-from zipfact.cli.building import build_methods, model_and_counts, names_in, read_counts
-from zipfact.cli.checkpointing import fit_and_save
-from zipfact.cli.output import print_facts, print_fit, print_json, require_output
+from zipfact.cli.building import build_methods, model_and_counts, names_in, settings_of
+from zipfact.cli.checkpointing import checkpoint_of, fit_and_save
+from zipfact.cli.inputs import load_fit, opened, read_counts, require_output, say_what_was_read
+from zipfact.cli.output import print_facts, print_fit, print_json, print_result
 from zipfact.cli.pictures import Report, write_report
 from zipfact.cli.scheduler import connected
-
-_FIT_OPTIONS = (
-    "sweeps",
-    "tol",
-    "restarts",
-    "objective_every",
-    "threads",
-    "device",
-    "seed",
-    "resume",
-    "checkpoint_every",
-)
+from zipfact.writing import sole_writer
 
 
-def describe(
-    data: o.Data,
-    items: o.Items = None,
-    users: o.Users = None,
-    kind: o.Kind = None,
-    user_column: o.UserColumn = None,
-    item_column: o.ItemColumn = None,
-    value: o.Value = None,
-    repeats: o.Repeats = "error",
-    header: o.Header = None,
-    wide: o.Wide = None,
-    as_json: o.AsJson = False,
-) -> None:
+@dataclass(frozen=True)
+class Run:
+    """Options of `zipfact.fit`, under their names there."""
+
+    sweeps: Annotated[int | None, Option(help="The most passes over the data, or steps, or a chain's length.")] = None
+    tol: Annotated[float | None, Option(help="Stop at this relative gain per sweep. 0 runs every sweep.")] = None
+    restarts: Annotated[int, Option(help="Keep the best of this many starts.")] = 1
+    objective_every: Annotated[int, Option(help="Sweeps between evaluations of the objective (ELBO).")] = 1
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint that this command left.")] = False
+    checkpoint_every: Annotated[float | None, Option(metavar="SECONDS", help="By default 10 or more.")] = None
+    threads: o.Threads = None
+    device: Annotated[str, Option(help="cpu, or gpu for cavi on a GPU.")] = "cpu"
+    seed: o.Seed = 0
+
+
+@dataclass(frozen=True)
+class Start:
+    init: Annotated[Path | None, Option(help="Warm start from this saved fit.")] = None
+    continued: Annotated[Path | None, Option("--continue", help="Merge DATA into this saved fit and go on.")] = None
+    add_counts: Annotated[
+        bool, Option("--add-counts", help="With --continue: add a pair's old and new counts, and not keep the larger.")
+    ] = False
+
+
+def describe(data: o.Data, reading: o.Reading, as_json: o.AsJson = False) -> None:
     """Show how a file is read: its size, its kind, and which column was taken for what."""
-    counts = read_counts(locals())
+    counts = read_counts(data, reading)
     sizes = {"users": counts.shape[0], "items": counts.shape[1], "nonzeros": counts.nonzeros, "total": counts.total}
     columns = {"user": None, "item": None, "value": None, **counts.columns}
+    columns |= {"value": None} if columns["value"] == "none" else {}
     attributes = list(counts.item_attributes)
     if as_json:
         print_json({**sizes, "kind": counts.kind, "columns": columns, "item_attributes": attributes})
@@ -59,132 +65,93 @@ def describe(
 
 def fit(
     data: o.Data,
-    model: o.ModelName = None,
-    method: Annotated[str | None, Option(help="cavi, svi, em, gibbs, or numpyro- or pyro- with svi or nuts.")] = None,
+    *,
     output: Annotated[Path | None, Option("-o", "--output", help="Save the fit here.")] = None,
-    factors: o.Factors = None,
-    communities: o.Communities = None,
-    link: o.Link = None,
-    loss: o.Loss = None,
-    exposure: o.Exposure = None,
-    rate_on: o.RateOn = None,
-    zero_on: o.ZeroOn = None,
-    offset: o.Offset = None,
-    categorical: o.Categorical = None,
-    settings: o.Settings = None,
-    sweeps: Annotated[int | None, Option(help="The most passes over the data, or steps, or a chain's length.")] = None,
-    tol: Annotated[float | None, Option(help="Stop at this relative gain per sweep. 0 runs every sweep.")] = None,
-    restarts: Annotated[int, Option(help="Keep the best of this many starts.")] = 1,
-    init: Annotated[Path | None, Option(help="Start from this saved fit.")] = None,
-    continued: Annotated[
-        Path | None, Option("--continue", help="Add DATA to this saved fit's counts and go on.")
+    choice: o.ModelChoice,
+    method: Annotated[
+        str | None,
+        Option(help="cavi or svi (variational inference), em, gibbs, or numpyro- or pyro- with svi or nuts."),
     ] = None,
-    resume: Annotated[
-        bool, Option("--resume", help="Go on from the checkpoint that the same command left beside -o.")
-    ] = False,
-    checkpoint_every: Annotated[
-        float | None, Option(metavar="SECONDS", help="By default 10, or more for a fit that is slow to write.")
-    ] = None,
-    unknown: o.Unknown = None,
-    objective_every: Annotated[int, Option(help="Sweeps between evaluations of the objective.")] = 1,
-    batch: o.Batch = None,
-    zeros: o.Zeros = None,
-    guide: o.Guide = None,
-    chains: o.Chains = None,
-    draws: o.Draws = None,
-    warmup: o.Warmup = None,
-    items: o.Items = None,
-    users: o.Users = None,
-    kind: o.Kind = None,
-    user_column: o.UserColumn = None,
-    item_column: o.ItemColumn = None,
-    value: o.Value = None,
-    repeats: o.Repeats = "error",
-    header: o.Header = None,
-    wide: o.Wide = None,
-    threads: o.Threads = None,
-    device: o.Device = "cpu",
+    method_options: o.MethodOptions,
+    run: Run,
+    start: Start,
+    reading: o.Reading,
+    unknown: Annotated[Path | None, Option(help="A file of (user, item) pairs to leave out: not even zeros.")] = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run cavi on this Dask cluster, whose workers read Parquet DATA.")
     ] = None,
-    seed: o.Seed = 0,
     report: Report = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Fit a model to a table of counts."""
-    flags = dict(locals())
     from zipfact.inference.registry import methods_of
 
-    require_output(output, data, items, users, unknown)
-    require_output(report, data, items, users, unknown, init, continued)
-    if report and output and report.resolve() == output.resolve():
+    saved, kept = start.init or start.continued, [output, checkpoint_of(output)] if output else []
+    for path in (*kept, report):
+        require_output(path, data, unknown, *reading.files, saved if path is report else None)
+    if report and report.resolve() in map(Path.resolve, kept):
         raise zf.InputError(f"The report would replace the saved fit, {output}. Give --report another name.")
-    if init and continued:
+    if start.init and start.continued:
         raise zf.InputError("Give --init to fit DATA alone from a saved start, or --continue to add it; not both.")
-    earlier = None if (saved := init or continued) is None else zf.load(saved)
+    if start.add_counts and not start.continued:
+        raise zf.InputError("--add-counts is for --continue. Add that, or leave it out.")
     names = [method.strip().lower()] if method else []
-    with connected(scheduler, model, names, device) as client:
-        chosen, counts = model_and_counts({**flags, "client": client}, names, earlier if continued else None)
-        if not names:
-            names = [earlier.method if earlier and continued else methods_of(chosen)[0]]
-        (built,) = build_methods(names, flags)
-        options = {name: flags[name] for name in _FIT_OPTIONS}
-        fitted = fit_and_save(chosen, counts, built, output, init=earlier, client=client, **options)
+    with (
+        sole_writer(output) if output else nullcontext(),
+        connected(scheduler, choice.model, names, run.device) as client,
+    ):
+        earlier = None if saved is None else load_fit(saved, output, report)
+        if earlier is not None and start.continued:
+            model, counts = earlier.model, _merged(earlier, data, choice, reading, start.add_counts)
+            names = names or [earlier.method]
+        else:
+            model, counts = model_and_counts(data, choice, reading, names, client)
+        if unknown is not None:
+            counts = counts.hide(opened(unknown, reading, *counts.columns.values()))
+        (built,) = build_methods(names or [methods_of(model)[0]], method_options)
+        say_what_was_read()
+        fitted = fit_and_save(model, counts, built, output, init=earlier, client=client, **asdict(run))
     print_fit(fitted, output, as_json)
-    write_report(fitted, report, seed)
+    write_report(fitted, report, run.seed)
+
+
+def _merged(earlier: "zf.Fit", data: Path, choice: o.ModelChoice, reading: o.Reading, add: bool) -> "zf.Counts":
+    old = earlier.counts
+    if choice.model not in (None, earlier.model.name) or settings_of(choice):
+        raise zf.InputError("--continue takes the model and its settings from the saved fit. Leave them out.")
+    if "user" not in old.columns and old.shape[1] == 1:
+        raise zf.InputError("--continue is for users and items. Fit a plain table again with all of its rows.")
+    new = read_counts(data, reading, like=old)
+    merged = old.merge(new, overlap="add" if add else "max")
+    if shared := old.nonzeros + new.nonzeros - merged.nonzeros:
+        counted = "Their counts are added" if add else "Each keeps its larger count; --add-counts would add them"
+        rule = {"counts": counted, "ratings": "The new ratings replace the old", "binary": "Each stays 1"}[old.kind]
+        print(f"The fit already has {shared:,} of the {new.nonzeros:,} pairs of {data}. {rule}.", file=sys.stderr)
+    return merged
 
 
 def compare(
     data: o.Data,
-    model: o.ModelName = None,
+    *,
+    choice: o.ModelChoice,
     methods: Annotated[str | None, Option(help="Separated by commas. The last is the reference.")] = None,
     quantity: Annotated[str, Option(help="What to compare in each cell: expected, rate, taste, ...")] = "expected",
     held_out: Annotated[float, Option(help="The share of cells hidden from the fits, to score them on.")] = 0.1,
-    factors: o.Factors = None,
-    communities: o.Communities = None,
-    link: o.Link = None,
-    loss: o.Loss = None,
-    exposure: o.Exposure = None,
-    rate_on: o.RateOn = None,
-    zero_on: o.ZeroOn = None,
-    offset: o.Offset = None,
-    categorical: o.Categorical = None,
-    settings: o.Settings = None,
-    batch: o.Batch = None,
-    zeros: o.Zeros = None,
-    guide: o.Guide = None,
-    chains: o.Chains = None,
-    draws: o.Draws = None,
-    warmup: o.Warmup = None,
-    items: o.Items = None,
-    users: o.Users = None,
-    kind: o.Kind = None,
-    user_column: o.UserColumn = None,
-    item_column: o.ItemColumn = None,
-    value: o.Value = None,
-    repeats: o.Repeats = "error",
-    header: o.Header = None,
-    wide: o.Wide = None,
+    method_options: o.MethodOptions,
+    reading: o.Reading,
     threads: o.Threads = None,
     seed: o.Seed = 0,
     report: Report = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Fit a model by several methods, and measure each against the last."""
-    flags = dict(locals())
     from zipfact.comparisons.comparing import default_methods
 
-    require_output(report, data, items, users)
+    require_output(report, data, *reading.files)
     names = names_in((methods or "").lower())
-    chosen, counts = model_and_counts(flags, names)
-    comparison = zf.compare(
-        chosen,
-        counts,
-        methods=build_methods(names or default_methods(chosen), flags),
-        **{name: flags[name] for name in ("quantity", "held_out", "threads", "seed")},
-    )
-    if as_json:
-        print_json(comparison.to_dict())
-    else:
-        print(comparison)
-    write_report(comparison, report, seed)
+    model, counts = model_and_counts(data, choice, reading, names)
+    built = build_methods(names or default_methods(model), method_options)
+    say_what_was_read()
+    found = zf.compare(model, counts, methods=built, quantity=quantity, held_out=held_out, threads=threads, seed=seed)
+    print_result(found, as_json)
+    write_report(found, report, seed)

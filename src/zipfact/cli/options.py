@@ -1,57 +1,112 @@
-"""Options that several commands share."""
+"""Options that several commands share, in records. A command takes a record, and its fields become flags."""
 
+from collections.abc import Callable
+from contextvars import copy_context
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import wraps
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 MODEL_NAMES = "zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf, regional or nnm"
 
-Data = Annotated[
-    Path,
-    Argument(
-        metavar="DATA",
-        help="A table of counts: CSV or the like, xlsx, Parquet, Matrix Market, npz, h5ad or a 10x folder.",
-    ),
-]
+_FORMS = "CSV or the like, JSON lines, xlsx, Parquet, Matrix Market, npz, h5ad, 10x, LDA-C or UCI bag of words"
+Data = Annotated[Path, Argument(metavar="DATA", help=f"A table of counts: {_FORMS}.")]
 Saved = Annotated[Path, Argument(metavar="MODEL", help="A file saved by `zipfact fit -o`.")]
-Items = Annotated[
-    Path | None, Option(help="A table of items with any of region, neighbourhood, lat, lon, tags, title.")
-]
-Users = Annotated[Path | None, Option(help="A table of users with a column home: the region where each lives.")]
-Kind = Annotated[str | None, Option(help="counts, ratings or binary. By default it follows the value column's name.")]
-UserColumn = Annotated[str | None, Option(help="The column of users, if it is not found by name or position.")]
-ItemColumn = Annotated[str | None, Option(help="The column of items.")]
-Value = Annotated[str | None, Option(help="The column of counts or ratings. With none, each row counts 1.")]
-Repeats = Annotated[str, Option(help="Where a pair is rated twice: error, or keep the first or the last.")]
-Wide = Annotated[
-    bool | None,
-    Option("--wide/--long", help="Whether each user is one row and each item a column, where the file leaves it open."),
-]
-Header = Annotated[bool | None, Option("--header/--no-header", help="Needed only where the file leaves it open.")]
-
-ModelName = Annotated[
-    str | None, Option("--model", help=f"{MODEL_NAMES}. By default regional, if the items have places.")
-]
-Factors = Annotated[int | None, Option(help="The number of tastes, or for nnm of types.")]
-Communities = Annotated[int | None, Option(help="The number of communities, for gr-zipf and amp-zipf.")]
-Link = Annotated[str | None, Option(help="bernoulli or poisson, for gr-zipf.  [default: bernoulli]")]
-Loss = Annotated[str | None, Option(help="kl or l2, for nmf.  [default: kl]")]
-Exposure = Annotated[str | None, Option(help="item, user or constant, for zipf.  [default: item]")]
-RateOn = Annotated[str | None, Option(metavar="A,B", help="For zip on a plain table: the columns that set the rate.")]
-ZeroOn = Annotated[str | None, Option(metavar="A,B", help="The columns that set the chance of a structural zero.")]
-Offset = Annotated[str | None, Option(help="A column that is added to the log rate.")]
-Categorical = Annotated[str | None, Option(metavar="A,B", help="Numeric columns to take as categories.")]
-Unknown = Annotated[Path | None, Option(help="A file of (user, item) pairs to leave out of the fit: not even zeros.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting of the model.")]
-
-Guide = Annotated[str | None, Option(help="For generic SVI: mean-field, low-rank, full-rank or point.")]
-Chains = Annotated[int | None, Option(help="For MCMC: the number of chains.")]
-Draws = Annotated[int | None, Option(help="For MCMC: the draws of each chain.")]
-Warmup = Annotated[int | None, Option(help="For MCMC: the warm-up of each chain.")]
-Batch = Annotated[int | None, Option(help="For svi: the users or items in a step.")]
-Zeros = Annotated[str | None, Option(help="For svi: how many of a user's or item's zeros to sample, or all.")]
+Tags = Annotated[Path | None, Option(help="A table item,tag with one tag a row.")]
 Threads = Annotated[int | None, Option(help="By default one per core.")]
-Device = Annotated[str, Option(help="cpu, or gpu for cavi on a GPU.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """For every table that a command reads."""
+
+    encoding: Annotated[str | None, Option(help="Of the files that are not Unicode, such as cp1251 or gbk.")] = None
+    drop_missing_ids: Annotated[bool, Option("--drop-missing-ids", help="Leave out rows that lack an id.")] = False
+
+
+@dataclass(frozen=True)
+class Rows(Opening):
+    """For a table of counts, whose items and kind a saved fit supplies."""
+
+    users: Annotated[Path | None, Option(help="A table of users with a column home: where each lives.")] = None
+    user_column: Annotated[str | None, Option(help="The column of users, if it is not found by name.")] = None
+    item_column: Annotated[str | None, Option(help="The column of items.")] = None
+    value: Annotated[
+        str | None, Option(help="The column of counts or ratings, or AnnData's layer. With `none` each row counts 1.")
+    ] = None
+    repeats: Annotated[str, Option(help="For a pair rated twice: error, or keep the first or last in time.")] = "error"
+    header: Annotated[bool | None, Option("--header/--no-header", help="Where the file leaves it open.")] = None
+    wide: Annotated[bool | None, Option("--wide/--long", help="Whether each item is a column, if in doubt.")] = None
+    transpose: Annotated[bool, Option("--transpose", help="Swap users and items, as for genes by cells.")] = False
+
+
+@dataclass(frozen=True)
+class Reading(Rows):
+    items: Annotated[Path | None, Option(help="A table of items with any of region, lat, lon, tags, title.")] = None
+    tags: Tags = None
+    kind: Annotated[
+        str | None, Option(help="counts, ratings or binary (implicit feedback). By default by the value's name.")
+    ] = None
+
+    @property
+    def files(self) -> tuple[Path | None, ...]:
+        return self.items, self.tags, self.users
+
+
+@dataclass(frozen=True)
+class Settings:
+    communities: Annotated[int | None, Option(help="The number of communities, for gr-zipf and amp-zipf.")] = None
+    link: Annotated[str | None, Option(help="bernoulli or poisson, for gr-zipf.  [default: bernoulli]")] = None
+    loss: Annotated[str | None, Option(help="kl or l2, for nmf.  [default: kl]")] = None
+    exposure: Annotated[str | None, Option(help="item, user or constant, for zipf.  [default: item]")] = None
+    others: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting or hyperparameter.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class ModelChoice(Settings):
+    model: Annotated[str | None, Option(help=f"{MODEL_NAMES}. By default regional, if the items have places.")] = None
+    factors: Annotated[int | None, Option(help="The number of latent factors, or for nnm of types.")] = None
+    rate_on: Annotated[str | None, Option(metavar="A,B", help="For zip regression: covariates of the rate.")] = None
+    zero_on: Annotated[str | None, Option(metavar="A,B", help="Covariates of the chance of a structural zero.")] = None
+    offset: Annotated[str | None, Option(help="A column that is added to the log rate.")] = None
+    categorical: Annotated[str | None, Option(metavar="A,B", help="Numeric columns to take as categories.")] = None
+
+
+@dataclass(frozen=True)
+class MethodOptions:
+    batch: Annotated[int | None, Option(help="For svi: the users or items in a minibatch.")] = None
+    zeros: Annotated[str | None, Option(help="For svi: how many of a user's or item's zeros to sample, or all.")] = None
+    guide: Annotated[str | None, Option(help="For generic SVI: mean-field, low-rank, full-rank or point.")] = None
+    chains: Annotated[int | None, Option(help="For MCMC: the number of chains.")] = None
+    draws: Annotated[int | None, Option(help="For MCMC: the draws of each chain.")] = None
+    warmup: Annotated[int | None, Option(help="For MCMC: the warm-up of each chain.")] = None
+
+
+def given(record: Any = None, **more: Any) -> dict[str, Any]:
+    """The options that have a value: a record's, and for the rest these."""
+    options = [*more.items(), *(asdict(record).items() if record else ())]
+    return {name: value for name, value in options if value not in (None, [], ())}
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as Typer takes it, with the fields of each record in that record's place."""
+    own = signature(command).parameters
+    records: dict[str, Any] = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
+    flags = {name: signature(records[name]).parameters if name in records else {name: own[name]} for name in own}
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        built = {name: record(**{flag: values.pop(flag) for flag in flags[name]}) for name, record in records.items()}
+        copy_context().run(command, **values, **built)  # so that `stay_as_private_as` ends with the command
+
+    spread = [flag.replace(kind=Parameter.KEYWORD_ONLY) for group in flags.values() for flag in group.values()]
+    run.__signature__ = signature(command).replace(parameters=spread)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in spread}
+    return run

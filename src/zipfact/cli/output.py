@@ -9,10 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import zipfact as zf
+from zipfact.writing import atomic_write
 
 
 def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(result, allow_nan=False))
+
+
+def print_result(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
@@ -27,9 +32,6 @@ def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
     from zipfact.counts.ids import printable
 
     is_regression = isinstance(fitted.model, zf.models.ZIPRegression)
-    if not fitted.converged:
-        separated = ", unless a column separates the zeros or there are too few of them" if is_regression else ""
-        print(f"Warning: The fit has not converged. More --sweeps may improve it{separated}.", file=sys.stderr)
     facts = {"model": fitted.model.name, "method": fitted.method, "converged": fitted.converged}
     figures = {fitted.objective_name: float(fitted.objective[-1])}
     figures |= {site: fitted.to_frames()[site].iloc[0, 0] for site, axes in fitted.model.sites.items() if not axes}
@@ -53,8 +55,6 @@ def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
 
 def write_rows(frame: Any, key: str, as_json: bool, output: Path | None) -> None:
     """CSV in which no text can pass for a spreadsheet's formula; or JSON, with the rows under `key`."""
-    from zipfact.writing import atomic_write
-
     if as_json:
         text = json.dumps({key: frame.astype(object).where(frame.notna(), None).to_dict("records")}) + "\n"
     else:
@@ -79,13 +79,3 @@ def _as_csv(frame: Any, for_terminal: bool) -> str:
     text: str = write()
     # Before Python 3.13 a carriage return is left unquoted, and would start a row with whatever follows it.
     return str(write(quoting=csv.QUOTE_ALL)) if "\r" in text else text
-
-
-def require_output(output: Path | None, *inputs: Path | None) -> None:
-    """Check the destination before the work is done, and never write over an input."""
-    from zipfact.writing import require_writable
-
-    if output is not None:
-        require_writable(output)
-        if any(source is not None and source.resolve() == output.resolve() for source in inputs):
-            raise zf.InputError(f"{output} is also an input, and would be lost. Choose another name.")

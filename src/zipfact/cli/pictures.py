@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 import zipfact as zf
-from zipfact.cli.output import require_output
+from zipfact.cli.inputs import require_output
+from zipfact.writing import atomic_write
 
 Report = Annotated[
     Path | None, Option(metavar="FILE.html", help="Also check the result, and write a page with a verdict and plots.")
@@ -33,8 +34,6 @@ def require_plot(path: Path | None, *inputs: Path | None) -> None:
 
 def write_plot(result: Any, path: Path | None) -> None:
     """`result.plot()`, in the format that the ending names."""
-    from zipfact.writing import atomic_write
-
     if path is not None:
         with atomic_write(path) as stream:
             result.plot().savefig(stream, format=path.suffix[1:].lower(), dpi=110)

@@ -7,6 +7,7 @@ from typer import Option
 
 import zipfact as zf
 from zipfact.cli import options as o
+from zipfact.cli.inputs import load_fit
 from zipfact.cli.output import print_json, write_rows
 from zipfact.cli.pictures import Plot, require_plot, write_plot
 
@@ -28,8 +29,8 @@ def tags(
     from zipfact.counts.ids import printable
 
     require_plot(plot, saved)
-    fitted = zf.load(saved)
-    hierarchy = zf.tag_hierarchy(fitted, **_given(epsilon=epsilon, max_tags=max_tags))
+    fitted = load_fit(saved, plot)
+    hierarchy = zf.tag_hierarchy(fitted, **o.given(epsilon=epsilon, max_tags=max_tags))
     types = zf.describe_types(fitted, n=n)
     write_plot(hierarchy, plot)
     if as_json:
@@ -58,10 +59,10 @@ def ask(
     as_json: o.AsJson = False,
 ) -> None:
     """Ask a new user a few questions, then print recommendations as CSV: rank, item, score."""
-    options = _given(epsilon=epsilon, max_tags=max_tags)
+    options = o.given(epsilon=epsilon, max_tags=max_tags)
     if options and by == "information":
         raise zf.InputError("--epsilon and --max-tags are for --by hierarchy. Add that, or leave them out.")
-    questionnaire = zf.Questionnaire(zf.load(saved), questions=questions, **_given(by=by), **options)
+    questionnaire = zf.Questionnaire(zf.load(saved), **o.given(questions=questions, by=by), **options)
     questionnaire.recommend(by=rank_by)  # a mistake here should not wait until every answer is typed
     for reply in answer or ():
         if questionnaire.question is None:
@@ -126,7 +127,3 @@ def _take(questionnaire: "zf.Questionnaire", reply: str) -> None:
         if text.lower() not in _NO_ANSWER:
             raise zf.InputError(f"{reply.strip()!r} is not one of the answers. {_hint(question)}.") from None
         questionnaire.answer(None)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}

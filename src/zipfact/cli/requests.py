@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zipfact.cli.inputs import opened
+from zipfact.cli.options import Opening
+from zipfact.counts.attributes import side_table
 from zipfact.counts.cells import read_ids, read_labels, read_numbers
 from zipfact.counts.columns import Table
-from zipfact.counts.sources import as_table
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 
@@ -26,9 +28,11 @@ def as_point(text: str) -> Point:
     return lat, lon
 
 
-def read_users(path: Path, fitted: Counts, region: str | None, near: Point | None, with_points: bool) -> dict[str, Any]:
+def read_users(
+    path: Path, opening: Opening, fitted: Counts, region: str | None, near: Point | None, with_points: bool
+) -> dict[str, Any]:
     """The arguments users, region and near of `recommend`. The given destination fills the file's blanks."""
-    table, roles = _opened(path, fitted, "user", "region", "lat", "lon")
+    table, roles = _opened(path, opening, fitted, "user", "region", "lat", "lon")
     asked: dict[str, Any] = {"users": _ids(table, roles, "user"), "region": region, "near": near}
     if "region" in roles:
         asked["region"] = [name or region for name in read_labels(table, roles["region"])]
@@ -43,14 +47,14 @@ def read_users(path: Path, fitted: Counts, region: str | None, near: Point | Non
     return asked
 
 
-def read_pool(path: Path, fitted: Counts) -> pd.Index:
-    return _ids(*_opened(path, fitted, "item"), "item")
+def read_pool(path: Path, opening: Opening, fitted: Counts) -> pd.Index:
+    return _ids(*_opened(path, opening, fitted, "item"), "item")
 
 
-def read_block(path: Path, fitted: Counts) -> dict[str | None, list[str]]:
+def read_block(path: Path, opening: Opening, fitted: Counts) -> dict[str | None, list[str]]:
     """Each user's blocked items. Under None are those of rows with no user, which hold for everyone."""
-    table, roles = _opened(path, fitted, "item", "user")
-    if "item" not in roles and table.frame.shape[1] > 1:
+    table, roles = _opened(path, opening, fitted, "item", "user")
+    if table.frame.shape[1] > 1 and not table.named("item") and roles["item"] != fitted.columns.get("item"):
         raise InputError(f"There is no column item in {path}. Give it the header item, or user,item.")
     items, blocked = _ids(table, roles, "item"), defaultdict(list)
     users = read_labels(table, roles["user"]) if "user" in roles else [""] * len(items)
@@ -59,13 +63,13 @@ def read_block(path: Path, fitted: Counts) -> dict[str | None, list[str]]:
     return blocked
 
 
-def _opened(path: Path, fitted: Counts, *wanted: str) -> tuple[Table, dict[str, Any]]:
+def _opened(path: Path, opening: Opening, fitted: Counts, side: str, *wanted: str) -> tuple[Table, dict[str, Any]]:
     """A table and its columns, which go by their usual names, and those of ids also as in the fitted table."""
-    as_fitted = {role: fitted.columns.get(role) if role in ("user", "item") else None for role in wanted}
-    table = as_table(path, names=as_fitted.values())
-    return table, table.roles({role: name if name in table.frame else None for role, name in as_fitted.items()})
+    as_fitted: dict[str, Any] = {role: fitted.columns.get(role) for role in {"user", "item"} & {side, *wanted}}
+    table = opened(path, opening, *as_fitted.values())
+    return side_table(table, side, *wanted, **{role: name for role, name in as_fitted.items() if name in table.frame})
 
 
 def _ids(table: Table, roles: dict[str, Any], what: str) -> pd.Index:
-    codes, ids = read_ids(table, roles.get(what, table.frame.columns[0]), what)
+    codes, ids = read_ids(table, roles[what], what)
     return ids[codes]

@@ -14,7 +14,7 @@ def connected(scheduler: str | None, model: str | None, methods: list[str], devi
         yield None
         return
     from zipfact.counts.blocks import require_dask
-    from zipfact.inference.drivers.placement import require_for_cluster
+    from zipfact.inference.placement import require_for_cluster
     from zipfact.inference.registry import model_named
 
     require_for_cluster(model_named((model or "regional").lower()), next(iter(methods), None), device)

@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import zipfact as zf
 from zipfact.cli import options as o
-from zipfact.cli.output import require_output, write_rows
+from zipfact.cli.inputs import load_fit, opened, require_output
+from zipfact.cli.output import write_rows
 
 Output = Annotated[Path | None, Option("-o", "--output", help="Write to this file instead of printing.")]
 MoreIds = Annotated[list[str] | None, Argument(metavar="", hidden=True)]
@@ -15,12 +16,13 @@ UserIds = Annotated[list[str] | None, Option(metavar="ID ...", help="The id of o
 Region = Annotated[str | None, Option(help="Keep to the items of this region.")]
 Tags = Annotated[list[str] | None, Option("--tag", help="Keep to the items with this tag. Repeat it to allow more.")]
 Pool = Annotated[Path | None, Option(help="A file with a column item: choose only among these.")]
-By = Annotated[str, Option(help="The score: the expected count (expected), or taste.")]
+By = Annotated[str, Option(help="The score: the expected count (expected), or the latent factors' part alone (taste).")]
 
 
 def recommend(
     saved: o.Saved,
     more_users: MoreIds = None,
+    *,
     user: UserIds = None,
     users: Annotated[Path | None, Option(help="A file with a column user, and maybe region, or lat and lon.")] = None,
     everyone: Annotated[bool, Option("--all", help="Every user.")] = False,
@@ -35,6 +37,7 @@ def recommend(
     include_seen: Annotated[bool, Option("--include-seen", help="Also offer items that the user has had.")] = False,
     explore: Annotated[bool, Option("--explore", help="Rank by one posterior draw (Thompson sampling).")] = False,
     seed: Annotated[int | None, Option(help="Of that draw. By default each run makes a new one.")] = None,
+    opening: o.Opening,
     threads: o.Threads = None,
     output: Output = None,
     as_json: o.AsJson = False,
@@ -45,14 +48,16 @@ def recommend(
     if bool(user) + (users is not None) + everyone != 1 or (more_users and not user):
         raise zf.InputError("Say whom to recommend for with exactly one of --user ID, --users FILE and --all.")
     require_output(output, saved, users, pool, block)
-    fitted = zf.load(saved)
+    fitted = load_fit(saved, output)
     asked: dict[str, Any] = {
         "users": [*user, *(more_users or ())] if user else None,
         "region": region,
         "near": None if near is None else requests.as_point(near),
     }
     if users is not None:
-        asked = requests.read_users(users, fitted.counts, region, asked["near"], with_points=radius is not None)
+        asked = requests.read_users(
+            users, opening, fitted.counts, region, asked["near"], with_points=radius is not None
+        )
     lists = zf.recommend(
         fitted,
         **asked,
@@ -60,8 +65,8 @@ def recommend(
         radius=radius,
         tags=tags or None,
         by=by,
-        pool=None if pool is None else requests.read_pool(pool, fitted.counts),
-        block=() if block is None else requests.read_block(block, fitted.counts),
+        pool=None if pool is None else requests.read_pool(pool, opening, fitted.counts),
+        block=() if block is None else requests.read_block(block, opening, fitted.counts),
         include_seen=include_seen,
         explore=explore,
         seed=seed,
@@ -73,15 +78,21 @@ def recommend(
 def predict(
     saved: o.Saved,
     pairs: Annotated[Path, Argument(metavar="PAIRS", help="A file with a user and an item on each row.")],
+    opening: o.Opening,
     of: Annotated[str, Option(help="value for the count itself, or rate, expected, taste, ...")] = "value",
-    level: Annotated[float, Option(help="The probability that the interval holds.")] = 0.9,
+    level: Annotated[float, Option(help="The probability of the credible or predictive interval.")] = 0.9,
     seed: o.Seed = 0,
     output: Output = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Print a prediction and an interval for each pair as CSV: user, item, prediction, low, high."""
     require_output(output, saved, pairs)
-    write_rows(zf.predict(zf.load(saved), pairs, of=of, level=level, seed=seed), "predictions", as_json, output)
+    fitted = load_fit(saved, output)
+    covariates = getattr(fitted.model, "columns", ())
+    table: Any = opened(pairs, opening, *fitted.counts.columns.values(), *covariates)
+    if "user" not in fitted.counts.columns:
+        table.report({"covariates": list(covariates)} if covariates else {})
+    write_rows(zf.predict(fitted, table, of=of, level=level, seed=seed), "predictions", as_json, output)
 
 
 def explain(
@@ -95,7 +106,7 @@ def explain(
 ) -> None:
     """Print parts that add up to a score as CSV: user, item, source, name, part, share."""
     require_output(output, saved)
-    fitted = zf.load(saved)
+    fitted = load_fit(saved, output)
     if item is None:
         top = zf.recommend(fitted, user, n=1, by=by)["item"].tolist()
         if not top:
@@ -110,6 +121,7 @@ def explain(
 def similar(
     saved: o.Saved,
     more_ids: MoreIds = None,
+    *,
     item: Annotated[list[str] | None, Option(metavar="ID ...", help="The id of one item, or of several.")] = None,
     user: UserIds = None,
     all_items: Annotated[bool, Option("--all-items", help="Every item.")] = False,
@@ -118,6 +130,7 @@ def similar(
     region: Region = None,
     tags: Tags = None,
     pool: Pool = None,
+    opening: o.Opening,
     threads: o.Threads = None,
     output: Output = None,
     as_json: o.AsJson = False,
@@ -131,11 +144,11 @@ def similar(
     if (user or all_users) and (region or tags or pool):
         raise zf.InputError("--region, --tag and --pool choose among items. Leave them out for similar users.")
     require_output(output, saved, pool)
-    fitted, ids = zf.load(saved), [*given, *(more_ids or ())] if given else None
+    fitted, ids = load_fit(saved, output), [*given, *(more_ids or ())] if given else None
     if user or all_users:
         found = zf.similar_users(fitted, ids, n=n, threads=threads)
     else:
-        among = None if pool is None else read_pool(pool, fitted.counts)
+        among = None if pool is None else read_pool(pool, opening, fitted.counts)
         found = zf.similar_items(fitted, ids, n=n, region=region, tags=tags or None, pool=among, threads=threads)
     write_rows(found, "similar", as_json, output)
 
@@ -146,6 +159,6 @@ def factors(
     output: Output = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Print each factor's top items and tags as CSV: factor, share, kind, rank, name, weight, lift."""
+    """Print each latent factor's top items and tags as CSV: factor, share, kind, rank, name, weight, lift."""
     require_output(output, saved)
-    write_rows(zf.describe_factors(zf.load(saved), n=n), "factors", as_json, output)
+    write_rows(zf.describe_factors(load_fit(saved, output), n=n), "factors", as_json, output)

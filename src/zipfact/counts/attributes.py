@@ -11,8 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from zipfact.counts.cells import read_ids, read_labels, read_numbers, warn_of_footer, warn_of_twins
-from zipfact.counts.columns import ATTRIBUTES, NAMES, Table
+from zipfact.counts.columns import ATTRIBUTES, Table, has_word, plain
 from zipfact.counts.ids import as_index, find, in_order
+from zipfact.counts.roles import identified
 from zipfact.errors import InputError, InputWarning, listing
 
 _DEGREES = {"lat": 90, "lon": 360}
@@ -26,42 +27,60 @@ _GENRES = (
 
 
 def item_attributes(
-    items: pd.Index, listed: Table | None, inline: tuple[Table, Mapping[str, Hashable]] | None = None
+    items: pd.Index,
+    listed: Table | None,
+    inline: tuple[Table, Mapping[str, Hashable]] | None = None,
+    tags: Table | None = None,
 ) -> tuple[pd.Index, pd.DataFrame]:
-    """The catalogue, which is `items` and then those found only in `listed`, and one row of attributes for each."""
+    """The catalogue, which is `items` and then those found only in `listed` or `tags`, and the attributes of each."""
     sources = [] if inline is None else [inline]
-    if listed is not None:
-        listed = _named_as_movielens(listed)
-        roles = listed.roles(dict.fromkeys(("item", *_LISTED)))
-        roles.setdefault("item", listed.frame.columns[0])
-        if len(roles) == 1 and listed.frame.shape[1] > 1:
-            message = (
-                f"No column of {listed.source} is named as an attribute: {listing(NAMES[a][0] for a in ATTRIBUTES)}."
-            )
-            warnings.warn(message, InputWarning, stacklevel=2)
-        items = _with_listed(items, listed, roles["item"], "item")
-        sources.append((listed, roles))
+    for table, wanted in ((listed, _LISTED), (tags, ("tags",))):
+        if table is not None:
+            sources.append(side_table(_named_as_movielens(table), "item", *wanted, needs="tags" * (table is tags)))
+            items = _with_listed(items, *sources[-1], "item")
 
     attributes = pd.DataFrame(index=items)
     for name in _LISTED:
-        parts = [_by_id(table, found, "item", name, items) for table, found in sources if name in found]
-        if parts:
+        if parts := [_by_id(table, roles, "item", name, items) for table, roles in sources if name in roles]:
             attributes[name] = _one_each(pd.concat(parts), "item", name, items)
     if "region" in attributes:
         warn_of_twins(attributes["region"].dropna().unique(), "region")
     return items, attributes
 
 
-def user_attributes(users: pd.Index, listed: Table) -> tuple[pd.Index, pd.DataFrame]:
-    """`users` and then those found only in `listed`, and the home of each."""
-    roles = listed.roles({"user": None, "home": None})
-    if "home" not in roles:
-        raise InputError(
-            f"There is no column home in {listed.source}, only {listing(listed.frame.columns)}. "
-            "Give the region where each user lives under that name."
-        )
-    users = _with_listed(users, listed, roles.setdefault("user", listed.frame.columns[0]), "user")
-    return users, _one_each(_by_id(listed, roles, "user", "home", users), "user", "home", users).to_frame("home")
+def listed_items(listed: Table, tags: Table | None = None) -> pd.DataFrame:
+    """The items of a table that stands alone: a column item, and their attributes."""
+    listed, roles = side_table(_named_as_movielens(listed), "item")
+    if listed.frame.empty:
+        raise InputError(f"There are no rows in {listed.source}. It needs one row for each new item.")
+    ids = read_ids(listed, roles["item"], "item")[1]
+    return item_attributes(ids, listed, tags=tags)[1].rename_axis("item").reset_index()
+
+
+def user_attributes(users: pd.Index, listed: Table) -> pd.DataFrame:
+    """The home of each of `users`, and then of those found only in `listed`."""
+    listed, roles = side_table(listed, "user", "home", needs="home")
+    users = _with_listed(users, listed, roles, "user")
+    return _one_each(_by_id(listed, roles, "user", "home", users), "user", "home", users).to_frame("home")
+
+
+def side_table(
+    table: Table, side: str, *wanted: str, needs: str = "", **given: Any
+) -> tuple[Table, dict[str, Hashable]]:
+    """A table about users or about items, and its roles. Its ids go by a usual name, or stand first."""
+    names = list(table.frame.columns)
+    # One tag a row, as in MovieLens's tags.csv.
+    single = [name for name in names if plain(name) == "tag" and "tags" in wanted and not table.named("tags")]
+    roles = table.roles(dict.fromkeys((side, *wanted)) | dict(zip(["tags"], single, strict=False)) | given)
+    is_numbered = plain(names[0]) in ("", "unnamed0") and len(names) > 1 and has_word(names[1], "id")
+    roles = {side: table.column(names[is_numbered]), **roles}
+    if needs == "tags" and len(names) == 2:
+        roles.setdefault(needs, names[names[0] == roles[side]])
+    if needs and needs not in roles:
+        raise InputError(f"There is no column {needs} in {table.source}. {table.sample()} Give one that name.")
+    table = identified(table, roles[side])
+    table.report(roles)
+    return table, roles
 
 
 def _named_as_movielens(table: Table) -> Table:
@@ -78,15 +97,20 @@ def _named_as_movielens(table: Table) -> Table:
     return table
 
 
-def _with_listed(known: pd.Index, listed: Table, column: Hashable, side: str) -> pd.Index:
-    ids = read_ids(listed, column, side)[1]
-    new = find(known, ids) < 0
-    if new.all():
+def _with_listed(known: pd.Index, listed: Table, roles: Mapping[str, Hashable], side: str) -> pd.Index:
+    ids = read_ids(listed, roles[side], side)[1]
+    new = (places := find(known, ids)) < 0
+    # Either table may well cover only a part of the other, so the smaller sets the bar.
+    if new.all() or 2 * (~new).sum() < min(len(ids), len(known)):
         raise InputError(
-            f"No {side} of {listed.source} ({listing(ids, most=3)}) is in the counts ({listing(known, most=3)}). "
-            "Check that both use the same ids."
+            f"Only {(~new).sum():,} of the {len(ids):,} {side}s of {listed.source} are in the counts. It has "
+            f"{listing(ids[new], most=3) or 'no rows'}, where the counts have "
+            f"{listing(known.delete(places[~new]), most=3)}. Check that both use the same ids."
         )
-    warn_of_footer(listed, column, ids[new], side)
+    if len(roles) == 1 and listed.frame.shape[1] > 1:
+        message = f"No column of {listed.source} is named as an attribute: {listing(ATTRIBUTES)}."
+        warnings.warn(message, InputWarning, stacklevel=2)
+    warn_of_footer(listed, roles[side], ids[new], side)
     return as_index([*known, *in_order(ids[new])])
 
 
@@ -99,12 +123,16 @@ def _by_id(table: Table, roles: Mapping[str, Hashable], side: str, name: str, kn
             raise InputError(f"The {name} in {table.row(int(outside.argmax()))} is off the globe. Give it in degrees.")
     else:
         values = read_labels(table, roles[name])
+        if name == "tags" and str(roles[name]).endswith(":token_seq"):
+            values = np.array(["|".join(cell.split()) for cell in values], dtype=object)
     pairs = pd.DataFrame({"position": find(known, ids)[codes], "value": values})
     return pairs[pairs["value"].notna() & (pairs["value"] != "")].drop_duplicates()
 
 
 def _one_each(pairs: pd.DataFrame, side: str, name: str, known: pd.Index) -> pd.Series:
     pairs = pairs.drop_duplicates()
+    if name == "tags" and pairs["position"].duplicated().any():
+        pairs = pairs.sort_values("value").groupby("position", as_index=False).agg("|".join)
     clashes = pairs[pairs["position"].duplicated(keep=False)]
     if len(clashes):
         at = clashes["position"].iloc[0]

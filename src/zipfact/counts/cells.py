@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from zipfact.counts.columns import BLANKS, Table, as_numbers
 from zipfact.counts.ids import as_index, spelled
 from zipfact.errors import InputError, InputWarning
+
+_SHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NULL!|NUM!|SPILL!)( \(cell \w+\))?")
 
 
 def read_ids(table: Table, column: Hashable, what: str) -> tuple[NDArray[np.intp], pd.Index]:
@@ -30,11 +32,14 @@ def read_ids(table: Table, column: Hashable, what: str) -> tuple[NDArray[np.intp
         ids = as_index(map(spelled, ids))
     missing = np.append(ids == "", True)[codes]
     if missing.any():
-        raise InputError(f"There is no {what} in {table.row(int(missing.argmax()))}. Fill it in or remove the row.")
-    if table.separator:
-        broken = np.array(["\n" in id_ for id_ in ids], dtype=bool)[codes]
-        if broken.any():
-            raise InputError(f"The {what} in {table.row(int(broken.argmax()))} spans lines. Look for a stray quote.")
+        raise InputError(
+            f"There is no {what} in {table.row(int(missing.argmax()))}: {missing.sum():,} of {len(codes):,} rows lack "
+            "one. Fill them in, or leave them out with --drop-missing-ids (drop_missing_ids=True in Python)."
+        )
+    for code, id_ in enumerate(ids if table.separator is not None and table.layout is None else ()):
+        if (spans := table.separator and "\n" in id_) or _SHEET_ERROR.fullmatch(id_):
+            fault = "spans lines. Look for a stray quote" if spans else f"is the error {id_!r}. Correct that cell"
+            raise InputError(f"The {what} in {table.row(int((codes == code).argmax()))} {fault}.")
     if table.is_file:
         # Ids that differ in case may well be two, but not those that differ only in how a letter is encoded.
         warn_of_twins((id_ for id_ in ids if not id_.isascii()), column, partial(unicodedata.normalize, "NFC"))
@@ -50,7 +55,10 @@ def read_labels(table: Table, column: Hashable) -> NDArray[np.object_]:
         return "" if pd.isna(cell) else spelled(cell) if table.is_file else str(cell)
 
     cells = table.frame[column]
-    return np.array(cells if table.separator is not None else [as_text(cell) for cell in cells], dtype=object)
+    labels = np.array(cells if table.separator is not None else [as_text(cell) for cell in cells], dtype=object)
+    for at in np.flatnonzero([*map(bool, map(_SHEET_ERROR.fullmatch, labels))])[:1]:
+        raise InputError(f"Column {column!r} has the error {labels[at]!r} in {table.row(at)}. Correct that cell.")
+    return labels
 
 
 def read_numbers(table: Table, column: Hashable, *, optional: bool = False) -> NDArray[np.float64]:
@@ -88,6 +96,10 @@ def read_amounts(table: Table, column: Hashable) -> NDArray[np.float64]:
             "Counts and ratings start at 0: correct it or remove the row."
         )
     return amounts
+
+
+def read_values(table: Table, roles: Mapping[str, Hashable]) -> NDArray[np.float64]:
+    return read_amounts(table, roles["value"]) if "value" in roles else np.ones(len(table.frame))
 
 
 def read_covariate(table: Table, column: Hashable) -> NDArray[Any]:

@@ -10,27 +10,19 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from zipfact.counts import blocks
+from zipfact.counts import table as reading
 from zipfact.counts.attributes import item_attributes
-from zipfact.counts.blocks import (
-    Client,
-    WorkerRows,
-    explained,
-    ready_workers,
-    reduced,
-    require_client,
-    sent,
-    shares_of,
-    submitted,
-)
-from zipfact.counts.cells import read_ids
-from zipfact.counts.columns import ATTRIBUTES, Table, long_table_roles
+from zipfact.counts.blocks import Client, WorkerRows, explained, sent, submitted
+from zipfact.counts.cells import read_ids, read_values
+from zipfact.counts.columns import ATTRIBUTES, Table
 from zipfact.counts.files import FilePath, parsing
-from zipfact.counts.frames import parquet_files
+from zipfact.counts.formats.market import ten_x_matrix
+from zipfact.counts.formats.parquet import parquet_files
 from zipfact.counts.ids import in_order
-from zipfact.counts.matrices import ten_x_matrix
-from zipfact.counts.sources import as_table
+from zipfact.counts.roles import NO_VALUE, long_table_roles
 from zipfact.counts.stored import FileRows, Files, Piece, Triples
-from zipfact.counts.table import Counts, Kind, Positions, Repeats, assemble, kind_of, read, with_users
+from zipfact.counts.table import Counts, Kind, Positions, Repeats, Source
 from zipfact.counts.wide import as_long
 from zipfact.errors import InputError
 
@@ -48,13 +40,16 @@ def read_shards(
     path: FilePath,
     *,
     client: Client,
-    items: FilePath | pd.DataFrame | None = None,
-    users: FilePath | pd.DataFrame | None = None,
+    items: Source | None = None,
+    tags: Source | None = None,
+    users: Source | None = None,
     kind: Kind | None = None,
     user_column: Hashable | None = None,
     item_column: Hashable | None = None,
     value: Hashable | None = None,
     repeats: Repeats = "error",
+    encoding: str | None = None,
+    drop_missing_ids: bool = False,
 ) -> Counts:
     """Have a Dask cluster's workers read a long table from Parquet, for `fit` with the same client.
 
@@ -66,7 +61,7 @@ def read_shards(
             partitioned in any way.
         client: a `distributed.Client`.
     """
-    require_client(client)
+    blocks.require_client(client)
     if not (found := parquet_files(path)):
         raise InputError(f"{path} is neither a Parquet file nor a folder of them. Read it with zipfact.read.")
     folder = Path(path).absolute() if Path(path).is_dir() else Path(path).absolute().parent
@@ -75,31 +70,35 @@ def read_shards(
         raise InputError(f"There are no rows in {path}. It needs one row for each user and item pair.")
     given = {"user": user_column, "item": item_column, "value": value}
     with explained():
-        n_workers = len(ready_workers(client))
+        n_workers = len(blocks.ready_workers(client))
         files = submitted(client, _described, str(folder), pieces, kind, repeats, given).result()
-        shared = sent(client, files)
+        shared = sent(client, files := replace(files, drop_missing_ids=drop_missing_ids))
         surveys = [submitted(client, _surveyed, shared, numbers) for numbers in _batches(files, n_workers)]
-        survey = submitted(client, _merged, *reduced(client, _merged, surveys)).result()
+        survey = submitted(client, _merged, *blocks.reduced(client, _merged, surveys)).result()
 
-    listed = None if items is None else as_table(items, names=[files.roles["item"]])
+    ids = in_order(survey.users.index), in_order(survey.items["item"])
+    empty = reading.assemble(*Triples.joined([])[:3], *ids, files.kind, repeats)
+    taken = {**({} if value is None else {"value": NO_VALUE}), **files.roles}
+    empty = replace(empty, columns=taken, opened_with={"encoding": encoding, "drop_missing_ids": drop_missing_ids})
     inline = Table(survey.items, str(path)), {name: name for name in survey.items}
-    catalogue, attributes = item_attributes(in_order(survey.items["item"]), listed, inline)
-    empty = assemble(*Triples.joined([]), in_order(survey.users.index), catalogue, attributes, files.kind, repeats)
-    counts = with_users(replace(empty, columns=files.roles), users)
+    counts = reading.with_attributes(empty, items, tags, users, inline=inline)
     found_rows = survey.users.reindex(counts.users, fill_value=0)
     spans = found_rows[["first", "after"]].to_numpy(np.int32)
     rows = _regrouped(client, files, counts.users, counts.items, found_rows["rows"].to_numpy())
     rows.source = FileRows(files, counts.users, counts.items, spans, rows.sums)
-    return replace(counts, matrix=rows)
+    lacking = sum(piece.n_rows for piece in pieces) - found_rows["rows"].sum()
+    notes = (f"left out {lacking:,} rows, which lack an id",) if lacking else ()
+    reading.report(replace(inline[0], is_file=True, notes=notes), counts := replace(counts, matrix=rows))
+    return counts
 
 
 def read_for(client: Client, path: FilePath, **options: Any) -> Counts:
-    """Parquet is left to the workers. Any other table is read here, and so is one that is said to be wide."""
+    """Parquet is left to the workers, unless it is said to be wide or transposed. Any other table is read here."""
     # A pipe is not looked into, which would take its first bytes.
     is_parquet = not ten_x_matrix(Path(path)) if Path(path).is_dir() else Path(path).is_file() and parquet_files(path)
-    if options.get("wide") or not is_parquet:
-        return read(path, **options)
-    return read_shards(path, client=client, **{k: v for k, v in options.items() if k not in ("header", "wide")})
+    shape = {name: options.pop(name, None) for name in ("header", "wide", "transpose")}
+    is_long = is_parquet and not (shape["wide"] or shape["transpose"])
+    return read_shards(path, client=client, **options) if is_long else reading.read(path, **shape, **options)
 
 
 def read_again(client: Client, stored: FileRows) -> WorkerRows:
@@ -141,37 +140,23 @@ def _runs(sizes: Sequence[int], most: int) -> list[list[int]]:
     return runs
 
 
-def _described(
-    folder: str, pieces: list[Piece], kind: Kind | None, repeats: Repeats, given: dict[str, Hashable | None]
-) -> Files:
+def _described(folder: str, pieces: list[Piece], kind: Kind | None, repeats: Repeats, given: dict[str, Any]) -> Files:
     table = pieces[0].table(folder)
-    roles = long_table_roles(table, **given)
-    if _may_be_wide(table, given):
+    if as_long(replace(table, frame=table.frame.head(1000)), None, zeros=False, **given).layout is not None:
         raise InputError(
-            f"{table.source} may have a column for each item, and workers read only one pair a row. If that is what it "
-            "has, name its --item-column (item_column= in Python). If not, give --wide, or use zipfact.read."
+            f"{table.source} has a column for each item, and workers read only one pair a row. If it has pairs after "
+            "all, name its --item-column (item_column= in Python). If not, give --wide, or use zipfact.read."
         )
-    return Files(
-        folder,
-        pieces,
-        [*map(str, table.frame.columns)],
-        {role: str(name) for role, name in roles.items()},
-        kind_of(table, roles, kind),
-        repeats,
-    )
-
-
-def _may_be_wide(table: Table, given: dict[str, Hashable | None]) -> bool:
-    try:
-        return as_long(replace(table, frame=table.frame.head(1000)), None, zeros=False, **given).layout is not None
-    except InputError:  # it could be either
-        return True
+    roles = {role: str(name) for role, name in long_table_roles(table, **given).items()}
+    kind = reading.kind_of(table, roles, kind)
+    by_time = reading.rating_times(table, roles, kind, repeats) is not None
+    return Files(folder, pieces, [*map(str, table.frame.columns)], roles, kind, repeats, by_time)
 
 
 def _surveyed(files: Files, numbers: list[int]) -> _Survey:
     surveys = []
     for number, table in zip(numbers, files.tables(numbers), strict=True):
-        files.values(table)  # a bad value is found before any pairs are moved
+        read_values(table, files.roles)  # a bad value is found before any pairs are moved
         codes, users = read_ids(table, files.roles["user"], "user")
         items = read_ids(table, files.roles["item"], "item")[1].unique()
         attributes = item_attributes(items, None, (table, files.roles))[1]
@@ -187,16 +172,16 @@ def _merged(*surveys: _Survey) -> _Survey:
 
 def _regrouped(client: Client, files: Files, users: pd.Index, items: pd.Index, degrees: Positions) -> WorkerRows:
     with explained():
-        shares = shares_of(client, degrees)
+        shares = blocks.shares_of(client, degrees)
         shared, ids = sent(client, files), sent(client, (users, items))
         firsts = np.array([share.start for share in shares.values()])
         dealt = [submitted(client, _dealt, shared, numbers, ids, firsts) for numbers in _batches(files, len(shares))]
-        blocks = []
+        held = []
         for at, (worker, share) in enumerate(shares.items()):
             hands = [submitted(client, itemgetter(at), one) for one in dealt]
-            blocks.append(submitted(client, _block, shared, ids, share, *hands, worker=worker))
+            held.append(submitted(client, _block, shared, ids, share, *hands, worker=worker))
     del dealt, hands, ids  # so that the workers let go of them once the blocks are made
-    return WorkerRows(client, blocks, list(shares))
+    return WorkerRows(client, held, list(shares))
 
 
 def _dealt(files: Files, numbers: list[int], ids: tuple[pd.Index, pd.Index], firsts: Positions) -> list[Triples]:

@@ -1,15 +1,29 @@
 """Any form of table that a user may give, opened as a `Table`. A file's form is told by its content, not its name."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from zipfact.counts import frames, matrices
 from zipfact.counts.columns import Table
-from zipfact.counts.files import FilePath, read_bytes, zip_members
-from zipfact.counts.grids import decoded, sheet_grid, text_grid
-from zipfact.counts.headers import with_header
-from zipfact.errors import InputError, listing
+from zipfact.counts.files import File
+from zipfact.counts.formats import delimited, documents, hdf5, json_lines, market, npz, parquet, sheets
+from zipfact.counts.totals import without_totals
+from zipfact.errors import InputError
+
+# How each format is known, and what opens it. Binary formats come first, and any other file is delimited text.
+FORMATS: tuple[tuple[Callable[[File], object], Callable[[File], Table]], ...] = (
+    (lambda file: file.raw.startswith(parquet.MARK) and b"\0" in file.raw, parquet.table),
+    (lambda file: file.raw.startswith(b"\x89HDF\r\n\x1a\n"), hdf5.table),
+    (lambda file: "format.npy" in file.members, npz.table),
+    (lambda file: "xl/workbook.xml" in file.members, sheets.table),
+    (lambda file: market.START.match(file.text), market.table),
+    (lambda file: json_lines.START.match(file.text), json_lines.table),
+    (lambda file: documents.UCI_START.match(file.text), documents.uci_table),
+    (lambda file: documents.LDA_C_START.match(file.text), documents.lda_c_table),
+)
 
 
 def is_table(source: object) -> bool:
@@ -17,63 +31,32 @@ def is_table(source: object) -> bool:
     return isinstance(source, str | PathLike | Table) or frames.is_frame(source) or matrices.is_matrix(source)
 
 
-def as_table(
-    source: object,
-    *,
-    names: Iterable[Hashable | None] = (),
-    header: bool | None = None,
-    wide: bool | None = None,
-    layer: Hashable | None = None,
-) -> Table:
+def as_table(source: object, *, drop_missing_ids: bool = False, **hints: Any) -> Table:
     """Open a file or a folder, or wrap a frame, a sparse matrix or an AnnData object.
 
     Args:
-        names: columns that the user asked for, which help to find the header.
-        header: whether text or a sheet has one. Without it the columns are called 1, 2, 3 and so on.
-        wide: whether it is known to be wide. It then has a header, though its items' ids may look like data.
-        layer: which matrix to take from AnnData.
+        hints: `header`, `wide` and `encoding`, as for `read`; `names`, the columns that the user asked for, which help
+            to find the header; `layer`, which of several matrices to take.
     """
     if isinstance(source, Table):
         return source
-    if frames.is_frame(source):
-        return frames.frame_table(source)
     if matrices.is_matrix(source):
-        return matrices.matrix_table(source, layer)
-    if not isinstance(source, str | PathLike):
+        return matrices.matrix_table(source, hints.get("layer"))
+    if frames.is_frame(source):
+        table = without_totals(frames.frame_table(source))
+    elif not isinstance(source, str | PathLike):
         raise InputError(
             f"A table is a path, a pandas, Polars or Arrow frame, a sparse matrix or an AnnData object, not "
             f"{type(source).__name__}. For an array with users as rows, use Counts.from_sparse."
         )
-    if Path(source).is_dir():
-        return _folder_table(source)
-
-    raw, header = read_bytes(source), True if wide and header is None else header
-    if raw.startswith(frames.PARQUET_MARK) and b"\0" in raw:
-        return frames.stored_table(frames.read_parquet(source, raw=raw), str(source))
-    if raw.startswith(matrices.HDF5_MARK):
-        return matrices.hdf5_table(raw, source, layer)
-    if raw.startswith(b"PK\x03\x04"):
-        members = zip_members(raw, source)
-        if "format.npy" in members:
-            return matrices.npz_table(raw, source)
-        if "xl/workbook.xml" not in members:
-            raise InputError(
-                f"{source} is an archive of {listing(members, most=3)}, not xlsx or the npz of scipy.sparse.save_npz. "
-                "Unpack it, or save the table in one of those forms."
-            )
-        return with_header(sheet_grid(raw, source), "", str(source), names, header)
-    text = decoded(raw, source)
-    del raw
-    if text[:100].lstrip().lower().startswith(matrices.MARKET_MARK):
-        return matrices.market_table(text.lstrip(), source)
-    return with_header(*text_grid(text, source), str(source), names, header)
+    elif Path(source).is_dir():
+        matrix = market.ten_x_matrix(Path(source))
+        table = parquet.folder_table(source) if matrix is None else as_table(matrix, **hints)
+    else:
+        table = _opened(File(source, **hints))
+    return replace(table, drop_missing_ids=drop_missing_ids)
 
 
-def _folder_table(folder: FilePath) -> Table:
-    if (matrix := matrices.ten_x_matrix(Path(folder))) is not None:
-        return as_table(matrix)
-    if files := frames.parquet_files(folder):
-        return frames.parquet_folder(folder, files)
-    raise InputError(
-        f"Cannot read {folder}: it is a folder, with neither Parquet files nor 10x's matrix.mtx. Give a file in it."
-    )
+def _opened(file: File) -> Table:
+    table = next((opened for fits, opened in FORMATS if fits(file)), delimited.table)(file)
+    return replace(table, is_file=True, notes=(*file.notes, *table.notes))

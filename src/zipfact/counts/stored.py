@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.blocks import RowsElsewhere, Sums
-from zipfact.counts.cells import read_amounts, read_ids
+from zipfact.counts.cells import read_ids, read_values
 from zipfact.counts.columns import Table
-from zipfact.counts.frames import read_parquet, stored_table
+from zipfact.counts.formats.parquet import read_parquet, require_columns, stored_table
+from zipfact.counts.roles import identified, time_columns
 from zipfact.counts.table import Kind, Positions, Repeats, assemble
-from zipfact.errors import InputError, listing
+from zipfact.counts.times import read_times
+from zipfact.errors import InputError
 
 # Fold-in, a report and the like read the pairs back into one process, but no more than this many.
 MAX_PAIRS_READ_BACK = 100_000_000
@@ -33,11 +35,10 @@ class Piece(NamedTuple):
         path = Path(folder, self.file)
         if not path.is_file():
             raise InputError(f"There is no file {path}. Every worker must see the files under the same path.")
-        table = stored_table(read_parquet(path, folder, groups=self.groups), str(path))
+        table = stored_table(read_parquet(path, folder, groups=self.groups), str(path), self.first_row + 1)
         if len(table.frame) != self.n_rows:
             raise InputError(f"{path} has changed since it was first read. Read it again.")
-        rows = pd.RangeIndex(self.first_row + 1, self.first_row + self.n_rows + 1)
-        return replace(table, frame=table.frame.set_axis(rows))
+        return table
 
 
 class Triples(NamedTuple):
@@ -46,10 +47,11 @@ class Triples(NamedTuple):
     rows: Positions
     columns: Positions
     values: NDArray[np.float64]
+    times: NDArray[Any]  # single bytes of 0, unless they decide among repeated ratings
 
     @classmethod
     def joined(cls, parts: Iterable["Triples"]) -> "Triples":
-        none = cls(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))
+        none = cls(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0), np.empty(0, np.int8))
         return cls(*map(np.concatenate, zip(none, *parts, strict=True)))
 
     def where(self, chosen: NDArray[Any]) -> "Triples":
@@ -66,36 +68,34 @@ class Files:
     roles: Mapping[str, str]
     kind: Kind
     repeats: Repeats
+    by_time: bool = False  # whether that, and not the order of the rows, decides among repeated ratings
+    drop_missing_ids: bool = False
 
     def tables(self, numbers: Iterable[int]) -> Iterator[Table]:
         for piece in (self.pieces[number] for number in numbers):
-            table = piece.table(self.folder)
-            if set(map(str, table.frame.columns)) != set(self.columns):
-                raise InputError(
-                    f"{table.source} has the columns {listing(table.frame.columns)}, and {self.pieces[0].file} has "
-                    f"{listing(self.columns)}. Keep only the parts of one table in {self.folder}."
-                )
-            yield table
-
-    def values(self, table: Table) -> NDArray[np.float64]:
-        return read_amounts(table, self.roles["value"]) if "value" in self.roles else np.ones(len(table.frame))
+            table = replace(piece.table(self.folder), drop_missing_ids=self.drop_missing_ids)
+            require_columns(table.source, [*map(str, table.frame.columns)], self.columns)
+            yield identified(table, self.roles["user"], self.roles["item"])
 
     def triples(self, numbers: Iterable[int], users: pd.Index, items: pd.Index) -> Triples:
         """What these pieces hold for these users."""
         parts = []
         for table in self.tables(numbers):
-            (user_codes, user_ids), (item_codes, item_ids) = (
-                read_ids(table, self.roles[side], side) for side in ("user", "item")
-            )
+            user_codes, user_ids = read_ids(table, self.roles["user"], "user")
+            item_codes, item_ids = read_ids(table, self.roles["item"], "item")
             rows, columns = users.get_indexer(user_ids).astype(np.int32), items.get_indexer(item_ids).astype(np.int32)
             if (columns < 0).any():
                 raise InputError(f"{table.source} has changed since it was first read. Read it again.")
-            part = Triples(rows[user_codes], columns[item_codes], self.values(table))
+            times: NDArray[Any] = np.zeros(len(user_codes), np.int8)
+            if self.by_time:
+                times = read_times(table, time_columns(table, self.roles)[0])
+            part = Triples(rows[user_codes], columns[item_codes], read_values(table, self.roles), times)
             parts.append(part.where(part.rows >= 0))
         return Triples.joined(parts)
 
     def matrix(self, triples: Triples, users: pd.Index, items: pd.Index) -> sparse.csr_array:
-        return assemble(*triples, users, items, pd.DataFrame(), self.kind, self.repeats).matrix
+        order = triples.times if self.by_time else None
+        return assemble(*triples[:3], users, items, self.kind, self.repeats, order).matrix
 
 
 class FileRows(RowsElsewhere):
@@ -161,9 +161,8 @@ class FileRows(RowsElsewhere):
         """Parts that do not suit each other raise a ValueError, a TypeError or a KeyError."""
         pieces = [Piece(str(file), [*map(int, groups)], int(at), int(n)) for file, groups, at, n in plain["pieces"]]
         roles = {role: str(plain["roles"][role]) for role in ("user", "item", *plain["roles"])}
-        files = Files(
-            str(plain["folder"]), pieces, [*map(str, plain["columns"])], roles, plain["kind"], plain["repeats"]
-        )
+        rules = plain["kind"], plain["repeats"], bool(plain.get("by_time")), bool(plain.get("drop_missing_ids"))
+        files = Files(str(plain["folder"]), pieces, [*map(str, plain["columns"])], roles, *rules)
         degrees, checksums = (array(f"files/{name}").reshape(len(users)) for name in ("degrees", "checksums"))
         spans, (least, greatest) = array("files/spans").reshape(len(users), 2), map(float, plain["extremes"])
         is_in_files = spans.dtype.kind == "i" and spans.min() >= 0 and spans.max() <= len(pieces)

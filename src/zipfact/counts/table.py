@@ -1,8 +1,9 @@
 """`Counts`: a sparse users × items table with its ids and attributes."""
 
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import pandas as pd
@@ -10,19 +11,22 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.attributes import item_attributes, user_attributes
-from zipfact.counts.cells import read_amounts, read_covariate, read_ids, warn_of_twins
-from zipfact.counts.columns import RATING_NAMES, Table, long_table_roles, plain
+from zipfact.counts.cells import read_amounts, read_covariate, read_ids, read_values, warn_of_twins
+from zipfact.counts.columns import Table, is_rating_name
 from zipfact.counts.files import FilePath
 from zipfact.counts.frames import is_frame
 from zipfact.counts.ids import find, in_order, joined, locate, matrix_ids
-from zipfact.counts.matrices import ANNDATA_AXES, is_matrix
+from zipfact.counts.matrices import ANNDATA_AXES, entries_of, is_matrix
+from zipfact.counts.roles import NO_VALUE, identified, long_table_roles, time_columns
 from zipfact.counts.sources import as_table, is_table
-from zipfact.counts.wide import as_long
-from zipfact.errors import InputError, require_choice
+from zipfact.counts.times import read_times
+from zipfact.counts.wide import SWAPPED, as_long
+from zipfact.errors import InputError, InputWarning, require_choice
 
 Kind = Literal["counts", "ratings", "binary"]
 Repeats = Literal["error", "first", "last"]
 Positions = NDArray[np.integer[Any]]
+Source: TypeAlias = FilePath | pd.DataFrame
 
 _COLUMN_OPTIONS = {"user": "user_column", "item": "item_column", "value": "value"}
 
@@ -38,6 +42,8 @@ class Counts:
         item_attributes, user_attributes: one row per item or user, in the same order.
         unknown: cells that were not observed, which a fit reads neither as stored nor as zero.
         columns: which column of the source was taken for what.
+        has_user_ids: False where the users are only the row numbers of a matrix.
+        opened_with: the `encoding` and `drop_missing_ids` of `read`, which also hold for later tables of pairs.
     """
 
     matrix: sparse.csr_array
@@ -48,26 +54,15 @@ class Counts:
     user_attributes: pd.DataFrame
     unknown: sparse.csr_array
     columns: Mapping[str, str] = field(default_factory=dict)
+    has_user_ids: bool = True
+    opened_with: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def from_frame(
-        cls,
-        frame: pd.DataFrame,
-        *,
-        items: FilePath | pd.DataFrame | None = None,
-        users: FilePath | pd.DataFrame | None = None,
-        kind: Kind | None = None,
-        user_column: Hashable | None = None,
-        item_column: Hashable | None = None,
-        value: Hashable | None = None,
-        repeats: Repeats = "error",
-        wide: bool | None = None,
-    ) -> "Counts":
+    def from_frame(cls, frame: pd.DataFrame, **options: Any) -> "Counts":
         """From a pandas, Polars or Arrow frame, or AnnData. Ids keep their type. The options are those of `read`."""
         if not is_frame(frame) and not is_matrix(frame):
             raise InputError(f"from_frame takes a pandas DataFrame or the like, not {type(frame).__name__}. Try read.")
-        columns = {"user_column": user_column, "item_column": item_column, "value": value}
-        return read(frame, items=items, users=users, kind=kind, repeats=repeats, wide=wide, **columns)  # type: ignore[arg-type]
+        return read(frame, **options)
 
     @classmethod
     def from_sparse(
@@ -76,15 +71,16 @@ class Counts:
         *,
         user_ids: Iterable[Hashable] | None = None,
         item_ids: Iterable[Hashable] | None = None,
-        items: FilePath | pd.DataFrame | None = None,
-        users: FilePath | pd.DataFrame | None = None,
+        items: Source | None = None,
+        tags: Source | None = None,
+        users: Source | None = None,
         kind: Kind = "counts",
         repeats: Repeats = "error",
     ) -> "Counts":
         """From a SciPy matrix or a 2-D array with users as rows. Ids default to 0, 1, 2 and so on."""
         if np.ndim(matrix) != 2:
             raise InputError("from_sparse takes a matrix of shape (users, items). For one column use from_values.")
-        entries = sparse.coo_array(matrix)
+        entries = entries_of(matrix)
         people = matrix_ids(user_ids, entries.shape[0], "user")
         catalogue = matrix_ids(item_ids, entries.shape[1], "item")
         values = entries.data.astype(float)
@@ -94,9 +90,8 @@ class Counts:
                 f"The matrix has {values[at]:g} in row {entries.row[at]}, column {entries.col[at]}. "
                 "Counts and ratings are finite and not negative."
             )
-        catalogue, attributes = item_attributes(catalogue, None if items is None else as_table(items))
-        counts = assemble(entries.row, entries.col, values, people, catalogue, attributes, kind, repeats)
-        return with_users(counts, users)
+        counts = assemble(entries.row, entries.col, values, people, catalogue, kind, repeats)
+        return with_attributes(replace(counts, has_user_ids=user_ids is not None), items, tags, users)
 
     @classmethod
     def from_values(cls, values: Any) -> "Counts":
@@ -108,7 +103,7 @@ class Counts:
 
     @classmethod
     def from_rows(
-        cls, rows: FilePath | pd.DataFrame, *, value: Hashable, covariates: Iterable[Hashable] | None = None
+        cls, rows: Source, *, value: Hashable, covariates: Iterable[Hashable] | None = None, encoding: str | None = None
     ) -> "Counts":
         """From a table with one count a row, for `ZIPRegression`: each row becomes a user of a single item.
 
@@ -116,7 +111,8 @@ class Counts:
         """
         covariates = None if covariates is None else list(covariates)
         # A pandas frame keeps its index, which labels the rows.
-        table = Table(rows) if isinstance(rows, pd.DataFrame) else as_table(rows, names=[value, *(covariates or ())])
+        asked = [value, *(covariates or ())]
+        table = Table(rows) if isinstance(rows, pd.DataFrame) else as_table(rows, names=asked, encoding=encoding)
         value = table.column(value)
         if table.frame.empty:
             raise InputError(f"There are no rows in {table.source}.")
@@ -126,6 +122,7 @@ class Counts:
         attributes = pd.DataFrame({str(name): read_covariate(table, name) for name in names}, index=counts.users)
         for name in attributes.columns[attributes.dtypes.map(lambda dtype: dtype.kind == "O").to_numpy(bool)]:
             warn_of_twins(attributes[name].dropna().unique(), name)
+        table.report({"value": value}, f"counts, {len(attributes):,} rows", f"covariates {list(attributes)}")
         return replace(counts, user_attributes=attributes, columns={"value": str(value)})
 
     @property
@@ -151,12 +148,17 @@ class Counts:
         frame = pd.DataFrame({"user": self.users[pairs.row], "item": self.items[pairs.col], "value": pairs.data})
         return frame.infer_objects()
 
-    def hide(self, pairs: FilePath | pd.DataFrame) -> "Counts":
+    def hide(self, pairs: Source) -> "Counts":
         """A copy in which these (user, item) cells are unknown, whatever they held."""
         return hide_cells(self, *locate_pairs(self, pairs))
 
-    def merge(self, newer: "Counts") -> "Counts":
-        """These counts with newer ones, whose new users and items go last. Counts add up; a newer rating wins."""
+    def merge(self, newer: "Counts", *, overlap: Literal["add", "max"] = "add") -> "Counts":
+        """These counts with newer ones, whose new users and items go last. A newer rating wins.
+
+        Args:
+            overlap: whether the counts of a pair on both sides add up, or the larger is kept.
+        """
+        require_choice("overlap", overlap, ("add", "max"))
         if newer.kind != self.kind:
             raise InputError(f"Cannot merge {newer.kind} into {self.kind}. Read both with the same kind.")
         users, new_rows = joined(self.users, newer.users)
@@ -170,24 +172,28 @@ class Counts:
             known = new.set_axis(places).combine_first(old.reset_index(drop=True))
             return known.reindex(range(len(ids))).set_axis(ids)
 
-        catalogue = attributes(self.item_attributes, newer.item_attributes, items, new_columns)
-        merged = assemble(*both(self.matrix.tocoo(), newer.matrix.tocoo()), users, items, catalogue, self.kind, "last")
-        people = attributes(self.user_attributes, newer.user_attributes, users, new_rows)
+        rows, columns, values = both(self.matrix.tocoo(), newer.matrix.tocoo())
+        sizes = values if (overlap, self.kind) == ("max", "counts") else None
+        merged = replace(
+            assemble(rows, columns, values, users, items, self.kind, "last", order=sizes),
+            item_attributes=attributes(self.item_attributes, newer.item_attributes, items, new_columns),
+            user_attributes=attributes(self.user_attributes, newer.user_attributes, users, new_rows),
+            columns=self.columns,
+        )
         rows, columns, _ = both(self.unknown.tocoo(), newer.unknown.tocoo())
         unknown = ~np.isin(rows.astype(np.int64) * len(items) + columns, cell_numbers(merged.matrix))
-        return hide_cells(
-            replace(merged, user_attributes=people, columns=self.columns), rows[unknown], columns[unknown]
-        )
+        return hide_cells(merged, rows[unknown], columns[unknown])
 
     def __repr__(self) -> str:
         return f"Counts({len(self.users):,} users, {len(self.items):,} items, {self.nonzeros:,} pairs, {self.kind})"
 
 
 def read(
-    path: FilePath | pd.DataFrame,
+    path: Source,
     *,
-    items: FilePath | pd.DataFrame | None = None,
-    users: FilePath | pd.DataFrame | None = None,
+    items: Source | None = None,
+    tags: Source | None = None,
+    users: Source | None = None,
     kind: Kind | None = None,
     user_column: Hashable | None = None,
     item_column: Hashable | None = None,
@@ -195,60 +201,104 @@ def read(
     repeats: Repeats = "error",
     header: bool | None = None,
     wide: bool | None = None,
+    transpose: bool = False,
+    encoding: str | None = None,
+    drop_missing_ids: bool = False,
 ) -> Counts:
     """Read a table of counts. Ids from a file stay text, and those from Python keep their type.
 
+    Columns are found by name, or by position where there is nothing to choose. Any other table is refused.
+
     Args:
-        path: delimited text, xlsx, Parquet, Matrix Market, SciPy's npz or h5ad, gzipped or not; a 10x folder or a
-            folder of Parquet files; or a pandas, Polars or Arrow frame, a sparse matrix or an AnnData object.
+        path: delimited text, JSON lines, xlsx, Parquet, Matrix Market, npz, h5ad, 10x, LDA-C or a UCI bag of words,
+            gzipped or not; or a pandas, Polars or Arrow frame, a sparse matrix or an AnnData object.
         items: a table of item attributes. An item that appears only there joins the catalogue.
+        tags: a table of items and their tags, with one tag a row.
         users: a table with a column home, the region where each user lives. A user who appears only there joins too.
         kind: by default "ratings" if the value column is named like a rating, else "counts".
-        user_column, item_column, value: override the columns found by name or position. For AnnData, `value` names
-            a layer to read in place of X.
-        repeats: which rating to keep where a pair has several.
+        user_column, item_column, value: name the columns. With `value="none"` each row counts 1. For AnnData and 10x,
+            `value` names the layer, the feature type or the genome.
+        repeats: which rating to keep where a pair has several: by their time if the table has one, else by row.
         header: whether the file has one, for the rare file where that cannot be told.
         wide: whether each user is one row and each item one column, for a table where that cannot be told.
+        transpose: swap users and items, as for a matrix of genes by cells.
+        encoding: of those of the files that are not Unicode. By default only Windows-1252 is read.
+        drop_missing_ids: leave out the rows that lack an id, which are otherwise refused.
     """
-    given = {"user": user_column, "item": item_column, "value": value}
-    table = as_table(path, names=given.values(), header=header, wide=wide, layer=value)
-    table = as_long(table, wide, zeros=kind == "ratings", **given)
-    return with_users(_from_table(table, items, kind, repeats, **given), users)
+    given: dict[str, Any] = {"user": user_column, "item": item_column, "value": value}
+    opening: dict[str, Any] = {"encoding": encoding, "drop_missing_ids": drop_missing_ids}
+    table = as_table(path, names=given.values(), header=header, wide=wide, layer=value, **opening)
+    table = as_long(table, wide, zeros=kind == "ratings", transpose=transpose, **given)
+    roles, layout = long_table_roles(table, **given), table.layout
+    if transpose and layout is None and user_column is None and item_column is None:
+        roles = {SWAPPED[role]: name for role, name in roles.items() if role in SWAPPED}
+    table = identified(table, roles["user"], roles["item"])
+    if table.frame.empty and layout is None:
+        raise InputError(f"There are no rows in {table.source}. It needs one row for each user and item pair.")
+    kind = kind_of(table, roles, kind)
+    user_codes, user_ids = read_ids(table, roles["user"], "user")
+    item_codes, item_ids = read_ids(table, roles["item"], "item")
+    values, times = read_values(table, roles), rating_times(table, roles, kind, repeats)
+    people, catalogue = (in_order(user_ids), in_order(item_ids)) if layout is None else (layout.users, layout.items)
+    rows, columns = find(people, user_ids)[user_codes], find(catalogue, item_ids)[item_codes]
+    counts = assemble(rows, columns, values, people, catalogue, kind, repeats, times)
+    taken = {role: str(name) for role, name in (layout.origins if layout else roles).items()}
+    taken |= {} if value is None or "value" in taken else {"value": NO_VALUE}
+    counts = replace(counts, columns=taken, has_user_ids=not (layout and layout.is_numbered), opened_with=opening)
+    report(table, counts)
+    counts = with_attributes(counts, items, tags, users, inline=(table, roles))
+    if layout is not None and "item" in layout.titles and "title" not in counts.item_attributes:
+        counts.item_attributes["title"] = layout.titles["item"]
+    return counts
+
+
+def report(table: Table, counts: Counts) -> None:
+    roles = {role: name for role, name in counts.columns.items() if (role, name) != ("value", NO_VALUE)}
+    size = f"{counts.kind}, {counts.shape[0]:,} users, {counts.shape[1]:,} items, {counts.nonzeros:,} pairs"
+    table.report(roles, *["each row counts 1"] * ("value" not in roles), size)
 
 
 def read_like(source: object, fitted: Counts, **options: Any) -> Counts:
     """Read more counts of the kind of `fitted`, from the same columns where it has them. `options` are `read`'s."""
+    options = {"kind": fitted.kind, **fitted.opened_with, **options}
     given = {role: options.pop(option, None) for role, option in _COLUMN_OPTIONS.items()}
-    table, found = _opened_like(source, fitted, options.get("header"), options.get("wide"), **given)
+    hints = {name: options[name] for name in options.keys() & {"header", "wide", "encoding", "drop_missing_ids"}}
+    table, found = _opened_like(source, fitted, given, **hints)
+    found = {} if options.get("wide") or options.get("transpose") else found
     options |= {option: given[role] or found.get(role) for role, option in _COLUMN_OPTIONS.items()}
-    return read(table, kind=fitted.kind, **options)
+    return read(table, **options)
 
 
-def _opened_like(
-    source: object, fitted: Counts, header: bool | None = None, wide: bool | None = None, **given: Hashable | None
-) -> tuple[Table, dict[str, Any]]:
+def _opened_like(source: object, fitted: Counts, given: dict[str, Any], **hints: Any) -> tuple[Table, dict[str, Any]]:
     """A table, and by their role those of the columns that `fitted` was read from which it has too."""
-    layer = given.get("value") or (fitted.columns["value"] if fitted.columns.get("user") == ANNDATA_AXES[0] else None)
-    table = as_table(source, names=[*fitted.columns.values(), *given.values()], header=header, wide=wide, layer=layer)
-    shared = () if table.layout is not None else table.frame.columns
+    has_layers = fitted.columns.get("user") in (ANNDATA_AXES[0], "barcodes") and fitted.columns["value"] != "entries"
+    layer = given.get("value") or (fitted.columns["value"] if has_layers else None)
+    table = as_table(source, names=[*fitted.columns.values(), *given.values()], layer=layer, **hints)
+    shared = () if table.layout is not None else (*table.frame.columns, NO_VALUE)
     return table, {role: name for role, name in fitted.columns.items() if name in shared}
 
 
-def with_users(counts: Counts, listed: FilePath | pd.DataFrame | None) -> Counts:
-    if listed is None:
-        return counts
-    users, attributes = user_attributes(counts.users, as_table(listed, names=[counts.columns.get("user")]))
-    matrix, unknown = counts.matrix.copy(), counts.unknown.copy()
-    for part in (matrix, unknown):
-        part.resize((len(users), len(counts.items)))
-    return replace(counts, matrix=matrix, unknown=unknown, users=users, user_attributes=attributes)
+def with_attributes(counts: Counts, *sources: Source | None, inline: Any = None) -> Counts:
+    """Fresh counts, grown by what the `sources` have: a table of items, one of tags and one of users, or None."""
+    hints = {"names": [counts.columns.get("user"), counts.columns.get("item"), "tag"], **counts.opened_with}
+    listed, tags, homes = (None if source is None else as_table(source, **hints) for source in sources)
+    catalogue, attributes = item_attributes(counts.items, listed, inline, tags)
+    of_people = counts.user_attributes if homes is None else user_attributes(counts.users, homes)
+    for part in (counts.matrix, counts.unknown):
+        part.resize((len(of_people), len(catalogue)))
+    return replace(
+        counts, users=of_people.index, items=catalogue, user_attributes=of_people, item_attributes=attributes
+    )
 
 
 def pair_table(counts: Counts, source: object, time: str | None = None) -> tuple[Table, dict[str, Hashable]]:
     """Another table of the same users and items, with one pair a row, and its columns' roles."""
-    table, found = _opened_like(source, counts, time=time)
+    table, found = _opened_like(source, counts, {"time": time}, **counts.opened_with)
     table = as_long(table, None, zeros=counts.kind == "ratings", **found)
-    return table, long_table_roles(table, **found)
+    roles = long_table_roles(table, needs_value=False, **found)
+    table = identified(table, roles["user"], roles["item"])
+    table.report({role: roles[role] for role in ("user", "item")})
+    return table, roles
 
 
 def locate_pairs(counts: Counts, pairs: Any) -> tuple[Positions, Positions]:
@@ -291,31 +341,24 @@ def cell_numbers(matrix: sparse.csr_array) -> NDArray[np.int64]:
 
 def kind_of(table: Table, roles: Mapping[str, Hashable], kind: Kind | None) -> Kind:
     if kind is None:
-        return "ratings" if plain(roles.get("value", "")) in RATING_NAMES else "counts"
+        return "ratings" if is_rating_name(roles.get("value", "")) else "counts"
     if kind == "ratings" and "value" not in roles:
         raise InputError(f"There is no column of ratings in {table.source}. Name it with --value (value= in Python).")
     return kind
 
 
-def _from_table(
-    table: Table, items: FilePath | pd.DataFrame | None, kind: Kind | None, repeats: Repeats, **given: Hashable | None
-) -> Counts:
-    roles, layout = long_table_roles(table, **given), table.layout
-    if table.frame.empty and layout is None:
-        raise InputError(f"There are no rows in {table.source}. It needs one row for each user and item pair.")
-    kind = kind_of(table, roles, kind)
-    user_codes, user_ids = read_ids(table, roles["user"], "user")
-    item_codes, item_ids = read_ids(table, roles["item"], "item")
-    values = read_amounts(table, roles["value"]) if "value" in roles else np.ones(len(table.frame))
-
-    users, catalogue = (in_order(user_ids), in_order(item_ids)) if layout is None else (layout.users, layout.items)
-    listed = None if items is None else as_table(items, names=[roles["item"]])
-    catalogue, attributes = item_attributes(catalogue, listed, inline=(table, roles))
-    if layout is not None and layout.titles is not None and "title" not in attributes:
-        attributes["title"] = pd.Series(layout.titles, layout.items, dtype=object)
-    rows, columns = find(users, user_ids)[user_codes], find(catalogue, item_ids)[item_codes]
-    counts = assemble(rows, columns, values, users, catalogue, attributes, kind, repeats)
-    return replace(counts, columns={role: str(name) for role, name in (layout.origins if layout else roles).items()})
+def rating_times(table: Table, roles: Mapping[str, Hashable], kind: Kind, repeats: Repeats) -> NDArray[Any] | None:
+    """Each row's time, if `repeats` has ratings to choose among and the table tells their order."""
+    if kind != "ratings" or repeats == "error" or not (found := time_columns(table, roles)):
+        return None
+    try:
+        if len(found) == 1:
+            return read_times(table, found[0])
+        cause = f"{table.source} has several columns of times: {found}."
+    except InputError as error:
+        cause = str(error).partition(". ")[0] + "."
+    warnings.warn(f"{cause} So --repeats {repeats} goes by row, not by time.", InputWarning, stacklevel=2)
+    return None
 
 
 def assemble(
@@ -324,17 +367,20 @@ def assemble(
     values: NDArray[np.float64],
     users: pd.Index,
     items: pd.Index,
-    attributes: pd.DataFrame,
     kind: Kind,
     repeats: Repeats,
+    order: NDArray[Any] | None = None,
 ) -> Counts:
-    """Apply the rules of `kind` to repeats and zeros."""
+    """Apply the rules of `kind` to repeats and zeros. With an `order` of the rows, any kind keeps one row a pair."""
     require_choice("kind", kind, get_args(Kind))
     require_choice("repeats", repeats, get_args(Repeats))
     shape = (len(users), len(items))
     if 0 in shape:
         raise InputError("The table needs at least one user and one item.")
-    if kind == "ratings":
+    if order is not None:
+        ranks = np.argsort(order, kind="stable")
+        rows, columns, values = rows[ranks], columns[ranks], values[ranks]
+    if kind == "ratings" or order is not None:
         cells = pd.Index(rows.astype(np.int64) * shape[1] + columns)
         dropped = cells.duplicated(keep="last" if repeats == "last" else "first")
         if repeats == "error" and dropped.any():
@@ -355,7 +401,7 @@ def assemble(
         users=users,
         items=items,
         kind=kind,
-        item_attributes=attributes,
+        item_attributes=pd.DataFrame(index=items),
         user_attributes=pd.DataFrame(index=users),
         unknown=sparse.csr_array(shape, dtype=bool),
     )
