@@ -61,7 +61,9 @@ def user_attributes(users: pd.Index, listed: Table) -> pd.DataFrame:
     """The home of each of `users`, and then of those found only in `listed`."""
     listed, roles = side_table(listed, "user", "home", needs="home")
     users = _with_listed(users, listed, roles, "user")
-    return _one_each(_by_id(listed, roles, "user", "home", users), "user", "home", users).to_frame("home")
+    homes = _one_each(_by_id(listed, roles, "user", "home", users), "user", "home", users)
+    warn_of_twins(homes.dropna().unique(), "home")
+    return homes.to_frame("home")
 
 
 def side_table(

@@ -38,7 +38,8 @@ def long_table_roles(table: Table, *, needs_value: bool = True, **given: Hashabl
     if lacks_value and (numbers := [name for name in spare if _could_be_value(table, name)]):
         place = list(table.frame.columns).index
         follows_ids = place(numbers[0]) == 1 + max(place(found["user"]), place(found["item"]))
-        if follows_ids and _is_at_most_a_time(table, [name for name in spare if name != numbers[0]]):
+        is_last_left = len(spare) == 1 and None not in (wanted["user"], wanted["item"])
+        if (follows_ids or is_last_left) and _is_at_most_a_time(table, [name for name in spare if name != numbers[0]]):
             found["value"] = numbers[0]
         elif needs_value:
             raise table.unsettled("Cannot tell which column is the value", ["value"], _OR_WIDE * (len(numbers) > 1))

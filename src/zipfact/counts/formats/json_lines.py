@@ -26,4 +26,8 @@ def table(file: File) -> Table:
             ) from None
     # As objects, so that a null does not turn long ids into rounded floats.
     frame = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
-    return Table(frame.apply(lambda cells: cells if cells.hasnans else cells.infer_objects()), str(file.path))
+    for name in frame:
+        cells = [cell.strip() if isinstance(cell, str) else cell for cell in frame[name]]
+        column = pd.Series(cells, frame.index, dtype=object)
+        frame[name] = column if column.hasnans else column.infer_objects()
+    return Table(frame, str(file.path))
