@@ -144,7 +144,7 @@ def test_every_table_takes_the_same_options_and_is_named_in_one_line(cli, folder
     [
         "nmf --loss l2",
         "zipf --exposure user --method svi --zeros 2",
-        "amp-zipf --zeros all --method svi --sweeps 3",
+        pytest.param("amp-zipf --zeros all --method svi --sweeps 3", marks=pytest.mark.slow),
         "regional",
     ],
 )

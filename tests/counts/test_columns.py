@@ -117,3 +117,20 @@ def test_value_none_holds_for_later_tables_and_pairs_need_no_value():
 def test_times_that_cannot_be_read_leave_repeats_to_the_rows_with_a_warning(write):
     with pytest.warns(zf.InputWarning, match="goes by row"):
         assert zf.read(write("user,item,rating,date\na,x,1,01/02/2024\na,x,5,02/01/2024\n"), repeats="last").total == 5
+
+
+def test_workers_follow_the_same_rules(tmp_path):
+    from distributed import Client
+
+    rows = {"user": ["a", "a", None, "b"], "item": [*"xxxy"], "rating": [5, 2, 1, 3], "time": [9, 1, 2, 3], "count": 7}
+    for at in (0, 1):
+        pd.DataFrame(rows)[at::2].to_parquet(tmp_path / f"{at}.parquet")
+    with Client(processes=False, host="127.0.0.1", dashboard_address=None, set_as_default=False) as client:
+        for options, message in (({}, "--value"), ({"value": "none"}, "--drop-missing-ids")):
+            with pytest.raises(zf.InputError, match=message):
+                zf.read_shards(tmp_path, client=client, **options)
+        for options, total in (({"value": "none"}, 3), ({"value": "rating", "repeats": "last"}, 8)):
+            held = zf.read_shards(tmp_path, client=client, drop_missing_ids=True, **options)
+            here = zf.read(tmp_path, drop_missing_ids=True, **options)
+            assert (held.total, held.columns) == (here.total, here.columns)
+            assert held.matrix.source.tocsr().sum() == total

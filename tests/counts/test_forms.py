@@ -18,6 +18,8 @@ from scipy.io import mmwrite
 
 import zipfact as zf
 from zipfact.counts import splits
+from zipfact.counts.sources import as_table
+from zipfact.counts.times import read_times
 
 ROWS = {"user": ["ana", "bo", "ana", "NA"], "item": [7, 2**53 + 1, 2**53 + 1, 7], "count": [2, 1, 3.5, 4]}
 TYPED = {(user, item): value for user, item, value in zip(*ROWS.values(), strict=True)}
@@ -47,7 +49,7 @@ def test_a_sheet_with_a_title_a_margin_and_typed_cells(write):
     path = write(workbook(visits=[*rows, [], [None, "bo", "007", "2", datetime(2024, 1, 1, 12)]]), "named wrongly.csv")
     counts = zf.read(path)
     assert pairs(counts) == {("ana", "7"): 1.234, ("bo", "007"): 2}
-    assert np.diff(splits.pair_times(counts, path)) == -12 * 3600
+    assert np.diff(read_times(as_table(path), "Date")) == -12 * 3600
 
 
 def test_a_number_shown_with_leading_zeros_keeps_them(tmp_path):

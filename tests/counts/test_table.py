@@ -64,7 +64,7 @@ def test_training_and_held_out_cells_make_up_the_table(users, items, share, seed
 def test_held_out_cells_are_weighted_as_in_the_table_and_never_unknown():
     counts = zf.Counts.from_sparse(sparse.random_array((1000, 1000), density=0.001, rng=0))
     held = hold_out_cells(counts, 0.1, np.random.default_rng(0))[1]
-    assert held.weights[held.stored].sum() == pytest.approx(0.001)
+    assert held.weights[held.stored].sum() / held.weights.sum() == pytest.approx(0.001)
     held = hold_out_cells(masked_counts(), 0.99, np.random.default_rng(0))[1]
     assert not masked_counts().unknown.toarray()[held.rows, held.columns].any()
 
