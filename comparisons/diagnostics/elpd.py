@@ -8,12 +8,13 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from zipfact.comparisons.diagnostics.importance import largest_good_k, smoothed
-from zipfact.comparisons.diagnostics.outcomes import Observation, RunResult, outcome_of
-from zipfact.comparisons.diagnostics.samples import Sample, held_out_sample, in_chunks, known_sample
-from zipfact.comparisons.diagnostics.subjects import Fits, generator, named
+from zipfact.comparisons.diagnostics.samples import scored_cells
+from zipfact.comparisons.diagnostics.subjects import Fits, generator, named, require_table_fit
+from zipfact.counts.holdout import Sample, n_zeros
 from zipfact.counts.table import Counts, cell_numbers
 from zipfact.errors import InputError
 from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.outcomes import Outcome, in_chunks, log_likelihood, outcome_of
 from zipfact.models.core.cells import Floats
 from zipfact.serving.labels import labelled
 
@@ -46,8 +47,9 @@ class LOO:
 
 def loo(fit: Fit, *, cells: int = 4000, draws: int = 1000, seed: int = 0) -> LOO:
     """PSIS-LOO. Of a table with more than `cells` cells it scores a sample, half of them zeros, and weights them."""
-    outcome, rng = outcome_of(fit), generator(seed)
-    return _loo(fit, known_sample(fit.counts, outcome, cells, rng), draws, rng)
+    require_table_fit(fit)
+    rng = generator(seed)
+    return _loo(fit, scored_cells(fit, None, cells, rng), draws, rng)
 
 
 def compare_fits(
@@ -64,35 +66,32 @@ def compare_fits(
         PSIS-LOO also p_loo, and unreliable: the share of the scored cells whose Pareto k is too high.
     """
     by_name, rng = named(fits), generator(seed)
-    seen, outcome = _common_ground(by_name)
+    first = _require_comparable(by_name)
+    sample, extra = scored_cells(first, counts, cells, rng), {}
     if counts is None:
-        sample = known_sample(seen, outcome, cells, rng)
         results = {name: _loo(fit, sample, draws, rng) for name, fit in by_name.items()}
         scores = {name: result.cells["elpd"].to_numpy() for name, result in results.items()}
-        extra = {name: {"p_loo": result.p_loo, "unreliable": result.unreliable} for name, result in results.items()}
+        extra = {key: {name: getattr(one, key) for name, one in results.items()} for key in ("p_loo", "unreliable")}
+    elif sample.stored.all() and outcome_of(first) is not Outcome.ANSWER and n_zeros(counts):
+        raise InputError(
+            "Only stored pairs were held out, so a fit would win by predicting too much everywhere. "
+            "Hide zeros too, as zipfact.diagnostics.hold_out does."
+        )
     else:
-        sample = held_out_sample(seen, counts, outcome, cells, rng)
-        if sample.stored.all() and outcome is not RunResult.ANSWER and counts.known_cells > counts.nonzeros:
-            raise InputError(
-                "Only stored pairs were held out, so a fit would win by predicting too much everywhere. "
-                "Hide zeros too, as zipfact.diagnostics.hold_out does."
-            )
-        scores = {name: _held_out_scores(fit, sample, draws, rng) for name, fit in by_name.items()}
-        extra = {name: {} for name in by_name}
+        scores = {name: held_out_scores(fit, sample, draws, rng) for name, fit in by_name.items()}
 
     ranked = sorted(scores, key=lambda name: -sample.total(scores[name])[0])
-    columns = ("elpd", "se", "difference", "difference_se")
     with np.errstate(invalid="ignore"):
-        figures = {
-            name: (*sample.total(scores[name]), *sample.total(scores[name] - scores[ranked[0]])) for name in ranked
-        }
-    rows = {name: dict(zip(columns, figures[name], strict=True)) | extra[name] for name in ranked}
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("fit")
+        rows = [(*sample.total(scores[name]), *sample.total(scores[name] - scores[ranked[0]])) for name in ranked]
+    return pd.DataFrame(rows, pd.Index(ranked, name="fit"), ["elpd", "se", "difference", "difference_se"]).assign(
+        **extra
+    )
 
 
-def log_likelihood(observation: Observation, cells: Sample) -> Floats:
-    log_probability: Floats = observation.log_probability(cells.values, cells.stored)
-    return log_probability
+def held_out_scores(fit: Fit, sample: Sample, draws: int, rng: np.random.Generator) -> Floats:
+    """The log of each cell's posterior predictive probability, shape (n_cells,)."""
+    chunks = in_chunks(fit, sample, log_likelihood, 1 if fit.posterior.is_point else draws, rng)
+    return np.concatenate([np.zeros(0), *(_log_mean_exp(log_likelihoods) for _, log_likelihoods in chunks)])
 
 
 def _loo(fit: Fit, sample: Sample, draws: int, rng: np.random.Generator) -> LOO:
@@ -120,22 +119,17 @@ def _loo(fit: Fit, sample: Sample, draws: int, rng: np.random.Generator) -> LOO:
     )
 
 
-def _held_out_scores(fit: Fit, sample: Sample, draws: int, rng: np.random.Generator) -> Floats:
-    chunks = in_chunks(fit, sample, log_likelihood, 1 if fit.posterior.is_point else draws, rng)
-    return np.concatenate([_log_mean_exp(log_likelihoods) for _, log_likelihoods in chunks])
-
-
 def _log_mean_exp(log_values: Floats) -> Floats:
     means: Floats = logsumexp(log_values, axis=0) - np.log(len(log_values))
     return means
 
 
-def _common_ground(fits: dict[str, Fit]) -> tuple[Counts, RunResult]:
-    """The table that all were fitted to, and what all take a cell to be."""
+def _require_comparable(fits: dict[str, Fit]) -> Fit:
+    """The first, if all were fitted to its table and take a cell to be what it does."""
     (first_name, first), *others = fits.items()
     counts, outcome = first.counts, outcome_of(first)
     # A hurdle gives the probability of the same events as a count does, unless the table has stored zeros.
-    alike = {RunResult.COUNT, RunResult.HURDLE} if counts.matrix.data.all() else set()
+    alike = {Outcome.COUNT, Outcome.HURDLE} if counts.matrix.data.all() else set()
     for name, fit in others:
         if not _same_table(counts, fit.counts):
             raise InputError(f"{first_name} and {name} were fitted to different tables. Fit both to the same counts.")
@@ -144,7 +138,7 @@ def _common_ground(fits: dict[str, Fit]) -> tuple[Counts, RunResult]:
                 f"The scores of {first_name} and {name} cannot be compared: one takes a cell as {outcome.value}; the "
                 f"other as {other.value}. Use zipfact.evaluate, which compares their rankings."
             )
-    return counts, outcome
+    return first
 
 
 def _same_table(one: Counts, other: Counts) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.diagnostics.elpd import log_likelihood
 from zipfact.comparisons.diagnostics.importance import MIN_DRAWS, largest_good_k, smoothed
-from zipfact.comparisons.diagnostics.outcomes import Observation, RunResult, draw_stored, drawable_outcome_of
-from zipfact.comparisons.diagnostics.samples import Sample, held_out_sample, in_chunks, known_sample
-from zipfact.comparisons.diagnostics.subjects import generator
+from zipfact.comparisons.diagnostics.samples import scored_cells
+from zipfact.comparisons.diagnostics.subjects import drawable_outcome_of, generator
+from zipfact.counts.holdout import Sample
 from zipfact.counts.table import Counts
 from zipfact.errors import require_between, require_whole
 from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.outcomes import Observation, Outcome, draw_stored, in_chunks, log_likelihood
 from zipfact.models.core.cells import Floats
 
 LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -45,10 +45,7 @@ def coverage(
     levels = np.ravel(levels).tolist()
     for level in levels:
         require_between("A level", level, high=1)
-    if counts is None:
-        sample = known_sample(fit.counts, outcome, cells, rng)
-    else:
-        sample = held_out_sample(fit.counts, counts, outcome, cells, rng)
+    sample = scored_cells(fit, counts, cells, rng)
 
     def figure(observation: Observation, chunk: Sample) -> tuple[Floats, ...]:
         return (*draw_stored(observation, outcome, rng), log_likelihood(observation, chunk))
@@ -58,19 +55,19 @@ def coverage(
     absent, below, through, unreliable = np.concatenate(parts, axis=1)
 
     # An absent pair comes before every value.
-    stored = sample.stored if outcome is not RunResult.COUNT else sample.values > 0
+    stored = sample.stored if outcome is not Outcome.COUNT else sample.values > 0
     low = np.where(stored, absent + (1 - absent) * below, 0)
     high = np.where(stored, absent + (1 - absent) * through, absent)
     table = {
         level: (
-            *_mean(sample.take(stored), _inside(below[stored], through[stored], level)),
-            *((np.nan, np.nan) if sample.stored.all() else _mean(sample, _inside(low, high, level))),
+            *sample.take(stored).mean(_inside(below[stored], through[stored], level)),
+            *((np.nan, np.nan) if sample.stored.all() else sample.mean(_inside(low, high, level))),
         )
         for level in levels
     }
     columns = ["stored", "stored_se", "cells", "cells_se"]
     frame = pd.DataFrame.from_dict(table, orient="index", columns=columns).rename_axis("level")
-    return frame.assign(unreliable=_mean(sample.take(stored), unreliable[stored])[0])
+    return frame.assign(unreliable=sample.take(stored).mean(unreliable[stored])[0])
 
 
 def _places(chunk: Sample, drawn: Floats, leave_out: bool) -> Floats:
@@ -93,10 +90,3 @@ def _inside(low: Floats, high: Floats, level: float) -> Floats:
     high = np.maximum(high, low + 1e-9)
     share: Floats = (np.clip((1 + level) / 2, low, high) - np.clip((1 - level) / 2, low, high)) / (high - low)
     return share
-
-
-def _mean(sample: Sample, figures: Floats) -> tuple[float, float]:
-    if not len(figures):
-        return np.nan, np.nan
-    total, se = sample.total(figures)
-    return total / sample.weights.sum(), se / sample.weights.sum()

@@ -8,19 +8,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zipfact.comparisons.diagnostics.outcomes import (
-    RunResult,
-    draw_cells,
-    drawable_outcome_of,
-    drawn_observations,
-    first_cell,
-)
-from zipfact.comparisons.diagnostics.samples import known_sample
-from zipfact.comparisons.diagnostics.subjects import generator
+from zipfact.comparisons.diagnostics.samples import scored_cells
+from zipfact.comparisons.diagnostics.subjects import drawable_outcome_of, generator
 from zipfact.counts.table import Counts, Positions
 from zipfact.errors import require_between, require_whole
 from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.outcomes import Outcome, draw_cells, drawn_observations, first_cell
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.cells import Cells, Floats, Grid
 
@@ -93,9 +87,9 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
     """
     outcome, rng = drawable_outcome_of(fit), generator(seed)
     counts = fit.counts
-    has_degrees = outcome is not RunResult.ANSWER and min(counts.shape) > 1
-    if outcome is RunResult.ANSWER:
-        pairs = known_sample(counts, outcome, _MAX_CELLS // _PAIR_COST, rng)
+    has_degrees = outcome is not Outcome.ANSWER and min(counts.shape) > 1
+    if outcome is Outcome.ANSWER:
+        pairs = scored_cells(fit, None, _MAX_CELLS // _PAIR_COST, rng)
         places, seen = [Cells(pairs.rows, pairs.columns)], [_Part(pairs.stored, pairs.stored, pairs.values)]
         share, cost = len(pairs.rows) / counts.nonzeros, _PAIR_COST * len(pairs.rows)
     else:
@@ -107,7 +101,7 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
     require_whole("draws", draws, least=2, most=MAX_REPEATS)
 
     labels, count_values = _bins(fit, seen[0], outcome)
-    indexes = [pd.Index([ZEROS] * (outcome is not RunResult.ANSWER) + [MEAN, SPREAD]), labels]
+    indexes = [pd.Index([ZEROS] * (outcome is not Outcome.ANSWER) + [MEAN, SPREAD]), labels]
     if has_degrees:
         indexes[0] = indexes[0].append(pd.Index([USER_SPREAD, ITEM_SPREAD]))
         indexes += [counts.users[places[0].users].rename("user"), counts.items[places[-1].items].rename("item")]
@@ -116,7 +110,7 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
         known, stored, values = parts[0]
         values = values[stored]
         degrees = [stored.sum(axis=1), parts[-1].stored.sum(axis=0)] if has_degrees else []
-        zeros = [] if outcome is RunResult.ANSWER else [1 - len(values) / max(int(np.count_nonzero(known)), 1)]
+        zeros = [] if outcome is Outcome.ANSWER else [1 - len(values) / max(int(np.count_nonzero(known)), 1)]
         moments = [values.mean(), values.std()] if len(values) else [np.nan, np.nan]
         return [np.array([*zeros, *moments, *map(np.std, degrees)]), count_values(values), *degrees]
 
@@ -147,19 +141,19 @@ def _grids(counts: Counts, with_columns: bool, rng: np.random.Generator) -> Iter
         yield Grid(np.arange(n_users), some(np.bincount(counts.matrix.indices, minlength=n_items), n_users))
 
 
-def _observed(counts: Counts, grid: Cells, outcome: RunResult) -> _Part:
+def _observed(counts: Counts, grid: Cells, outcome: Outcome) -> _Part:
     part = counts.matrix[grid.users][:, grid.items]
     values, stored = part.toarray(), np.zeros(grid.shape, bool)
     stored[part.tocoo().coords] = True
     known = ~counts.unknown[grid.users][:, grid.items].toarray()
-    return _Part(known, values > 0 if outcome is RunResult.COUNT else stored, values)
+    return _Part(known, values > 0 if outcome is Outcome.COUNT else stored, values)
 
 
 def _replicates(
-    fit: Fit, outcome: RunResult, places: list[Cells], seen: list[_Part], draws: int, rng: np.random.Generator
+    fit: Fit, outcome: Outcome, places: list[Cells], seen: list[_Part], draws: int, rng: np.random.Generator
 ) -> Iterator[list[_Part]]:
     model, inputs = fit.model, fit.model.inputs(fit.counts)
-    view_of = CellPosterior.of_pairs if outcome is RunResult.ANSWER else CellPosterior.of_grid
+    view_of = CellPosterior.of_pairs if outcome is Outcome.ANSWER else CellPosterior.of_grid
     views = (view_of(model, fit.posterior, inputs, cells.users, cells.items) for cells in places)
     for observations in zip(*(drawn_observations(model, view, draws, rng) for view in views), strict=True):
         drawn = (draw_cells(observation, outcome, rng) for observation in observations)
@@ -168,11 +162,11 @@ def _replicates(
         ]
 
 
-def _bins(fit: Fit, seen: _Part, outcome: RunResult) -> tuple[pd.Index, Callable[[Floats], NDArray[Any]]]:
+def _bins(fit: Fit, seen: _Part, outcome: Outcome) -> tuple[pd.Index, Callable[[Floats], NDArray[Any]]]:
     """The labels of a rootogram's bars, and what counts stored values into them."""
     edges: NDArray[Any]
     values, n_known = seen.values[seen.stored], np.count_nonzero(seen.known)
-    if outcome is RunResult.ANSWER:
+    if outcome is Outcome.ANSWER:
         answers = first_cell(fit).scale
         edges, labels = answers[:-1], [f"{answer:g}" for answer in answers]
     else:
@@ -190,6 +184,6 @@ def _bins(fit: Fit, seen: _Part, outcome: RunResult) -> tuple[pd.Index, Callable
 
     def count(stored_values: Floats) -> NDArray[Any]:
         bars = np.bincount(np.searchsorted(edges, stored_values), minlength=len(edges) + 1)
-        return bars if outcome is RunResult.ANSWER else np.append(n_known - len(stored_values), bars)
+        return bars if outcome is Outcome.ANSWER else np.append(n_known - len(stored_values), bars)
 
     return pd.Index(labels, name="value"), count

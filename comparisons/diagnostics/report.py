@@ -1,9 +1,8 @@
 """`report`: one self-contained page on a fit or a comparison, with the verdict first."""
 
 from zipfact.comparisons.comparing import Comparison
-from zipfact.comparisons.diagnostics.outcomes import outcome_of
-from zipfact.comparisons.diagnostics.samples import held_out_sample
-from zipfact.comparisons.diagnostics.subjects import generator
+from zipfact.comparisons.diagnostics.samples import scored_cells
+from zipfact.comparisons.diagnostics.subjects import generator, require_table_fit
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.posterior.fit import Fit
@@ -22,7 +21,8 @@ def report(subject: Fit | Comparison, path: FilePath, *, counts: Counts | None =
     rng = generator(seed)
     if counts is not None:
         fit = subject if isinstance(subject, Fit) else subject.fits[subject.reference]
-        held_out_sample(fit.counts, counts, outcome_of(fit), 10, rng)  # a wrong table is an error, not a skipped check
+        require_table_fit(fit)
+        scored_cells(fit, counts, 10, rng)  # a wrong table is an error, not a skipped check
 
     from zipfact.comparisons.diagnostics.page import render  # loads matplotlib
 

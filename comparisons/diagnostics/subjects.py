@@ -9,6 +9,7 @@ from zipfact.errors import InputError, require_whole
 from zipfact.inference.elementwise.model import ProgramModel
 from zipfact.inference.posterior.fit import Fit, require_fit
 from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.outcomes import Outcome, outcome_of
 
 Fits = Fit | Sequence[Fit] | Mapping[str, Fit]
 
@@ -31,8 +32,18 @@ def require_table_fit(fit: Fit) -> None:
     if not is_of_table(fit):
         raise InputError(
             "This check needs a model of a table of counts, and this is the fit of a Custom program. "
-            "Use to_arviz() for ArviZ's own checks, or declare the model as a zipfact.Model."
+            "Use to_arviz(pointwise=True) for ArviZ's own checks, or declare the model as a zipfact.Model."
         )
+
+
+def drawable_outcome_of(fit: Fit) -> Outcome:
+    require_table_fit(fit)
+    if (outcome := outcome_of(fit)) is Outcome.REAL:
+        raise InputError(
+            f"This {fit.model.name} draws real numbers, so it says nothing of zeros or counts. "
+            "Fit it with the loss kl to check its predictions."
+        )
+    return outcome
 
 
 def continuous_sites(fit: Fit) -> list[str]:

@@ -1,17 +1,23 @@
-"""A fit's sites as labelled tables."""
+"""A fit's sites as labelled tables, and as the installed ArviZ takes them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from zipfact.errors import require_whole
-from zipfact.inference.drivers.context import draws_that_fit, latent_size
-from zipfact.inference.limits import MAX_REPEATS, require_memory
+from zipfact.errors import InputError, require_whole
+from zipfact.inference.limits import MAX_REPEATS, draws_that_fit, latent_size, require_memory
 from zipfact.inference.posterior.kinds import Draws, Fitted
+from zipfact.inference.posterior.pointwise import SAMPLE_DIMS, pointwise_groups
 from zipfact.models.core.base import FactorModel
 
 _VARIATIONAL_NOTE = "Independent draws from an approximation: R-hat and ESS say nothing about how good it is."
+_FACTORS_NOTE = (
+    "Factors swap places and trade scale between chains, which inflates the R-hat of single sites. "
+    "zipfact.diagnostics.match_factors puts them in one order, and Fit.converged judges the rates."
+)
 
 
 def to_frames(fit: Fitted) -> dict[str, pd.DataFrame]:
@@ -34,33 +40,56 @@ def to_frames(fit: Fitted) -> dict[str, pd.DataFrame]:
 
 
 def to_arviz(fit: Fitted, draws: int | None, pointwise: bool, seed: int) -> Any:
-    from arviz_base import from_dict
+    import arviz
 
+    require_whole("seed", seed, least=0)
     if draws is not None:
         require_whole("draws", draws)
+    if pointwise and fit.posterior.is_point:
+        raise InputError(
+            f"pointwise=True needs a posterior, and {fit.model.name} by {fit.method} is a point estimate. Fit it by "
+            "another method, or score it on held-out cells with zipfact.diagnostics.compare_fits."
+        )
+    rng, labels = np.random.default_rng(seed), _labels(fit)
+    drawn = _draws(fit, draws, rng)
+    sites = {site: ((*SAMPLE_DIMS, *axes), drawn.sites[site]) for site, axes in fit.model.sites.items()}
+    coords = {axis: labels[axis].to_numpy() for axes in fit.model.sites.values() for axis in axes}
+    about = {"inference_library": "zipfact", "model": fit.model.name, "method": fit.method}
+    groups = {"posterior": xr.Dataset(sites, coords, about)}
+    if drawn.statistics:
+        groups["sample_stats"] = xr.Dataset({name: (SAMPLE_DIMS, one) for name, one in drawn.statistics.items()})
+        if "factor" in coords:
+            groups["posterior"].attrs["note"] = _FACTORS_NOTE
+    elif not fit.posterior.is_point:
+        groups["posterior"].attrs["note"] = _VARIATIONAL_NOTE
+    if pointwise:
+        groups |= pointwise_groups(replace(fit, posterior=drawn), rng)
+    numbers = dict(zip(SAMPLE_DIMS, (np.arange(drawn.chains), np.arange(drawn.length)), strict=True))
+    groups = {name: one.assign_coords(numbers) if "draw" in one.dims else one for name, one in groups.items()}
+    # The functions of ArviZ 0.x reject a DataTree, and 1.x has no InferenceData.
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xr.DataTree.from_dict({name: _without_slashes(group) for name, group in groups.items()})
+
+
+def _without_slashes(group: xr.Dataset) -> xr.Dataset:
+    """A DataTree reads a slash as a path, and the handler `scope` puts one in the name of a site."""
+    names = map(str, [*group.variables, *group.dims])
+    return group.rename({name: name.replace("/", "::") for name in names if "/" in name})
+
+
+def _draws(fit: Fitted, draws: int | None, rng: np.random.Generator) -> Draws:
+    """A variational fit gives one chain, of which ArviZ refuses to take an R-hat. Several would always pass."""
     posterior = fit.posterior
     if isinstance(posterior, Draws):
         places = posterior.spread(draws or posterior.chains * posterior.length)
-        named = {"posterior": posterior.sites, "sample_stats": posterior.statistics}
-        groups = {
-            group: {name: values[:, places] for name, values in part.items()} for group, part in named.items() if part
-        }
-    else:
-        wanted = 1 if posterior.is_point else draws or draws_that_fit(fit.model, fit.counts, 1000)
-        require_whole("draws", wanted, most=MAX_REPEATS)
-        require_memory(16 * wanted * latent_size(fit.model, fit.counts), "These draws", "Ask for fewer.")
-        drawn = list(posterior.draws(wanted, np.random.default_rng(seed)))
-        groups = {"posterior": {site: np.array([[sites[site] for sites in drawn]]) for site in fit.model.sites}}
-    tree = from_dict(
-        groups,
-        coords={axis: labels.to_numpy() for axis, labels in _labels(fit).items()},
-        dims={site: list(axes) for site, axes in fit.model.sites.items()},
-        check_conventions=False,
-    )
-    tree["posterior"].attrs.update(inference_library="zipfact", model=fit.model.name, method=fit.method)
-    if "sample_stats" not in groups and not posterior.is_point:
-        tree["posterior"].attrs["note"] = _VARIATIONAL_NOTE
-    return tree
+        parts = (posterior.sites, posterior.statistics)
+        return Draws(*({name: values[:, places] for name, values in part.items()} for part in parts))
+    wanted = 1 if posterior.is_point else draws or draws_that_fit(fit.model, fit.counts, 1000)
+    require_whole("draws", wanted, most=MAX_REPEATS)
+    require_memory(16 * wanted * latent_size(fit.model, fit.counts), "These draws", "Ask for fewer.")
+    drawn = list(posterior.draws(wanted, rng))
+    return Draws({site: np.array([[sites[site] for sites in drawn]]) for site in fit.model.sites})
 
 
 def _labels(fit: Fitted) -> dict[str, pd.Index]:

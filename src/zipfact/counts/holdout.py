@@ -1,6 +1,6 @@
-"""Smaller tables cut from a large one: cells held out from a fit, and a dense core."""
+"""Smaller tables cut from a large one: weighted samples of cells, cells held out from a fit, and a dense core."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,32 +11,60 @@ from zipfact.counts.table import Counts, Positions, cell_numbers, hide_cells, su
 _MAX_ZEROS = 20_000
 
 
-class HeldOut(NamedTuple):
-    """Cells that a fit did not see. Every field has shape (n_cells,)."""
+class Sample(NamedTuple):
+    """Some stored pairs and some zeros, in the order of their rows. Every field has shape (n_cells,)."""
 
     rows: Positions
     columns: Positions
     values: NDArray[np.float64]
     stored: NDArray[np.bool_]
-    weights: NDArray[np.float64]  # each cell's share of the whole table; they sum to 1
+    weights: NDArray[np.float64]  # how many cells of the table each stands for
+
+    @classmethod
+    def of(cls, counts: Counts, stored: Positions, zeros: NDArray[np.int64]) -> "Sample":
+        """`stored` are places among the stored pairs, and `zeros` are cell numbers."""
+        numbers = np.concatenate([cell_numbers(counts.matrix)[stored], zeros])
+        values = np.concatenate([counts.matrix.data[stored], np.zeros(len(zeros))])
+        is_stored = np.arange(len(numbers)) < len(stored)
+        weights = np.where(is_stored, counts.nonzeros / max(len(stored), 1), n_zeros(counts) / max(len(zeros), 1))
+        return cls(*np.divmod(numbers, counts.shape[1]), values, is_stored, weights).take(np.argsort(numbers))
+
+    @classmethod
+    def drawn(cls, counts: Counts, stored: int, zeros: int, rng: np.random.Generator) -> "Sample":
+        """So many of the stored pairs and of the known zeros, each at random."""
+        places = rng.choice(counts.nonzeros, stored, replace=False)
+        taken = np.union1d(cell_numbers(counts.matrix), cell_numbers(counts.unknown))
+        return cls.of(counts, places, nth_free(taken, rng.choice(n_zeros(counts), zeros, replace=False)))
+
+    def take(self, which: Any) -> "Sample":
+        return Sample._make(field[which] for field in self)
+
+    def total(self, figures: NDArray[Any]) -> tuple[float, float]:
+        """A figure's sum over the table, and its standard error: that of independent cells, and of the sampling."""
+        total = float(self.weights @ figures)
+        if not np.isfinite(total):
+            return total, np.nan
+        variance = 0.0
+        for stratum in (self.stored, ~self.stored):
+            if stratum.any():
+                size, own = self.weights[stratum].sum(), figures[stratum]
+                variance += size**2 * own.var() / len(own) + size * (own.mean() - total / self.weights.sum()) ** 2
+        return total, float(np.sqrt(variance))
+
+    def mean(self, figures: NDArray[Any]) -> tuple[float, float]:
+        """The same for its mean. Both are NaN without cells."""
+        (total, error), size = self.total(figures), float(self.weights.sum()) or np.nan
+        return total / size, error / size
 
 
-def hold_out_cells(counts: Counts, share: float, rng: np.random.Generator) -> tuple[Counts, HeldOut]:
+def hold_out_cells(counts: Counts, share: float, rng: np.random.Generator) -> tuple[Counts, Sample]:
     """Hide `share` of the stored pairs and of the zeros."""
-    n_users, n_items = counts.shape
-    n_zeros = counts.known_cells - counts.nonzeros
-    stored = cell_numbers(counts.matrix)
-    chosen = rng.choice(counts.nonzeros, round(share * counts.nonzeros), replace=False)
+    hidden = Sample.drawn(counts, round(share * counts.nonzeros), min(round(share * n_zeros(counts)), _MAX_ZEROS), rng)
+    return hide_cells(counts, hidden.rows, hidden.columns), hidden
 
-    taken = np.union1d(stored, cell_numbers(counts.unknown))
-    ranks = rng.choice(n_zeros, min(round(share * n_zeros), _MAX_ZEROS), replace=False)
-    zeros = nth_free(taken, ranks)
 
-    rows, columns = np.unravel_index(np.concatenate([stored[chosen], zeros]), (n_users, n_items))
-    is_stored = np.arange(len(rows)) < len(chosen)
-    weights = np.where(is_stored, counts.nonzeros / max(len(chosen), 1), n_zeros / max(len(zeros), 1))
-    values = np.concatenate([counts.matrix.data[chosen], np.zeros(len(zeros))])
-    return hide_cells(counts, rows, columns), HeldOut(rows, columns, values, is_stored, weights / weights.sum())
+def n_zeros(counts: Counts) -> int:
+    return counts.known_cells - counts.nonzeros
 
 
 def nth_free(taken: NDArray[np.int64], ranks: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""What a model takes a cell to be, and draws of cells that mean the same for every model."""
+"""What a model takes a cell to be, and densities and draws of cells that mean the same for every model."""
 
 from collections.abc import Callable, Iterator
 from enum import Enum
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zipfact.comparisons.diagnostics.subjects import require_table_fit
-from zipfact.errors import InputError
-from zipfact.inference.posterior.fit import Fit
+from zipfact.counts.holdout import Sample
+from zipfact.errors import require_whole
+from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import Model
@@ -18,34 +18,26 @@ from zipfact.models.core.observations import Answers, Hurdle, Poisson, UnitNorma
 
 Observation = Any  # what `Model.observation` returns
 
+# Draws are held for about this many (draw, cell) combinations at a time.
+_CHUNK_VALUES = 2_000_000
 
-class RunResult(Enum):
+
+class Outcome(Enum):
     COUNT = "a count, an absent pair being 0"
     HURDLE = "absent, or present with a value"
     ANSWER = "an answer, on stored pairs only"
     REAL = "a real number"
 
 
-def first_cell(fit: Fit) -> Observation:
-    require_table_fit(fit)
-    sites = {**next(fit.posterior.for_means()), **fit.model.inputs(fit.counts)}
-    first = np.zeros(1, np.int64)
+def first_cell(fit: Fitted) -> Observation:
+    sites, first = {**next(fit.posterior.for_means()), **fit.model.inputs(fit.counts)}, np.zeros(1, np.int64)
     return fit.model.observation(sites, Cells(first, first))
 
 
-def outcome_of(fit: Fit) -> RunResult:
+def outcome_of(fit: Fitted) -> Outcome:
     observation = first_cell(fit)
-    kinds = {Hurdle: RunResult.HURDLE, Answers: RunResult.ANSWER, UnitNormal: RunResult.REAL}
-    return next((outcome for kind, outcome in kinds.items() if isinstance(observation, kind)), RunResult.COUNT)
-
-
-def drawable_outcome_of(fit: Fit) -> RunResult:
-    if (outcome := outcome_of(fit)) is RunResult.REAL:
-        raise InputError(
-            f"This {fit.model.name} draws real numbers, so it says nothing of zeros or counts. "
-            "Fit it with the loss kl to check its predictions."
-        )
-    return outcome
+    kinds = {Hurdle: Outcome.HURDLE, Answers: Outcome.ANSWER, UnitNormal: Outcome.REAL}
+    return next((outcome for kind, outcome in kinds.items() if isinstance(observation, kind)), Outcome.COUNT)
 
 
 def drawn_observations(
@@ -56,27 +48,45 @@ def drawn_observations(
     return picking(model, view).each_draw(observation, draws, rng)
 
 
-def presence(observation: Observation, outcome: RunResult) -> Floats | float:
+def in_chunks(
+    fit: Fitted, sample: Sample, figure: Callable[[Observation, Sample], Any], draws: int, rng: np.random.Generator
+) -> Iterator[tuple[Sample, Floats]]:
+    """Some cells at a time, with `figure` of their distribution at each draw: shape (n_draws, ..., n_cells)."""
+    require_whole("draws", draws, most=_CHUNK_VALUES)
+    inputs, size = fit.model.inputs(fit.counts), _CHUNK_VALUES // draws
+    for first in range(0, len(sample.rows), size):
+        chunk = sample.take(slice(first, first + size))
+        view = CellPosterior.of_pairs(fit.model, fit.posterior, inputs, chunk.rows, chunk.columns)
+        observations = drawn_observations(fit.model, view, draws, rng)
+        yield chunk, np.array([figure(observation, chunk) for observation in observations], dtype=float)
+
+
+def log_likelihood(observation: Observation, cells: Sample) -> Floats:
+    log_probability: Floats = observation.log_probability(cells.values, cells.stored)
+    return log_probability
+
+
+def presence(observation: Observation, outcome: Outcome) -> Floats | float:
     """The probability that a pair is stored."""
-    if outcome is RunResult.ANSWER:
+    if outcome in (Outcome.ANSWER, Outcome.REAL):
         return 1.0
-    is_hurdle = outcome is RunResult.HURDLE
+    is_hurdle = outcome is Outcome.HURDLE
     log_absent = -observation.presence_rate if is_hurdle else observation.log_probability(np.float64(0), np.False_)
     probability: Floats = -np.expm1(log_absent)
     return probability
 
 
 def draw_cells(
-    observation: Observation, outcome: RunResult, rng: np.random.Generator
+    observation: Observation, outcome: Outcome, rng: np.random.Generator
 ) -> tuple[NDArray[np.bool_], Floats]:
     """Which pairs are stored, and their values. The value of an absent pair means nothing."""
     values = observation.draw(rng)
-    if outcome is RunResult.COUNT:
+    if outcome is Outcome.COUNT:
         return values > 0, values
     return rng.random(values.shape) < presence(observation, outcome), values
 
 
-def draw_stored(observation: Observation, outcome: RunResult, rng: np.random.Generator) -> tuple[Floats, Floats]:
+def draw_stored(observation: Observation, outcome: Outcome, rng: np.random.Generator) -> tuple[Floats, Floats]:
     """A value for each pair given that it is stored, and a weight whose mean is the probability of that."""
     if type(observation) in (Poisson, ZeroInflated):
         # Most rates are so low that plain draws would all be 0. The first event's time leaves the rest a Poisson.
@@ -85,6 +95,6 @@ def draw_stored(observation: Observation, outcome: RunResult, rng: np.random.Gen
         values = 1 + Poisson(np.maximum(left, 0)).draw(rng)
     else:
         values = observation.draw(rng)
-        if outcome is RunResult.COUNT:
+        if outcome is Outcome.COUNT:
             return values, (values > 0).astype(float)
     return values, np.broadcast_to(presence(observation, outcome), values.shape)
