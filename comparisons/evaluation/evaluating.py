@@ -15,12 +15,15 @@ from zipfact.comparisons.evaluation.baselines import PEERS, popularity, require_
 from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.result import Evaluation
 from zipfact.comparisons.evaluation.tasks import SHARES, Task, make_task
-from zipfact.counts.splits import Source, pair_times, without_rare
+from zipfact.comparisons.fitter import convergence_notes, quiet_fit
+from zipfact.counts.splits import Source, timed_rows, without_rare
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing, require_choice, require_whole
-from zipfact.inference.api import checked_request, fit, require_counts
 from zipfact.inference.methods import Method
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.request import completed_request, require_counts
 from zipfact.models.core.base import FactorModel, Model, require_model
+from zipfact.serving.ratings import predicted_ratings
 
 Models = Model | str | Iterable[Model | str] | Mapping[str, Model | str]
 _BASELINES = {"popularity", "visitor popularity", *ratings.BASELINES}
@@ -63,7 +66,7 @@ def evaluate(
         share: how much to hold out: by default half of the travellers for trips, else a fifth of the pairs.
         times: for the time split, the file or DataFrame that the counts came from. `time_column` and `time_format`,
             such as "%d/%m/%Y", are needed only where it leaves them open.
-        min_user_pairs, min_item_pairs: first drop users and items with fewer pairs.
+        min_user_pairs, min_item_pairs: first drop users and items with fewer pairs; for the time split, before the cut.
         factors: numbers of factors to choose among, on a second split cut from the training part.
         n: the length of the lists.
         by: the quantity that models rank by.
@@ -81,21 +84,25 @@ def evaluate(
         require_choice("split", split, [*SHARES, "ratings"])
     if split != "time" and (times is not None or time_column or time_format):
         raise InputError("Times are only for the time split. Add --split time, or leave them out.")
-    whole, counts = counts, without_rare(counts, min_user_pairs, min_item_pairs)
-    notes = [] if counts is whole else [f"Without rare users and items, {_size(counts)} remain of {_size(whole)}."]
     if split == "ratings":
         if held_out is not None or share is not None or by != "expected":
             raise InputError("--held-out, --share and --by do not apply to the split 'ratings'. Use --split random.")
-        folds = ratings.USUAL_FOLDS if folds is None else folds
-        return ratings.evaluate_ratings(named, counts, sizes, notes, n, folds, options | {"seed": seed})
-    if folds is not None:
+    elif folds is not None:
         raise InputError("--folds is only for --split ratings. Add that, or leave it out.")
 
-    moments = None if times is None else pair_times(counts, times, time_column, time_format)
-    task = make_task(counts, split, held_out=held_out, share=share, times=moments, seed=seed)
-    result = evaluate_on(task, named, sizes=sizes, n=n, by=by, **options)
-    result = replace(result, notes=[*notes, *result.notes])
-    return _with_rating_errors(result, task) if counts.kind == "ratings" else result
+    rows = None if times is None else timed_rows(counts, times, time_column, time_format)
+    drawn = partial(make_task, split=split, held_out=held_out, share=share, times=rows, seed=seed)
+    # To drop the rare before a cut in time would be to choose users and items by their future.
+    task = drawn(counts) if split == "time" and held_out is None else None
+    whole = task.train if task else counts
+    kept = without_rare(whole, min_user_pairs, min_item_pairs)
+    notes = [] if kept is whole else [f"Without rare users and items, {_size(kept)} remain of {_size(whole)}."]
+    if split == "ratings":
+        folds = ratings.USUAL_FOLDS if folds is None else folds
+        result = ratings.evaluate_ratings(named, kept, sizes, n, folds, options | {"seed": seed})
+    else:
+        result = evaluate_on(task.among(kept) if task else drawn(kept), named, sizes=sizes, n=n, by=by, **options)
+    return replace(result, notes=[*notes, *result.notes])
 
 
 def evaluate_on(
@@ -109,12 +116,50 @@ def evaluate_on(
 ) -> Evaluation:
     """The lists of these models and of the popularities, on a hold-out that is already drawn."""
     entrants = {name: _entrant(model, task, sizes, by, fit_options) for name, model in models.items()}
-    entrants["popularity"], notes = _Entrant(popularity), _about(task, n)
+    (task, cold), notes = task.by_past(), []
+    entrants["popularity"] = _Entrant(popularity)
     if len(task.places.names) > 1:
         entrants["visitor popularity"] = _Entrant(visitor_popularity)
     else:
-        notes.insert(0, "There is no visitor popularity, since the items are not in several regions.")
-    return _ranked(entrants, task, n, notes)
+        notes.append("There is no visitor popularity, since the items are not in several regions.")
+    notes += _about(task, n)
+    inner = task.validation() if any(len(grid) > 1 for _, grid in entrants.values()) else task
+    if inner.split != task.split:
+        notes.append(f"The training part allows no second {task.split} split, so a random one chose the settings.")
+
+    rows, per_user, cold_start, settings, validation, fits = {}, {}, {}, {}, {}, {}
+    for name, (train, grid) in entrants.items():
+        if len(grid) > 1:
+            tried = [score(train(inner, **setting), inner, n).ndcg for setting in grid]
+            validation[name], settings[name] = pd.DataFrame(grid).assign(ndcg=tried), grid[int(np.argmax(tried))]
+        began = time.perf_counter()
+        recommender = train(task, **settings.get(name, grid[0]))
+        seconds = time.perf_counter() - began
+        per_user[name], coverage, personalisation = score(recommender, task, n)
+        rows[name] = {**per_user[name].mean(), "coverage": coverage, "personalisation": personalisation}
+        if recommender.fit is not None:
+            fits[name] = recommender.fit
+            rows[name] |= _rating_errors(recommender.fit, task) if _has_scale(task) else {}
+        rows[name]["seconds"] = seconds
+        if cold is not None:
+            cold_start[name] = score(recommender, cold, n).per_user[["ndcg", "recall", "precision"]].mean()
+    if task.train.kind == "ratings" and not _has_scale(task):
+        notes.append(f"{ratings.ALL_EQUAL}, so there is no mae or rmse. {ratings.AS_BINARY}")
+    if cold is not None:
+        notes.append(f"{_held_out(cold)} with no past were scored apart, as a cold start.")
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
+    return Evaluation(
+        table=table[[*table.columns.drop("seconds"), "seconds"]],
+        split=task.split,
+        n=n,
+        reference=str(table["ndcg"].drop(list(fits)).idxmax()),
+        per_user=per_user,
+        cold_start=pd.DataFrame(cold_start).T.rename_axis("model") if cold else None,
+        settings=settings,
+        validation=validation,
+        fits=fits,
+        notes=notes + convergence_notes(name for name, one in fits.items() if not one.converged),
+    )
 
 
 def labelled_models(models: Models) -> dict[str, Model | str]:
@@ -158,71 +203,39 @@ def _entrant(model: Model | str, task: Task, sizes: Sequence[int], by: str, opti
         require_peer(model, task.train)
         return _Entrant(*PEERS[model])
     grid = [{"factors": size} for size in sizes if isinstance(model, FactorModel)] or [{}]
-    checked_request(replace(model, **grid[-1]), task.train, options.get("method"))
+    completed_request(replace(model, **grid[-1]), task.train, options.get("method"))
     model.quantity(by)
     return _Entrant(partial(_fitted, model, by, options), grid)
 
 
 def _fitted(model: Model, by: str, options: Mapping[str, Any], task: Task, **settings: Any) -> Recommender:
-    return Recommender.of(fit(replace(model, **settings), task.train, seed=task.seed, **options), by)
+    return Recommender.of(quiet_fit(replace(model, **settings), task.train, seed=task.seed, **options), by)
 
 
-def _ranked(entrants: Mapping[str, _Entrant], task: Task, n: int, notes: list[str]) -> Evaluation:
-    rows, per_user, settings, validation, fits = {}, {}, {}, {}, {}
-    inner = task.validation() if any(len(grid) > 1 for _, grid in entrants.values()) else task
-    if inner.split != task.split:
-        notes = [*notes, f"The training part allows no second {task.split} split, so a random one chose the settings."]
-    for name, (train, grid) in entrants.items():
-        chosen = grid[0]
-        if len(grid) > 1:
-            tried = [score(train(inner, **setting), inner, n).ndcg for setting in grid]
-            validation[name] = pd.DataFrame(grid).assign(ndcg=tried)
-            settings[name] = chosen = grid[int(np.argmax(tried))]
-        began = time.perf_counter()
-        recommender = train(task, **chosen)
-        seconds = time.perf_counter() - began
-        per_user[name], coverage, personalisation = score(recommender, task, n)
-        rows[name] = {"coverage": coverage, "personalisation": personalisation, "seconds": seconds}
-        if recommender.fit is not None:
-            fits[name] = recommender.fit
-    means = pd.DataFrame({name: measures.mean() for name, measures in per_user.items()}).T
-    order = pd.concat(per_user.values()).columns
-    table = means[order].join(pd.DataFrame(rows).T).rename_axis("model")
-    if unsettled := [name for name, one in fits.items() if not one.converged]:
-        notes = [*notes, f"Not converged: {', '.join(unsettled)}. More --sweeps may change the figures."]
-    return Evaluation(
-        table=table,
-        split=task.split,
-        n=n,
-        reference=str(table["ndcg"].drop(list(fits)).idxmax()),
-        per_user=per_user,
-        settings=settings,
-        validation=validation,
-        fits=fits,
-        notes=notes,
-    )
+def _has_scale(task: Task) -> bool:
+    return task.train.kind == "ratings" and np.ptp(np.append(task.train.matrix.data, task.test.matrix.data)) > 0
 
 
-def _with_rating_errors(result: Evaluation, task: Task) -> Evaluation:
-    held, scale = task.test.matrix.tocoo(), np.union1d(task.train.matrix.data, task.test.matrix.data)
-    errors = {}
-    for name, one in result.fits.items():
-        answer, mean = ratings.predictions(one, scale, held.row, held.col)
-        errors[name] = {"mae": np.abs(answer - held.data).mean(), "rmse": np.sqrt(np.mean((mean - held.data) ** 2))}
-    ranking, rest = result.table.drop(columns="seconds"), result.table["seconds"]
-    return replace(result, table=ranking.join(pd.DataFrame(errors).T).join(rest))
+def _rating_errors(fit: Fit, task: Task) -> dict[str, float]:
+    held = task.test.matrix.tocoo()
+    answer, mean = predicted_ratings(fit, held.row, held.col)
+    return {"mae": np.abs(answer - held.data).mean(), "rmse": np.sqrt(np.mean((mean - held.data) ** 2))}
 
 
 def _about(task: Task, n: int) -> list[str]:
     scored, known = (np.diff(part.matrix.indptr) > 0 for part in (task.test, task.train))
     among = "the destination's items" if task.split == "trips" else "the whole catalogue"
     notes = [
-        f"Split {task.split}: {task.test.nonzeros:,} pairs of {scored.sum():,} users were held out, and "
-        f"{task.train.nonzeros:,} pairs fitted. Lists of {n} were drawn from {among}."
+        f"Split {task.split}: {_held_out(task)} were held out, and {task.train.nonzeros:,} pairs fitted. "
+        f"Lists of {n} were drawn from {among}."
     ]
     if newcomers := int((scored & ~known).sum()):
-        notes.append(f"{newcomers:,} of those users have no fitted pair, so no model knows their taste.")
+        notes.append(f"{newcomers:,} of those users have no fitted pair, so no model knows them.")
     return notes
+
+
+def _held_out(task: Task) -> str:
+    return f"{task.test.nonzeros:,} pairs of {np.count_nonzero(np.diff(task.test.matrix.indptr)):,} users"
 
 
 def _size(counts: Counts) -> str:

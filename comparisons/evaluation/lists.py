@@ -11,9 +11,9 @@ from zipfact.comparisons.evaluation.tasks import Question, Task
 from zipfact.counts.table import Positions
 from zipfact.errors import InputError
 from zipfact.inference.posterior.fit import Fit, served_inputs
-from zipfact.inference.posterior.quantities import CellPosterior
-from zipfact.models.core.cells import Cells, Floats
-from zipfact.serving.scoring import scorer
+from zipfact.models.core.cells import Floats
+from zipfact.serving.ratings import predicted_ratings
+from zipfact.serving.scoring import posterior_means, scorer
 
 # Scores are held for about this many cells at a time.
 _CHUNK_CELLS = 2_000_000
@@ -105,13 +105,13 @@ def _agreement_with_values(
     if pairs["value"].nunique() < 2:
         return {}
     lists, rows, columns, values, predicted = (pairs[name].to_numpy() for name in pairs)
-    if (fit := recommender.fit) is not None:
-        predicted = CellPosterior(fit.posterior, served_inputs(fit), Cells(rows, columns)).mean(fit.model.value_at)
+    if (fit := recommender.fit) is not None and task.train.kind == "ratings":
+        predicted = predicted_ratings(fit, rows, columns)[1]
+    elif fit is not None:
+        predicted = posterior_means(fit, fit.model.value_at, rows, columns)
     at_home = task.places.region[columns] == task.places.home[rows]
-    measures = {}
-    for suffix, part in (
-        {"_home": at_home, "_away": ~at_home} if len(task.places.names) > 1 else {"": at_home}
-    ).items():
+    parts, measures = {"_home": at_home, "_away": ~at_home} if len(task.places.names) > 1 else {"": at_home}, {}
+    for suffix, part in parts.items():
         both = rank_correlations(lists[part], values[part], predicted[part], n_lists)
         measures[f"tau{suffix}"], measures[f"rho{suffix}"] = both
     return measures

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,21 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from zipfact.comparisons.evaluation.lists import Recommender
 from zipfact.comparisons.evaluation.result import Evaluation
+from zipfact.comparisons.fitter import convergence_notes, quiet_fit
 from zipfact.counts.splits import Split, split_at
 from zipfact.counts.table import Counts, Positions
 from zipfact.errors import InputError, require_whole
-from zipfact.inference.api import checked_request, fit, require_counts
-from zipfact.inference.posterior.fit import Fit, served_inputs
-from zipfact.inference.posterior.quantities import CellPosterior
+from zipfact.inference.request import completed_request
 from zipfact.models.core.base import FactorModel, Model
 from zipfact.models.core.cells import Floats
-from zipfact.models.core.observations import answer_at
-from zipfact.models.nnm import NNM
-from zipfact.serving.predicting import posterior_means
+from zipfact.serving.ratings import predicted_ratings
 
 RIVALS = 1_000  # the unrated items that a held-out top rating is ranked among
 USUAL_FOLDS = 5
+ALL_EQUAL, AS_BINARY = "All the ratings are equal", "If they are clicks or visits, read them with --kind binary."
 _CHUNK_CELLS = 2_000_000
 
 
@@ -34,45 +33,40 @@ class Predictor(NamedTuple):
     # From the rows and columns of some pairs to the predictions for MAE, on the scale, and for RMSE.
     predict: Callable[[Positions, Positions], tuple[Floats, Floats]] | None
     score: Callable[[Positions], Floats]  # from rows to a score for every item
+    converged: bool = True
 
 
 # From a training part and the scale of the whole data.
 Learner = Callable[[Counts, Floats], Predictor]
 
 
-class FactorChoice(NamedTuple):
-    best: int
-    table: pd.DataFrame
-
-
 def evaluate_ratings(
-    models: Mapping[str, Model | str],
-    counts: Counts,
-    sizes: list[int],
-    notes: list[str],
-    n: int,
-    folds: int,
-    options: Mapping[str, Any],
+    models: Mapping[str, Model | str], counts: Counts, sizes: list[int], n: int, folds: int, options: Mapping[str, Any]
 ) -> Evaluation:
     """The number of factors is chosen anew within each training part, so that no tested rating has a say in it."""
     if counts.kind != "ratings":
         raise InputError(f"The split 'ratings' needs ratings, not {counts.kind}. Read the data with --kind ratings.")
     tried: dict[str, list[pd.Series]] = defaultdict(list)
+    unconverged = []
 
-    def tuned(name: str, model: FactorModel, train: Counts, scale: Floats) -> Predictor:
-        best, table = choose_factors(model, train, sizes, folds=1, **options)
-        tried[name].append(table["mae"])
-        return model_learner(replace(model, factors=best), counts, **options)(train, scale)
+    def learn(name: str, grid: Mapping[int, Learner], train: Counts, scale: Floats) -> Predictor:
+        best = next(iter(grid))
+        if len(grid) > 1:
+            tried[name].append(cross_validate(grid, train, folds=1, seed=options["seed"])["mae"].rename_axis("factors"))
+            best = tried[name][-1].idxmin()
+        if not (predictor := grid[best](train, scale)).converged:
+            unconverged.append(name)
+        return predictor
 
     learners: dict[str, Learner] = {}
     for name, model in models.items():
         if isinstance(model, str):
             raise InputError(f"{name} predicts no ratings. Leave it out, or rank with --split random.")
         if isinstance(model, FactorModel) and sizes:
-            model = replace(model, factors=sizes[-1])
-        learners[name] = model_learner(model, counts, **options)
-        if isinstance(model, FactorModel) and len(sizes) > 1:
-            learners[name] = partial(tuned, name, model.for_counts(counts))
+            grid = {size: model_learner(replace(model, factors=size), counts, **options) for size in sizes}
+        else:
+            grid = {0: model_learner(model, counts, **options)}
+        learners[name] = partial(learn, name, grid)
     table = cross_validate(learners | BASELINES, counts, folds=folds, n=n, seed=options["seed"])
     validation = {name: pd.DataFrame(errors).mean().rename("mae").reset_index() for name, errors in tried.items()}
     how = f"in {folds} folds" if folds > 1 else "of which a fifth was held out"
@@ -86,19 +80,8 @@ def evaluate_ratings(
         n=n,
         settings={name: {"factors": sizes[int(one["mae"].argmin())]} for name, one in validation.items()},
         validation=validation,
-        notes=[*notes, about],
+        notes=[about, *convergence_notes(unconverged)],
     )
-
-
-def choose_factors(
-    model: Model, counts: Counts, factors: Sequence[int], *, folds: int = 5, seed: int = 0, **fit_options: Any
-) -> FactorChoice:
-    """The number of factors, or types, with the least cross-validated MAE, and a row for each number."""
-    if not isinstance(model, FactorModel) or not len(factors):
-        raise InputError("To choose the number of factors, give a model that has them and the numbers to try.")
-    learners = {size: model_learner(replace(model, factors=size), counts, seed=seed, **fit_options) for size in factors}
-    table = cross_validate(learners, counts, folds=folds, seed=seed).rename_axis("factors")
-    return FactorChoice(int(table["mae"].idxmin()), table)
 
 
 def cross_validate(
@@ -112,11 +95,10 @@ def cross_validate(
     require_whole("n", n)
     require_whole("seed", seed, least=0)
     scale = np.unique(counts.matrix.data)
-    if len(scale) < 2 or counts.nonzeros < max(folds, USUAL_FOLDS):
-        raise InputError(
-            f"There are too few ratings to evaluate: {counts.nonzeros:,}, with {len(scale)} different values. "
-            "Read the data with --kind ratings, and use no more folds than there are ratings."
-        )
+    if counts.nonzeros < max(folds, USUAL_FOLDS):
+        raise InputError(f"There are too few ratings for these folds: {counts.nonzeros:,}. Give more, or fewer folds.")
+    if len(scale) < 2:
+        raise InputError(f"{ALL_EQUAL}, so there is nothing to predict. {AS_BINARY}")
     records: dict[Any, list[pd.DataFrame]] = {label: [] for label in learners}
     seconds = dict.fromkeys(learners, 0.0)
     for train, test in splits(counts, folds, seed):
@@ -124,7 +106,7 @@ def cross_validate(
         top = held.data == scale[-1]
         for label, learn in learners.items():
             began = time.perf_counter()
-            predict, score = learn(train, scale)
+            predict, score, _ = learn(train, scale)
             seconds[label] += (time.perf_counter() - began) / folds
             answer, mean = predict(held.row, held.col) if predict else (np.nan, np.nan)
             hits = np.full(held.nnz, np.nan)
@@ -141,17 +123,13 @@ def splits(counts: Counts, folds: int, seed: int) -> Iterator[Split]:
 
 
 def model_learner(model: Model, counts: Counts, **fit_options: Any) -> Learner:
-    """The model takes its scale from all the data, so that no fold lacks an answer."""
-    require_counts(counts)
-    model = checked_request(model, counts, fit_options.get("method"))[0]
+    """Whatever cannot be done with `counts` is refused here, before the first fit."""
+    completed_request(model, counts, fit_options.get("method"))
 
     def learn(train: Counts, scale: Floats) -> Predictor:
-        fitted = fit(model, train, **fit_options)
-        inputs, items = served_inputs(fitted), np.arange(train.shape[1])
-        return Predictor(
-            partial(predictions, fitted, scale),
-            lambda rows: CellPosterior.of_grid(model, fitted.posterior, inputs, rows, items).mean(model.expected_at),
-        )
+        fitted = quiet_fit(model, train, **fit_options)
+        scores = Recommender.of(fitted).among(np.arange(train.shape[1]))
+        return Predictor(partial(predicted_ratings, fitted), scores, fitted.converged)
 
     return learn
 
@@ -159,15 +137,6 @@ def model_learner(model: Model, counts: Counts, **fit_options: Any) -> Learner:
 def on_scale(scale: Floats, means: Floats) -> tuple[Floats, Floats]:
     """The nearest answer to each mean, and the mean kept within the scale."""
     return scale[np.searchsorted((scale[:-1] + scale[1:]) / 2, means)], np.clip(means, scale[0], scale[-1])
-
-
-def predictions(fitted: Fit, scale: Floats, rows: Positions, columns: Positions) -> tuple[Floats, Floats]:
-    """For MAE, NNM's median or another model's mean rounded to the scale; and for RMSE, the mean."""
-    model = fitted.model
-    if isinstance(model, NNM):
-        chances = posterior_means(fitted, model.chances_at, rows, columns)
-        return answer_at(model.scale, chances, 0.5), chances @ model.scale
-    return on_scale(scale, posterior_means(fitted, model.value_at, rows, columns))
 
 
 def _by_item(summary: Callable[[Any], Any], train: Counts, scale: Floats) -> Predictor:
@@ -205,13 +174,10 @@ def _hits(
     hits, size = np.empty(len(rows)), max(_CHUNK_CELLS // counts.shape[1], 1)
     users, firsts, lengths = np.unique(rows, return_index=True, return_counts=True)
     for chunk in (slice(first, first + size) for first in range(0, len(users), size)):
-        rated = (counts.matrix[users[chunk]], counts.unknown[users[chunk]])
-        unrated = np.ones(rated[0].shape, bool)
-        for part in rated:
-            unrated[part.tocoo().coords] = False
-        for scores, free, first, length in zip(
-            score(users[chunk]), unrated, firsts[chunk], lengths[chunk], strict=True
-        ):
+        unrated = ~counts.unknown[users[chunk]].toarray()
+        unrated[counts.matrix[users[chunk]].tocoo().coords] = False
+        each_user = zip(score(users[chunk]), unrated, firsts[chunk], lengths[chunk], strict=True)
+        for scores, free, first, length in each_user:
             others, own = scores[free], slice(first, first + length)
             rivals = np.sort(rng.choice(others, min(RIVALS, len(others)), replace=False))
             below, not_above = (np.searchsorted(rivals, scores[columns[own]], side) for side in ("left", "right"))

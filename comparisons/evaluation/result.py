@@ -21,6 +21,7 @@ class Evaluation:
         split, n: the kind of hold-out, and the length of the lists.
         reference: the baseline with the highest NDCG; None for the split "ratings".
         per_user: for each row of the table, the measures of every list, indexed by its user.
+        cold_start: for the time split, the measures of the users with no past, whom the table leaves out; or None.
         settings: what was chosen on validation data, for the rows that had a choice.
         validation: the score there of every setting that was tried.
         fits: each model's fit, made without the held-out pairs.
@@ -31,6 +32,7 @@ class Evaluation:
     n: int
     reference: str | None = None
     per_user: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    cold_start: pd.DataFrame | None = None
     settings: Mapping[str, Mapping[str, Any]]
     validation: Mapping[str, pd.DataFrame]
     fits: Mapping[str, Fit] = field(default_factory=dict)
@@ -53,10 +55,12 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for a figure that does not apply or is not finite."""
         models = plain_rows(self.table)
+        more = {"cold_start": self.cold_start}
         if self.reference is not None:
-            for key, frame in zip(("differences", "standard_errors"), self.differences(), strict=True):
-                for name, row in plain_rows(frame).items():
-                    models[name][key] = row
+            more |= zip(("differences", "standard_errors"), self.differences(), strict=True)
+        for key, frame in more.items():
+            for name, row in plain_rows(frame).items() if frame is not None else ():
+                models[name][key] = row
         for name, chosen in self.settings.items():
             models[name] |= {"settings": dict(chosen), "validation": list(plain_rows(self.validation[name]).values())}
         users = len(self.per_user[self.reference].index.unique()) if self.reference is not None else None
@@ -68,11 +72,12 @@ class Evaluation:
         parts = [self.table.rename_axis(None).to_string(formatters=formats, na_rep="-")]
         if self.reference is not None and len(self.table) > 1:
             means, errors = self.differences()
-            cells = (means.map("{:+.4f}".format) + errors.map(" ± {:.4f}".format).where(errors.notna(), "")).where(
-                means.notna(), "-"
-            )
+            margins = errors.map(" ± {:.4f}".format).where(errors.notna(), "")
+            cells = (means.map("{:+.4f}".format) + margins).where(means.notna(), "-")
             heading = f"Difference from {self.reference}, the best baseline, ± its standard error over the users"
             parts.append(f"{heading}\n{cells.rename_axis(None).to_string()}")
+        if self.cold_start is not None:
+            parts.append(f"Users with no past\n{self.cold_start.rename_axis(None).to_string(formatters=formats)}")
         chosen = [
             f"Chosen for {name} on validation data: {', '.join(f'{key} {value}' for key, value in settings.items())}."
             for name, settings in self.settings.items()

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts import splits
-from zipfact.counts.table import Counts, Positions, cell_numbers
+from zipfact.counts.ids import find
+from zipfact.counts.table import Counts, Positions, subtable
 from zipfact.errors import InputError, require_between, require_choice, require_whole
 from zipfact.models.regional.places import has, with_regions
 from zipfact.models.regional.regions import item_regions, regional_pairs, user_homes
@@ -52,7 +52,7 @@ class Task:
     test: Counts
     share: float
     seed: int
-    times: pd.Series | None = None  # by cell number, for the time split
+    times: pd.DataFrame | None = None  # from `timed_rows`, for the time split
 
     @cached_property
     def places(self) -> Places:
@@ -72,9 +72,26 @@ class Task:
     def validation(self) -> "Task":
         """A task cut from the training part alone: of the same kind, or a random one if that leaves none."""
         try:
-            return _drawn(self.train, self.split, self.share, self.seed + 1, self.times)
+            return _drawn(self.train, self.split, self.share, self.seed + 1, self.times).by_past()[0]
         except InputError:
             return _drawn(self.train, "random", SHARES["random"], self.seed + 1, None)
+
+    def by_past(self) -> tuple["Task", "Task | None"]:
+        """Of a time split, the task of the users who have a past, and that of any who have none."""
+        is_new = np.diff(self.train.matrix.indptr)[self.test.matrix.tocoo().row] == 0
+        if self.split != "time" or not is_new.any():
+            return self, None
+        if is_new.all():
+            raise InputError(
+                "No user has pairs both before and after the cut. Choose a larger --share or another split."
+            )
+        known, new = splits.split_at(self.test, is_new)
+        return replace(self, test=known), replace(self, test=new)
+
+    def among(self, train: Counts) -> "Task":
+        """With a training part that has only some of the users and items."""
+        test = subtable(self.test, find(self.test.users, train.users), find(self.test.items, train.items))
+        return _checked(replace(self, train=train, test=test))
 
 
 def make_task(
@@ -83,43 +100,42 @@ def make_task(
     *,
     held_out: splits.Source | None = None,
     share: float | None = None,
-    times: NDArray[np.float64] | None = None,
+    times: pd.DataFrame | None = None,
     seed: int = 0,
 ) -> Task:
-    """Draw a hold-out, or take the one given. `times` has one entry for each stored pair."""
+    """Draw a hold-out, or take the one given."""
     require_whole("seed", seed, least=0)
     if split is not None:
         require_choice("split", split, SHARES)
     if share is not None and not (share == 1 and split == "trips"):
         require_between("share", share, high=1)
     counts = with_regions(counts)
-    by_cell = None if times is None else pd.Series(times, index=cell_numbers(counts.matrix))
     if held_out is None:
         split = split or "random"
-        return _drawn(counts, split, share or SHARES[split], seed, by_cell)
+        return _drawn(counts, split, share or SHARES[split], seed, times)
     train, test = splits.listed(counts, held_out)
     split = split or ("trips" if _are_trips(train, test) else "random")
     if split == "trips":
         _require_regions(counts)
-    return _checked(Task(split=split, train=train, test=test, share=share or SHARES[split], seed=seed, times=by_cell))
+    return _checked(Task(split=split, train=train, test=test, share=share or SHARES[split], seed=seed, times=times))
 
 
-def _drawn(counts: Counts, split: str, share: float, seed: int, times: pd.Series | None) -> Task:
+def _drawn(counts: Counts, split: str, share: float, seed: int, times: pd.DataFrame | None) -> Task:
     rng = np.random.default_rng(seed)
     if split == "trips":
         _require_regions(counts)
         places = Places.of(counts)
         region = np.where((places.names == "")[places.region], -1, places.region)
-        held = splits.trips(counts, region, places.home, share, rng)
-        if not held.any():
+        train, test = splits.split_at(counts, splits.trips(counts, region, places.home, share, rng))
+        if not test.nonzeros:
             raise InputError("No user has pairs in two regions, so there is no trip to hold out. Choose another split.")
     elif split == "time":
         if times is None:
             raise InputError("The time split needs times=, the file or DataFrame that has each pair's time.")
-        held = splits.latest(times.loc[cell_numbers(counts.matrix)].to_numpy(), share)
+        train, test = splits.in_time(counts, times, share)
     else:
-        held = (splits.at_random if split == "random" else splits.by_location)(counts, share, rng)
-    train, test = splits.split_at(counts, held)
+        choose = splits.at_random if split == "random" else splits.by_location
+        train, test = splits.split_at(counts, choose(counts, share, rng))
     return _checked(Task(split=split, train=train, test=test, share=share, seed=seed, times=times))
 
 

@@ -1,4 +1,5 @@
 import json
+import warnings
 from dataclasses import replace
 from itertools import permutations
 
@@ -13,7 +14,7 @@ from zipfact.comparisons.evaluation import lists as scoring
 from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.metrics import accuracy, rank_correlations, top_lists
 from zipfact.comparisons.evaluation.tasks import make_task
-from zipfact.counts.splits import pair_times
+from zipfact.counts.splits import timed_rows
 
 from support import ROOT, as_counts, table
 
@@ -95,7 +96,7 @@ def test_every_measure_on_a_table_worked_by_hand():
     assert (apart.coverage, apart.personalisation) == (0.6, 0.5)
 
 
-@pytest.mark.parametrize("split", ["trips", "random", "time", "location"])
+@pytest.mark.parametrize("split", ["trips", "random", "location"])
 def test_repeats_merge_first_and_each_pair_lies_on_one_side(counts, visits, split):
     def assert_divides(task, whole):
         assert task.split == split
@@ -104,11 +105,55 @@ def test_repeats_merge_first_and_each_pair_lies_on_one_side(counts, visits, spli
         np.testing.assert_array_equal((task.train.matrix + task.test.matrix).toarray(), whole.matrix.toarray())
 
     assert counts.total == len(visits) > counts.nonzeros
-    task = make_task(counts, split, times=pair_times(counts, visits))
+    task = make_task(counts, split)
     assert_divides(task, counts)
     assert_divides(task.validation(), task.train)
-    if split == "time":
-        assert pair_times(task.train, visits).max() < pair_times(task.test, visits).min()
+
+
+def test_the_time_split_and_its_validation_fit_just_the_rows_before_their_cuts(counts, visits):
+    outer = make_task(counts, "time", times=timed_rows(counts, visits))
+    cuts = []
+    for task in (outer, outer.validation()):
+        cuts.append(visits.merge(task.test.to_frame())["day"].min())
+        past = visits[visits["day"] < cuts[-1]].groupby(["user", "item"]).size()
+        assert task.train.to_frame().set_index(["user", "item"])["value"].to_dict() == past.to_dict()
+        assert task.train.matrix.multiply(task.test.matrix).nnz == 0
+    assert cuts[1] < cuts[0]
+
+
+def test_later_repeats_change_no_figure_of_the_time_split(visits):
+    again = pd.concat([visits, *[visits[visits["day"] < "2024-03-01"].assign(day=pd.Timestamp("2025-01-01"))] * 3])
+    first, second = (
+        zf.evaluate([BPF], zf.Counts.from_frame(rows), split="time", times=rows, factors=[1, 2], sweeps=5)
+        for rows in (visits, again)
+    )
+    pd.testing.assert_frame_equal(first.table.drop(columns="seconds"), second.table.drop(columns="seconds"))
+    pd.testing.assert_frame_equal(first.validation["bpf"], second.validation["bpf"])
+
+
+def test_users_with_no_past_are_scored_apart_and_no_filter_counts_their_future(counts, visits):
+    late = pd.DataFrame({"user": 900, "item": range(30), "day": pd.Timestamp("2025-01-01")})
+    rows = pd.concat([visits, late, late.assign(user=901), late.head(1).assign(user=901, day=visits["day"].min())])
+    options = {"counts": zf.Counts.from_frame(rows), "split": "time", "times": rows, "sweeps": 2}
+    with warnings.catch_warnings(action="error", category=zf.ConvergenceWarning):
+        found = zf.evaluate([BPF], **options)
+    assert {900, 901} & {*found.per_user["bpf"].index} == {901}
+    popular = np.argsort(-(found.fits["bpf"].counts.matrix > 0).sum(axis=0), kind="stable")[:20]
+    assert found.cold_start.loc["popularity", "precision"] == pytest.approx(np.mean(popular < 30), abs=0.05)
+    assert found.to_dict()["models"]["bpf"]["cold_start"] == found.cold_start.loc["bpf"].to_dict()
+    assert all(words in str(found) for words in ("Users with no past", "30 pairs of 1 users", "Not converged: bpf"))
+    filtered = zf.evaluate([BPF], min_user_pairs=5, **options)
+    assert not {900, 901} & {*filtered.fits["bpf"].counts.users}
+    assert filtered.cold_start is None
+    with pytest.raises(zf.InputError, match="both before and after"):
+        zf.evaluate([], **options, held_out=late)
+
+
+def test_ratings_that_are_all_equal_have_no_error_to_report():
+    clicks = zf.Counts.from_sparse(table(20, 20) > 0, kind="ratings")
+    found = zf.evaluate([BPF], clicks, sweeps=2)
+    assert not {"mae", "rmse"} & {*found.table}
+    assert "--kind binary" in str(found)
 
 
 def test_trips_are_scored_on_the_lists_that_recommend_gives_for_the_destination(counts):
@@ -155,6 +200,7 @@ def test_ease_is_its_textbook_formula_from_either_side(shape, monkeypatch):
     np.testing.assert_allclose(found[seen == 0], wanted[seen == 0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_als_finds_the_planted_tastes():
     pytest.importorskip("implicit")
     counts = zf.simulate_cities().counts

@@ -42,9 +42,9 @@ def test_any_model_of_values_is_scored_on_the_same_scale():
 
 
 def test_cross_validation_finds_that_there_are_at_least_the_planted_types():
-    best, table = ratings.choose_factors(zf.models.NNM(), COUNTS, [1, 2, 4], folds=3)
-    assert best == 4
-    assert table["mae"].is_monotonic_decreasing
+    found = zf.evaluate(zf.models.NNM(), COUNTS, factors=[1, 2, 4], folds=2)
+    assert found.settings == {"nnm": {"factors": 4}}
+    assert found.validation["nnm"]["mae"].is_monotonic_decreasing
 
 
 def test_recall_ranks_among_a_thousand_unrated_items_and_ties_earn_only_chance():
@@ -63,7 +63,7 @@ def test_recall_ranks_among_a_thousand_unrated_items_and_ties_earn_only_chance()
 
 @pytest.mark.parametrize(
     ("values", "options", "message"),
-    [([[1, 2, 3]], {}, "too few"), ([[1] * 9], {}, "too few"), ([range(1, 9)], {"folds": 0}, "folds")],
+    [([[1, 2, 3]], {}, "too few"), ([[1] * 9], {}, "--kind binary"), ([range(1, 9)], {"folds": 0}, "folds")],
 )
 def test_what_cannot_be_cross_validated_is_refused(values, options, message):
     with pytest.raises(zf.InputError, match=message):

@@ -57,10 +57,43 @@ def test_pairs_of_one_moment_stay_together():
         splits.latest(np.ones(4), 0.2)
 
 
-def test_a_pair_is_dated_by_its_first_visit(write):
-    path = write("user,item,count,visited_at\na,x,1,2024-03-01\na,x,2,2024-01-01\na,y,0,2023-01-01\na,y,1,2024-02-01\n")
-    times = splits.pair_times(zf.read(path), path)
-    assert pd.to_datetime(times, unit="s").strftime("%F").tolist() == ["2024-01-01", "2024-02-01"]
+LOG = """user,item,amount,day
+a,x,5,2024-06-01
+a,x,2,2024-02-01
+a,x,3,2024-01-01
+b,x,4,2024-01-05
+a,y,0,2023-01-01
+b,y,1,2024-05-01
+b,y,2,2024-07-01
+b,x,1,2024-05-01
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "train", "test"),
+    [
+        ({"kind": "counts"}, {"ax": 5, "bx": 4}, 3),
+        ({"kind": "binary"}, {"ax": 1, "bx": 1}, 1),
+        ({"kind": "ratings", "repeats": "last"}, {"ax": 2, "ay": 0, "bx": 4}, 2),
+        ({"kind": "ratings", "repeats": "first"}, {"ax": 3, "ay": 0, "bx": 4}, 1),
+    ],
+)
+def test_no_row_after_the_cut_reaches_the_training_part(write, options, train, test):
+    header, *rows = LOG.splitlines()
+    by_day = write("\n".join([header, *sorted(rows, key=lambda row: row[-10:])]), "sorted.csv")
+    counts = zf.read(by_day, value="amount", **options)
+    split = splits.in_time(counts, splits.timed_rows(counts, write(LOG)), 0.3)
+    assert {"".join(pair): value for pair, value in pairs_of(split.train).items()} == train
+    assert pairs_of(split.test) == {("b", "y"): test}
+
+
+@pytest.mark.parametrize(
+    "row", ["a,x,5,2024-06-01\n", "b,x,4,2024-01-05\na,y,0,2023-01-01\nb,y,1,2024-05-01\nb,y,2,2024-07-01\n"]
+)
+def test_times_from_rows_that_do_not_make_the_counts_are_refused(write, row):
+    counts = zf.read(write(LOG), value="amount")
+    with pytest.raises(zf.InputError, match="do not add up"):
+        splits.timed_rows(counts, write(LOG.replace(row, ""), "other.csv"))
 
 
 def test_a_listed_pair_that_the_counts_lack_is_tested_with_its_own_value(write):

@@ -129,23 +129,49 @@ def listed(counts: Counts, source: Source) -> Split:
     return Split(train, replace(test, matrix=Counts.from_sparse(both, kind=counts.kind, repeats="last").matrix))
 
 
-def pair_times(
-    counts: Counts, source: Source, column: str | None = None, spelling: str | None = None
-) -> NDArray[np.float64]:
-    """The earliest time that a file or frame gives for each stored pair, shape (n_stored,)."""
+def timed_rows(counts: Counts, source: Source, column: str | None = None, spelling: str | None = None) -> pd.DataFrame:
+    """The rows of a file or frame that make up the stored pairs, the earliest first.
+
+    Columns user and item hold ids, time a number, and value what the pair amounted to once that row was added.
+    """
     table, roles, cells = _cells_of(counts, source, column)
-    times = pd.Series(read_times(table, time_column(table, column, taken=roles), spelling))
-    if counts.kind != "ratings" and "value" in roles:
-        cells = np.where(read_amounts(table, roles["value"]) > 0, cells, -1)  # a count of zero is no visit
-    stored = cell_numbers(counts.matrix)
-    first: NDArray[np.float64] = times.groupby(cells).min().reindex(stored).to_numpy()
-    if np.isnan(first).any():
-        row, item = divmod(stored[np.isnan(first).argmax()], counts.shape[1])
+    times = read_times(table, time_column(table, column, taken=roles), spelling)
+    amounts = read_amounts(table, roles["value"]) if "value" in roles else np.ones(len(cells))
+    stored = pd.Series(counts.matrix.data, index=cell_numbers(counts.matrix))
+    rows = pd.DataFrame({"cell": cells, "time": times, "amount": amounts}).sort_values("time", kind="stable")
+    rows = rows[rows["cell"].isin(stored.index) & ((rows["amount"] > 0) | (counts.kind == "ratings"))]
+    by_pair, whole = rows.groupby("cell")["amount"], rows["cell"].map(stored)
+    values, is_repeat = whole, by_pair.transform("size") > 1
+    unexplained = stored.index.difference(rows["cell"])
+    if counts.kind == "counts":
+        values = by_pair.cumsum().where(is_repeat, whole)
+        unexplained = unexplained.union(rows["cell"][is_repeat & ~np.isclose(by_pair.transform("sum"), whole)])
+    elif counts.kind == "ratings" and (by_pair.transform("first") != whole).any():  # they do not keep the first
+        values = rows["amount"].where(is_repeat, whole)
+    if len(unexplained):
+        row, item = divmod(unexplained[0], counts.shape[1])
         raise InputError(
-            f"There is no time in {table.source} for user {counts.users[row]!r} and item {counts.items[item]!r}. "
-            "Take the times from the table that the counts came from."
+            f"The rows of {table.source} for user {counts.users[row]!r} and item {counts.items[item]!r} do not add up "
+            "to that pair's value. Take the times from the table that the counts came from."
         )
-    return first
+    users, items = np.divmod(rows["cell"].to_numpy(), counts.shape[1])
+    ids = {
+        "user": pd.Categorical.from_codes(users, counts.users),
+        "item": pd.Categorical.from_codes(items, counts.items),
+    }
+    return pd.DataFrame({**ids, "time": rows["time"], "value": values})
+
+
+def in_time(counts: Counts, rows: pd.DataFrame, share: float) -> Split:
+    """Hold out the `share` of the pairs that began last. The others keep only what their `timed_rows` held by then."""
+    users, items = rows["user"].cat, rows["item"].cat
+    cells = _cell_numbers(counts, (users.codes, users.categories), (items.codes, items.categories))
+    began = rows["time"].groupby(cells).first().loc[cell_numbers(counts.matrix)].to_numpy()
+    held = latest(began, share)
+    train, test = split_at(counts, held)
+    is_past = rows["time"].to_numpy() < began[held].min()
+    train.matrix.data[:] = rows["value"][is_past].groupby(cells[is_past]).last().loc[cell_numbers(train.matrix)]
+    return Split(train, test)
 
 
 def without_rare(counts: Counts, min_user_pairs: int = 0, min_item_pairs: int = 0) -> Counts:
@@ -178,7 +204,12 @@ def _cells_of(
     table, roles = pair_table(counts, source, time)
     if time is not None and roles.get("value") == table.column(time):
         del roles["value"]
-    user_codes, users = read_ids(table, roles["user"], "user")
-    item_codes, items = read_ids(table, roles["item"], "item")
-    rows, columns = find(counts.users, users)[user_codes], find(counts.items, items)[item_codes]
-    return table, roles, np.where((rows >= 0) & (columns >= 0), rows.astype(np.int64) * counts.shape[1] + columns, -1)
+    return table, roles, _cell_numbers(counts, *(read_ids(table, roles[side], side) for side in ("user", "item")))
+
+
+def _cell_numbers(counts: Counts, *sides: tuple[Positions, pd.Index]) -> NDArray[np.int64]:
+    """From each row's code, and the ids behind the codes, of the users and of the items."""
+    rows, columns = (
+        find(own, ids)[codes] for own, (codes, ids) in zip((counts.users, counts.items), sides, strict=True)
+    )
+    return np.where((rows >= 0) & (columns >= 0), rows.astype(np.int64) * counts.shape[1] + columns, -1)

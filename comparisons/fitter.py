@@ -1,0 +1,20 @@
+"""Fits made on the user's behalf. Their result says once which did not converge, in place of a warning for each."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from zipfact.errors import ConvergenceWarning
+from zipfact.inference.api import fit
+from zipfact.inference.posterior.fit import Fit
+
+
+def quiet_fit(model: Any, counts: Any, **options: Any) -> Fit:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return fit(model, counts, **options)
+
+
+def convergence_notes(unconverged: Iterable[str]) -> list[str]:
+    """One note that names these labels, or none."""
+    names = ", ".join(dict.fromkeys(unconverged))
+    return [f"Not converged: {names}. More sweeps may change the figures."] if names else []
