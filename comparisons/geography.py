@@ -1,4 +1,4 @@
-"""Whether a fit has learnt taste or geography: how its factors lie over regions, and how its tastes travel."""
+"""Whether a fit has learnt preferences or geography: how its factors lie over regions, and how its scores travel."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from zipfact.models.core.simulation import Simulation
 
 
 class Transfer(NamedTuple):
-    """Mean Spearman correlations of a user's scores with the true taste, over the items of one city."""
+    """Mean Spearman correlations of a user's scores with the true θ·β, over the items of one city."""
 
     home: float
     away: float  # in cities that the user never visited
@@ -36,7 +36,7 @@ def loadings(fit: Fit) -> Floats:
 
 
 def leak(fit: Fit, city: Positions) -> float:
-    """The share of the variance in items' taste mixtures that lies between cities: 1 if the factors are the cities."""
+    """The share of the variance in items' mixtures that lies between cities: 1 if the factors are the cities."""
     return spread(loadings(fit), city).figures["leak"]
 
 
@@ -73,9 +73,8 @@ def row_correlations(one: Floats, other: Floats) -> Floats:
 
 def tastes(fit: Fit) -> Floats:
     """Shape (n_users, n_items)."""
-    return CellPosterior(fit.posterior, fit.model.inputs(fit.counts), Grid.whole(*fit.counts.shape)).mean(
-        fit.model.quantity("taste")
-    )
+    view = CellPosterior(fit.posterior, fit.model.inputs(fit.counts), Grid.whole(*fit.counts.shape))
+    return view.mean(fit.model.quantity("taste"))
 
 
 def transfer(scores: Floats, cities: Simulation) -> Transfer:

@@ -48,12 +48,5 @@ def curves(table: pd.DataFrame) -> Figure:
 
 
 def intervals(table: pd.DataFrame, column: str, title: str) -> Figure:
-    """One column of a table, with two of its standard errors to either side."""
     table = table[table[column].notna()]
-    figure, axes = canvas.panel(title, "with two standard errors", "", height=1 + 0.25 * len(table))
-    axes.errorbar(table[column], range(len(table)), xerr=2 * table["standard_error"], fmt="o", color=canvas.MODEL)
-    axes.axvline(0, color=canvas.MUTED, linewidth=0.8)
-    names = [", ".join(name) if isinstance(name, tuple) else name for name in table.index]
-    axes.set_yticks(range(len(table)), [canvas.label(name) for name in names])
-    axes.invert_yaxis()
-    return canvas.finished(figure)
+    return canvas.differences(table[column], table["standard_error"], title)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -11,20 +11,19 @@ import pandas as pd
 from zipfact.comparisons.evaluation.evaluating import Models
 from zipfact.comparisons.evaluation.metrics import rank_correlations
 from zipfact.comparisons.evaluation.tasks import make_task
-from zipfact.comparisons.studies.study import Core, Study, prepared
+from zipfact.comparisons.studies.study import Options, Setup, Study
 from zipfact.counts import splits
 from zipfact.counts.table import Counts, Positions, cell_numbers
 from zipfact.errors import InputError
-from zipfact.inference.api import fit
 from zipfact.models import GRZIPF, NNM
 from zipfact.models.core.base import FactorModel
 from zipfact.models.core.cells import Floats
-from zipfact.serving.predicting import posterior_means
+from zipfact.serving.ratings import predicted_ratings
 
 _MODELS: Mapping[str, FactorModel] = {
     "gr-zipf": GRZIPF(),
     "gr-zipf as printed": GRZIPF(link="poisson", value_offset=0),
-    # With α held near 0, which pairs are present says nothing of taste.
+    # With α held near 0, which pairs are present says nothing of the latent factors.
     "gr-zipf, values alone": GRZIPF(user_weight_rate=1e6),
     "nnm": NNM(),
 }
@@ -37,33 +36,27 @@ Predictor = Callable[[Positions, Positions], Floats]
 
 
 def random_ratings(
-    counts: Counts,
-    models: Models = _MODELS,
-    *,
-    shown: splits.Source,
-    factors: int | None = None,
-    core: Core = None,
-    sweeps: int | None = None,
-    threads: int | None = None,
-    seed: int = 0,
+    counts: Counts, models: Models = _MODELS, *, shown: splits.Source, **options: Unpack[Options]
 ) -> Study:
     """Fit the ratings that users chose to give, and predict those of items `shown` to them at random.
 
     Unless `factors` is given, it is chosen on a fifth of the chosen ratings. Pairs that are in both are not scored.
     """
-    named, counts, notes = prepared(models, counts, factors, core)
-    if counts.kind != "ratings":
-        raise InputError("This study needs ratings. Read the data with --kind ratings.")
+    setup = Setup(models, counts, options, reads_loadings=False)
+    counts = setup.counts
+    if counts.kind != "ratings" or not np.ptp(counts.matrix.data):
+        raise InputError("This study needs ratings that are not all equal, read with --kind ratings.")
     listed = splits.listed(counts, shown).test
-    test = splits.split_at(
-        listed, ~np.isin(cell_numbers(listed.matrix), cell_numbers(counts.matrix))
-    ).test.matrix.tocoo()
+    is_new = ~np.isin(cell_numbers(listed.matrix), cell_numbers(counts.matrix))
+    test = splits.split_at(listed, is_new).test.matrix.tocoo()
     if not test.nnz:
         raise InputError("Every pair that was shown is in the data already. Give ratings of other pairs.")
-    inner, options = make_task(counts, "random", seed=seed), {"sweeps": sweeps, "threads": threads, "seed": seed}
-    sizes = _FACTORS if factors is None else [factors]
+    inner, sizes = (
+        make_task(counts, "random", seed=setup.seed),
+        [size] if (size := options.get("factors")) else _FACTORS,
+    )
     entrants: dict[str, tuple[Callable[[Counts, Any], Predictor], Sequence[int]]] = {
-        **{label: (partial(_fitted, model.for_counts(counts), options), sizes) for label, model in named.items()},
+        **{label: (partial(_fitted, setup, label), sizes) for label in setup.models},
         _REFERENCE: (_offsets, _PENALTIES),
     }
     rows, squares, held = {}, {}, inner.test.matrix.tocoo()
@@ -81,21 +74,17 @@ def random_ratings(
     excess = by_user.sub(by_user[_REFERENCE], axis="index").drop(columns=_REFERENCE)
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
     table = table.assign(difference=excess.mean(), standard_error=excess.sem())
-    notes.append(
+    note = (
         f"The chosen ratings average {counts.matrix.data.mean():.2f}, and the {test.nnz:,} shown at random "
         f"{test.data.mean():.2f}. The setting is the number of factors, or the offsets' penalty."
     )
-    return Study(
-        table=table,
-        details={"squared_errors": by_user},
-        notes=notes,
-        _draw=lambda plots: plots.intervals(table, "difference", "Squared error minus that of the offsets"),
-    )
+    title = "Squared error minus that of the offsets"
+    return setup.study(table, lambda plots: plots.intervals(table, "difference", title), note, squared_errors=by_user)
 
 
-def _fitted(model: FactorModel, options: Mapping[str, Any], train: Counts, factors: int) -> Predictor:
-    fitted = fit(replace(model, factors=factors), train, **options)
-    return partial(posterior_means, fitted, fitted.model.value_at)
+def _fitted(setup: Setup, label: str, train: Counts, factors: int) -> Predictor:
+    fitted = setup.fit(label, replace(setup.models[label], factors=factors), train)
+    return lambda rows, columns: predicted_ratings(fitted, rows, columns)[1]
 
 
 def _offsets(train: Counts, penalty: float) -> Predictor:

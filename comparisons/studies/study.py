@@ -1,18 +1,21 @@
 """`Study`, which every experiment returns, and the preparations that they share."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import pandas as pd
 
 from zipfact.comparisons.evaluation.evaluating import Models, labelled_models
+from zipfact.comparisons.fitter import convergence_notes, quiet_fit
 from zipfact.comparisons.plain import plain_rows
 from zipfact.counts.holdout import dense_core
 from zipfact.counts.splits import without_rare
 from zipfact.counts.table import Counts
-from zipfact.errors import InputError, require_whole
-from zipfact.inference.api import checked_request, require_counts
+from zipfact.errors import InputError, require_choice, require_whole
+from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.request import completed_request, require_counts
 from zipfact.models import AMPZIPF, BPF, GRZIPF, ZIPF, Regional
 from zipfact.models.core.base import FactorModel
 from zipfact.models.regional.places import with_regions
@@ -24,7 +27,15 @@ PAPER_SHAPE = (4_734, 1_214)  # the table that the paper fitted AMP-ZIPF to, wit
 PAPER_MODELS = (BPF(factors=30), ZIPF(factors=30), AMPZIPF(factors=30, communities=4), GRZIPF(factors=30))
 WITH_REGIONAL = (*PAPER_MODELS, Regional())
 
-Core = tuple[int, int] | None
+
+class Options(TypedDict, total=False):
+    """What every study takes."""
+
+    factors: int | None
+    core: tuple[int, int] | None
+    sweeps: int | None
+    threads: int | None
+    seed: int
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -58,45 +69,51 @@ class Study:
         return "\n".join([self.table.to_string(float_format="{:.4f}".format, na_rep="-"), "", *self.notes])
 
 
-class Setup(NamedTuple):
-    models: dict[str, FactorModel]
-    counts: Counts
-    notes: list[str]
+class Setup:
+    """A study's models by label, and its table, cut down if that is asked for or a model visits all its cells."""
 
+    def __init__(self, models: Models, counts: Counts, options: Options, *, reads_loadings: bool = True) -> None:
+        for name in options:
+            require_choice("An option of a study", name, [*Options.__annotations__])
+        require_counts(counts)
+        self.seed, self.notes = options.get("seed", 0), list[str]()
+        require_whole("seed", self.seed, least=0)
+        self.options: dict[str, Any] = {"sweeps": options.get("sweeps"), "threads": options.get("threads")}
+        self.models: dict[str, FactorModel] = {}
+        for label, model in labelled_models(models).items():
+            if not isinstance(model, FactorModel):
+                raise InputError(f"{label} has no latent factors to study. Choose a model that has, such as bpf.")
+            if reads_loadings and len(model.sites["item_taste"]) != 2:
+                raise InputError(f"This study reads one loading for each item and factor. Leave out {label}.")
+            self.models[label] = model if (size := options.get("factors")) is None else replace(model, factors=size)
+        if not self.models:
+            raise InputError("Give at least one model to study.")
+        self.counts = self._cut_down(with_regions(counts), options.get("core"))
+        for model in self.models.values():
+            completed_request(model, self.counts, None)
+        self._unconverged: list[str] = []
 
-def prepared(models: Models, counts: Counts, factors: int | None, core: Core) -> Setup:
-    """Label and check the models, and cut the table down if that is asked for or a model visits all its cells."""
-    require_counts(counts)
-    named = {}
-    for label, model in labelled_models(models).items():
-        if not isinstance(model, FactorModel):
-            raise InputError(f"{label} has no tastes to study. Choose factor models, such as bpf and gr-zipf.")
-        named[label] = model if factors is None else replace(model, factors=factors)
-    if not named:
-        raise InputError("Give at least one model to study.")
-    counts, notes = with_regions(counts), []
-    cells = counts.shape[0] * counts.shape[1]
-    costly = [label for label, model in named.items() if model.likelihood_terms(counts) >= cells > 2 * counts.nonzeros]
-    if core is None and costly and cells > PAPER_SHAPE[0] * PAPER_SHAPE[1]:
-        core = PAPER_SHAPE
-        notes.append(
-            f"Every cell is visited by {' and '.join(costly)}, so the table was cut down. --core sets its size."
-        )
-    if core is not None:
-        if not isinstance(core, tuple | list) or len(core) != 2:
-            raise InputError(f"core takes the numbers of users and of items, such as 2000,500, not {core!r}.")
-        for length in core:
-            require_whole("core", length)
-        counts = without_rare(dense_core(counts, *core), 1, 1)
-    for model in named.values():
-        checked_request(model, counts, None)
-    size = f"{counts.shape[0]:,} users × {counts.shape[1]:,} items with {counts.nonzeros:,} pairs ({counts.kind})"
-    return Setup(named, counts, [*notes, f"Run on {size}{'' if core is None else ': the busiest of each'}."])
+    def fit(self, label: str, model: FactorModel, counts: Counts, seed: int | None = None) -> Fit:
+        fitted = quiet_fit(model, counts, seed=self.seed if seed is None else seed, **self.options)
+        self._unconverged += [] if fitted.converged else [label]
+        return fitted
 
+    def study(self, table: pd.DataFrame, draw: Callable[[Any], "Figure"], *notes: str, **details: Any) -> Study:
+        every = [*self.notes, *notes, *convergence_notes(self._unconverged)]
+        return Study(table=table, details=details, notes=every, _draw=draw)
 
-def require_plain_tastes(models: Mapping[str, FactorModel]) -> None:
-    for label, model in models.items():
-        if len(model.sites["item_taste"]) != 2:
-            raise InputError(
-                f"This study reads one loading for each item and factor, which {label} lacks. Leave it out."
-            )
+    def _cut_down(self, counts: Counts, core: tuple[int, int] | None) -> Counts:
+        cells = math.prod(counts.shape)
+        costly = [label for label, model in self.models.items() if model.likelihood_terms(counts) >= cells]
+        if core is None and costly and cells > max(math.prod(PAPER_SHAPE), 2 * counts.nonzeros):
+            core, names = PAPER_SHAPE, " and ".join(costly)
+            self.notes.append(f"Every cell is visited by {names}, so the table was cut down. --core sets its size.")
+        if core is not None:
+            if not isinstance(core, tuple | list) or len(core) != 2:
+                raise InputError(f"core takes the numbers of users and of items, such as 2000,500, not {core!r}.")
+            for length in core:
+                require_whole("core", length)
+            counts = without_rare(dense_core(counts, *core), 1, 1)
+        size = f"{counts.shape[0]:,} users × {counts.shape[1]:,} items with {counts.nonzeros:,} pairs ({counts.kind})"
+        self.notes.append(f"Run on {size}{'' if core is None else ': the busiest of each'}.")
+        return counts

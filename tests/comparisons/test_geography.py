@@ -22,7 +22,7 @@ def leak_and_away(model, with_regions=True):
 @pytest.mark.parametrize(
     ("model", "with_regions"),
     [
-        (zf.models.Regional(factors=4), True),
+        pytest.param(zf.models.Regional(factors=4), True, marks=pytest.mark.slow),
         pytest.param(zf.models.AMPZIPF(factors=4), True, marks=pytest.mark.slow),
         pytest.param(zf.models.AMPZIPF(factors=4), False, marks=pytest.mark.slow),
     ],

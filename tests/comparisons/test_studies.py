@@ -1,4 +1,5 @@
 import json
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -50,6 +51,7 @@ def test_far_visits_are_the_harder_to_predict(cities):
     assert table.loc["difference", "ndcg"] < -3 * table.loc["standard error", "ndcg"]
 
 
+@pytest.mark.slow
 def test_one_factor_is_only_item_means_and_planted_tastes_are_more(cities):
     table = zf.studies.item_means(cities, {"one": replace(BPF, factors=1), "regional": REGIONAL}).table
     assert table.loc["one", ["gain", "like_average"]].tolist() == pytest.approx([0, 1], abs=1e-3)
@@ -57,6 +59,7 @@ def test_one_factor_is_only_item_means_and_planted_tastes_are_more(cities):
     assert table.loc["regional", "like_average"] < 0.8
 
 
+@pytest.mark.slow
 def test_ranking_is_measured_against_the_first_model(cities):
     table = zf.studies.ranking(cities, [BPF, REGIONAL]).table
     for split in ("trips", "random"):
@@ -84,15 +87,23 @@ def test_ratings_of_what_users_chose_overrate_what_they_did_not():
     found = zf.studies.random_ratings(chosen, zf.models.GRZIPF(), shown=shown, factors=1)
     assert (found.table["bias"] > 0.3).all()
     assert (found.table["tau"] > 0.3).all()
-    assert f"the {len(shown) - len(shown.merge(chosen.to_frame())):,} shown" in found.notes[-1]
+    assert f"the {len(shown) - len(shown.merge(chosen.to_frame())):,} shown" in " ".join(found.notes)
     with pytest.raises(zf.InputError, match="in the data already"):
         zf.studies.random_ratings(chosen, shown=chosen.to_frame())
 
 
+def test_a_study_says_once_which_fits_did_not_converge_and_refuses_an_unknown_option(cities):
+    with warnings.catch_warnings(action="error", category=zf.ConvergenceWarning):
+        assert zf.studies.geography(cities, [BPF, ZIPF], sweeps=2).notes[-1].startswith("Not converged: bpf, zipf.")
+    with pytest.raises(zf.InputError, match="'sweeps'"):
+        zf.studies.geography(cities, sweep=2)
+
+
 def test_a_model_of_all_pairs_runs_on_a_core_and_says_so(cities, monkeypatch):
     monkeypatch.setattr(study, "PAPER_SHAPE", (50, 40))
-    assert study.prepared([BPF], cities, None, None).counts.shape == cities.shape
-    _, core, notes = study.prepared([BPF, ZIPF], cities, None, None)
+    assert study.Setup([BPF], cities, {}).counts.shape == cities.shape
+    setup = study.Setup([BPF, ZIPF], cities, {})
+    core, notes = setup.counts, setup.notes
     assert core.shape[0] == 50
     assert 30 < core.shape[1] <= 40  # items left without a pair go too
     assert "visited by zipf" in notes[0]
@@ -111,8 +122,8 @@ def test_the_command_prints_json_and_draws(cli, tmp_path, name):
     ("flags", "message"),
     [
         ("weather", "must be one of"),
-        ("geography --models zip", "no tastes"),
-        ("geography --models ease", "no tastes"),
+        ("geography --models zip", "no latent factors"),
+        ("geography --models ease", "no latent factors"),
         ("geography --core 5", "users and of items"),
         ("geography --plot a.txt", ".png"),
         ("geography --runs 2", "only for"),
