@@ -1,34 +1,39 @@
 """`compare`: one model, several methods, one table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.agreement import Moments, agreement, held_out_density, moments
+from zipfact.comparisons.agreement import DRAWS, Gaps, Moments, agreement, moments
+from zipfact.comparisons.diagnostics.elpd import held_out_scores
+from zipfact.comparisons.diagnostics.subjects import chains_of, generator
+from zipfact.comparisons.fitter import convergence_notes, quiet_fit
 from zipfact.comparisons.plain import plain_rows
-from zipfact.comparisons.verdicts import judge
+from zipfact.comparisons.verdicts import Entries, Grade, doubts, verdict
 from zipfact.counts.holdout import dense_core, hold_out_cells
+from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
-from zipfact.errors import InputError, require_between, require_whole
-from zipfact.inference.api import checked_request, fit, require_counts
+from zipfact.errors import InputError, require_between
 from zipfact.inference.elementwise.ascent import bound_request
 from zipfact.inference.elementwise.model import Custom, ProgramModel
 from zipfact.inference.elementwise.programs import open_program
 from zipfact.inference.methods import CAVI, NUTS, Method, as_method
 from zipfact.inference.posterior.fit import Fit
-from zipfact.inference.posterior.kinds import Draws
-from zipfact.inference.posterior.mixing import Mixing, mixing
+from zipfact.inference.posterior.mixing import Mixing, mixing, probe_cells
 from zipfact.inference.registry import methods_of
+from zipfact.inference.request import completed_request, require_counts
 from zipfact.models.core.base import FactorModel, Model, require_model
+from zipfact.models.core.cells import Floats, Sites
 
 CORE_SHAPE = (120, 80)  # smaller cores of real data have too many modes to compare on
 MAX_NUTS_TERMS = 12_000
 SMALL_TABLE_RESTARTS = 10
 _SMALL_TABLE_SWEEPS = 2_000
-_CUSTOM_DRAWS = 4_000
+_HELD_OUT_DRAWS = 200
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,6 +45,7 @@ class Comparison:
         reference: the last method, which the others are measured against.
         quantity: what was compared in each cell.
         verdicts: a sentence for each method that could be judged; empty if the reference's chains disagree.
+        grades: "good", "caution" or "problem" for each of those methods, by its worst entries.
         notes: whatever limits the comparison, such as that it ran on a core.
         core: the (users, items) of the dense core, or None if all the data was used.
         fits: each method's fit, made without the held-out cells.
@@ -51,8 +57,9 @@ class Comparison:
     reference: str
     quantity: str
     verdicts: Mapping[str, str]
+    grades: Mapping[str, Grade] = field(default_factory=dict)
     notes: Sequence[str]
-    core: tuple[int, int] | None
+    core: tuple[int, int] | None = None
     fits: Mapping[str, Fit]
     moments: Mapping[str, Moments] = field(default_factory=dict)
     counts: Counts | None = None
@@ -64,6 +71,7 @@ class Comparison:
             "quantity": self.quantity,
             "methods": plain_rows(self.table),
             "verdicts": dict(self.verdicts),
+            "grades": dict(self.grades),
             "notes": list(self.notes),
             "core": None if self.core is None else dict(zip(("users", "items"), self.core, strict=True)),
         }
@@ -98,10 +106,10 @@ def compare(
             compared entry by entry, unless this names one of them or a deterministic site.
         held_out: the share of cells hidden from every fit, to score predictions on. 0 hides none, as does `Custom`.
     """
-    require_whole("seed", seed, least=0)
+    rng = generator(seed)
+    options: dict[str, Any] = {"threads": threads, "seed": seed, "progress": progress}
     if isinstance(model, Custom):
-        chosen = _chosen(_default_custom_methods(model, counts) if methods is None else methods)
-        return _compare_custom(model, counts, chosen, quantity, threads=threads, seed=seed, progress=progress)
+        return _compare_custom(model, counts, methods, quantity, rng, options)
     require_model(model)
     require_counts(counts)
     assert isinstance(counts, Counts)
@@ -121,75 +129,106 @@ def compare(
             "and again, the tenth of the users and of the items that have the fewest pairs."
         )
     model, is_small = model.for_counts(counts), model.likelihood_terms(counts) <= MAX_NUTS_TERMS
-    rng = np.random.default_rng(seed)
     train, test = hold_out_cells(counts, held_out, rng) if held_out else (counts, None)
     for method in chosen:
-        checked_request(model, train, method)
+        completed_request(model, train, method)
 
     fits = {}
     for method in chosen:
         thorough = isinstance(method, CAVI) and is_small
         effort: dict[str, Any] = {"restarts": SMALL_TABLE_RESTARTS, "sweeps": _SMALL_TABLE_SWEEPS} if thorough else {}
-        fits[method.name] = fit(model, train, method=method, threads=threads, seed=seed, progress=progress, **effort)
+        fits[method.name] = quiet_fit(model, train, method=method, **options, **effort)
         if thorough:
             notes.append(f"cavi is the best of {SMALL_TABLE_RESTARTS} starts, and its time covers them all.")
 
-    summaries = {name: moments(one, quantity, rng) for name, one in fits.items()}
-    scores = {name: np.nan if test is None else held_out_density(one, test, rng) for name, one in fits.items()}
-    return replace(_tabulated(fits, summaries, scores, quantity, notes), core=core, counts=counts)
+    rows, columns = probe_cells(train)
+    names = [
+        f"cell ({printable(u)}, {printable(i)})" for u, i in zip(train.users[rows], train.items[columns], strict=True)
+    ]
+    groups = [Entries(names, {name: moments(one, quantity, rng) for name, one in fits.items()}, are_cells=True)]
+    # Factors can swap places and trade scale. A regression's coefficients cannot, and its cells may hide their faults.
+    shared = [site for site, axes in model.sites.items() if not {"user", "item"} & {*axes}]
+    if shared and quantity == "expected" and not isinstance(model, FactorModel):
+        names = entry_names(fits[chosen[-1].name], shared)
+        groups.append(_entries(fits, names, lambda sites: np.concatenate([np.ravel(sites[s]) for s in shared]), rng))
+    scores = (
+        {name: test.mean(held_out_scores(one, test, _HELD_OUT_DRAWS, rng))[0] for name, one in fits.items()}
+        if test
+        else {}
+    )
+    return replace(_tabulated(fits, groups, scores, quantity, notes), core=core, counts=counts)
+
+
+def _compare_custom(
+    custom: Custom, data: Any, methods: Any, quantity: str, rng: np.random.Generator, options: Mapping[str, Any]
+) -> Comparison:
+    """Sites are compared entry by entry, so the other methods start from cavi's fit, to share its order of labels."""
+    if methods is None:
+        framework = open_program(custom.program, data).framework
+        methods = ["cavi", f"{framework}-svi", f"{framework}-nuts"]
+    chosen = _chosen(methods)
+    bound = [bound_request(custom, data, method)[0] for method in chosen]
+    entries = bound[0].entries(None if quantity == "expected" else quantity)
+    first = {one.name: quiet_fit(custom, data, method=one, **options) for one in chosen if isinstance(one, CAVI)}
+    fits = {
+        one.name: first.get(one.name) or quiet_fit(custom, data, method=one, init=first.get("cavi"), **options)
+        for one in chosen
+    }
+    last = fits[chosen[-1].name]
+    if quantity == "expected" or quantity in bound[0].compared:
+        names = entry_names(last, bound[0].compared if quantity == "expected" else [quantity])
+    else:
+        names = [f"{quantity}[{at}]" for at in range(len(entries(next(last.posterior.for_means()))))]
+    notes = ["The other methods started from cavi's fit, so they may not have seen other modes."] * len(first)
+    groups = [_entries(fits, names, entries, rng)]
+    return _tabulated(fits, groups, {}, "sites" if quantity == "expected" else quantity, notes)
+
+
+def entry_names(fit: Fit, sites: Sequence[str]) -> list[str]:
+    """Such as w[0, 2], for each entry of these sites in turn."""
+    labels, axes = fit.model.axes(fit.counts), fit.model.sites
+    places = ((site, place) for site in sites for place in product(*(labels[axis] for axis in axes[site])))
+    return [f"{site}[{', '.join(map(printable, place))}]" if place else site for site, place in places]
+
+
+def _entries(
+    fits: Mapping[str, Fit], names: list[str], values: Callable[[Sites], Floats], rng: np.random.Generator
+) -> Entries:
+    drawn = {name: one.posterior.draws(1 if one.posterior.is_point else 2 * DRAWS, rng) for name, one in fits.items()}
+    return Entries(names, {name: Moments.of(np.array([*map(values, draws)])) for name, draws in drawn.items()})
 
 
 def _tabulated(
-    fits: Mapping[str, Fit],
-    summaries: Mapping[str, Moments],
-    scores: Mapping[str, float],
-    quantity: str,
-    notes: list[str],
+    fits: Mapping[str, Fit], groups: Sequence[Entries], scores: Mapping[str, float], quantity: str, notes: list[str]
 ) -> Comparison:
-    reference = list(fits)[-1]
-    rows = {
-        name: {
-            **agreement(summaries[name], summaries[reference])._asdict(),
+    reference, rows = list(fits)[-1], {}
+    for name, one in fits.items():
+        chains = chains_of(one)
+        errors, _, log_ratios, _ = np.hstack(
+            [Gaps.of(group.moments[name], group.moments[reference]) for group in groups]
+        )
+        rows[name] = {
+            **agreement(groups[0].moments[name], groups[0].moments[reference])._asdict(),
+            "worst_error": errors.max(),
+            "worst_ratio": np.exp(max(log_ratios, key=abs)),
             "held_out_lpd": scores.get(name, np.nan),
             "seconds": one.seconds,
-            **_chain_figures(one),
+            **(mixing(one.model, one.counts, chains)._asdict() if chains else dict.fromkeys(Mixing._fields, np.nan)),
         }
-        for name, one in fits.items()
-    }
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
-    verdicts, doubts = judge(table, reference)
+    methods, doubted = doubts(table)
+    judged = {method: verdict(method, reference, groups) for method in methods}
+    doubted += convergence_notes(name for name, one in fits.items() if not one.converged and chains_of(one) is None)
     return Comparison(
         table=table,
         reference=reference,
         quantity=quantity,
-        verdicts=verdicts,
-        notes=doubts + notes,
-        core=None,
+        verdicts={method: text for method, (_, text) in judged.items()},
+        grades={method: grade for method, (grade, _) in judged.items()},
+        notes=doubted + notes,
         fits=fits,
-        moments=summaries,
+        moments=groups[0].moments,
     )
-
-
-def _default_custom_methods(custom: Custom, data: Any) -> list[str]:
-    framework = open_program(custom.program, data).framework
-    return ["cavi", f"{framework}-svi", f"{framework}-nuts"]
-
-
-def _compare_custom(custom: Custom, data: Any, chosen: list[Method], quantity: str, **options: Any) -> Comparison:
-    """Sites are compared entry by entry, so the other methods start from cavi's fit, to share its order of labels."""
-    bound = [bound_request(custom, data, method)[0] for method in chosen]
-    entries = bound[0].entries(None if quantity == "expected" else quantity)
-    first = {method.name: fit(custom, data, method=method, **options) for method in chosen if isinstance(method, CAVI)}
-    fits = {
-        method.name: first.get(method.name) or fit(custom, data, method=method, init=first.get("cavi"), **options)
-        for method in chosen
-    }
-    rng, summaries = np.random.default_rng(options["seed"]), {}
-    for name, one in fits.items():
-        values = np.array([entries(sites) for sites in one.posterior.draws(_CUSTOM_DRAWS, rng)])
-        summaries[name] = Moments(values.mean(axis=0), values.std(axis=0) + (np.nan if one.posterior.is_point else 0))
-    notes = ["The other methods started from cavi's fit, so they may not have seen other modes."] * len(first)
-    return _tabulated(fits, summaries, {}, "sites" if quantity == "expected" else quantity, notes)
 
 
 def default_methods(model: Model) -> list[str]:
@@ -203,9 +242,3 @@ def _chosen(methods: Sequence[str | Method]) -> list[Method]:
             "Give a list of two or more different methods, the reference last: cavi and numpyro-nuts, say."
         )
     return chosen
-
-
-def _chain_figures(one: Fit) -> Mapping[str, float]:
-    if isinstance(one.posterior, Draws) and one.posterior.statistics:
-        return mixing(one.model, one.counts, one.posterior)._asdict()
-    return dict.fromkeys(Mixing._fields, np.nan)

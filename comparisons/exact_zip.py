@@ -16,6 +16,7 @@ class ExactZIP:
     """
 
     def __init__(self, model: ZIP, counts: Counts) -> None:
+        model = model.for_counts(counts)
         tally = Tally.of(counts.matrix.data, counts.known_cells)
         structural = np.arange(tally.zeros + 1)
         exposed = counts.known_cells - structural

@@ -1,66 +1,92 @@
-"""A comparison's table in plain words."""
+"""A comparison in plain words. A method is graded by its worst entries, which a median would hide."""
 
-import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
+from scipy import stats
 
+from zipfact.comparisons.agreement import BATCHES, Gaps, Moments, agreement
 from zipfact.inference.posterior.mixing import LARGEST_R_HAT
+from zipfact.models.core.cells import Floats
 
 NO_VERDICT = "No verdict"
 _MIN_CORRELATION = 0.9
-_LARGEST_ERROR_IN_SDS = 0.5
-_SPREAD_MARGIN = 0.1
+# How far an entry may be off, in the reference's sds and as a ratio of sds. It holds for every entry of a site, and for
+# the median cell. Among thousands of cells every approximation misses some, so only a gross miss of one is named.
+_ERROR, _RATIO = 0.5, 1.1
+_GROSS_ERROR, _GROSS_RATIO = 2.0, 3.0
+_FALSE_ALARMS = 0.01  # at most, for the Monte Carlo error of all the entries together
+_MAX_NAMED = 3
+
+Grade = Literal["good", "caution", "problem"]
 
 
-def judge(table: pd.DataFrame, reference: str) -> tuple[dict[str, str], list[str]]:
-    """A verdict on each method but the reference, and notes on what was not judged or should be doubted."""
-    r_hat = table.loc[reference, "r_hat"]
-    if _chains_disagree(table.loc[reference]):
-        return {}, [f"{NO_VERDICT}: the chains of {reference} {_trouble(r_hat)}. Try more draws or fewer factors."]
-    if math.isnan(table.loc[reference, "sd_ratio"]):
-        return {}, [f"{NO_VERDICT}: {reference} is a point estimate. Put a method with a posterior last."]
-    notes = [] if _is_mcmc(table.loc[reference]) else [f"The reference, {reference}, is itself an approximation."]
-    verdicts = {}
-    for method, row in table.iterrows():
-        if row["divergences"] > 0:
-            notes.append(
-                f"{method} had {row['divergences']:.0f} divergent transitions; a higher target_accept may help."
-            )
-        if _chains_disagree(row):
-            notes.append(f"{NO_VERDICT} on {method}: its own chains {_trouble(row['r_hat'])}.")
-        elif method != reference:
-            verdicts[method] = _verdict(method, row, reference)
-    return verdicts, notes
+class Entries(NamedTuple):
+    """Some cells, or the entries of some sites, with each method's posterior of them."""
+
+    names: Sequence[str]
+    moments: Mapping[str, Moments]
+    are_cells: bool = False
 
 
-def _is_mcmc(row: pd.Series) -> bool:
-    return not math.isnan(row["divergences"])
+def doubts(table: pd.DataFrame) -> tuple[list[str], list[str]]:
+    """The methods that can be judged against the last, and notes on what cannot or should be doubted."""
+    reference, is_mcmc = table.index[-1], table["divergences"].notna()
+    troubles = {
+        method: "are too short or stuck" if np.isnan(r_hat) else f"disagree (R-hat {r_hat:.3f}, above {LARGEST_R_HAT})"
+        for method, r_hat in table.loc[is_mcmc, "r_hat"].items()
+        if not r_hat <= LARGEST_R_HAT
+    }
+    if reference in troubles:
+        return [], [f"{NO_VERDICT}: the chains of {reference} {troubles[reference]}. Try more draws or fewer factors."]
+    if np.isnan(table.loc[reference, "sd_ratio"]):
+        return [], [f"{NO_VERDICT}: {reference} is a point estimate. Put a method with a posterior last."]
+    notes = [] if is_mcmc[reference] else [f"The reference, {reference}, is itself an approximation."]
+    for method, count in table.loc[table["divergences"] > 0, "divergences"].items():
+        notes.append(f"{method} had {count:.0f} divergent transitions; a higher target_accept may help.")
+    notes += [f"{NO_VERDICT} on {method}: its own chains {trouble}." for method, trouble in troubles.items()]
+    return [method for method in table.index[:-1] if method not in troubles], notes
 
 
-def _chains_disagree(row: pd.Series) -> bool:
-    return _is_mcmc(row) and not row["r_hat"] <= LARGEST_R_HAT
+def verdict(method: str, reference: str, groups: Sequence[Entries]) -> tuple[Grade, str]:
+    """Medians are of the first group. Nothing counts that the Monte Carlo error of the draws could explain."""
+    each = [Gaps.of(group.moments[method], group.moments[reference]) for group in groups]
+    gaps, names = Gaps(*map(np.concatenate, zip(*each, strict=True))), [name for one in groups for name in one.names]
+    is_cell = np.repeat([group.are_cells for group in groups], [len(group.names) for group in groups])
+    chance = stats.t.isf(_FALSE_ALARMS / (4 * len(names)), BATCHES - 1)
+    far = gaps.error - chance * gaps.error_se > np.where(is_cell, _GROSS_ERROR, _ERROR)
+    uneven = np.abs(gaps.log_ratio) - chance * gaps.log_ratio_se > np.log(np.where(is_cell, _GROSS_RATIO, _RATIO))
+
+    error, error_se, log_ratio, log_ratio_se = (float(np.median(part)) for part in each[0])
+    correlation = agreement(groups[0].moments[method], groups[0].moments[reference]).correlation
+    differ = error > 3 * error_se and (error >= _ERROR or (groups[0].are_cells and correlation < _MIN_CORRELATION))
+    means = f"The means of {method} {'differ from' if differ or far.any() else 'agree with'} those of {reference}"
+    if far.any():
+        means += f"{', most' if differ else ''} {_worst(names, far, gaps.error, 'by {:.1f} sds'.format)}"
+
+    widths = [_width(log_ratio)] if abs(log_ratio) > max(np.log(_RATIO), 3 * log_ratio_se) else []
+    if uneven.any():
+        widths = [*(f"{width} in the median" for width in widths), _worst(names, uneven, gaps.log_ratio, _width)]
+    spread = f"its intervals are {', and '.join(widths) or 'about as wide'}"
+    grade: Grade = "problem" if differ or far.any() else "caution" if widths or np.isnan(log_ratio) else "good"
+    if (uneven & ~is_cell & (gaps.log_ratio < -np.log(_GROSS_RATIO))).any():
+        grade = "problem"
+    return grade, f"{means}; {'it has no intervals' if np.isnan(log_ratio) else spread}."
 
 
-def _trouble(r_hat: float) -> str:
-    return "are too short or stuck" if math.isnan(r_hat) else f"disagree (R-hat {r_hat:.3f}, above {LARGEST_R_HAT})"
+def _worst(names: Sequence[str], chosen: Floats, sizes: Floats, spell: Callable[[float], str]) -> str:
+    order = sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -abs(sizes[at]))
+    named, rest = [f"{spell(sizes[at])} at {names[at]}" for at in order[:_MAX_NAMED]], len(order) - _MAX_NAMED
+    return joined(named + [f"less so at {rest:,} more"] * (rest > 0))
 
 
-def means_differ(row: pd.Series) -> bool:
-    return bool(row["correlation"] < _MIN_CORRELATION or row["error_in_sds"] >= _LARGEST_ERROR_IN_SDS)
+def _width(log_ratio: float) -> str:
+    times = np.exp(abs(log_ratio))
+    by = f"{times:,.{int(times < 10)}f} times" if times >= 2 else f"{abs(np.expm1(log_ratio)):.0%}"
+    return f"{by} {'wider' if log_ratio > 0 else 'narrower'}"
 
 
-def spreads_agree(row: pd.Series) -> bool:
-    return bool(abs(row["sd_ratio"] - 1) <= _SPREAD_MARGIN)
-
-
-def _verdict(method: str, row: pd.Series, reference: str) -> str:
-    excess = row["sd_ratio"] - 1
-    if math.isnan(excess):
-        spread = "it has no intervals"
-    elif spreads_agree(row):
-        spread = "its intervals are about as wide"
-    else:
-        spread = f"its intervals are {abs(excess):.0%} {'wider' if excess > 0 else 'narrower'}"
-    return (
-        f"The means of {method} {'differ from' if means_differ(row) else 'agree with'} those of {reference}; {spread}."
-    )
+def joined(words: Sequence[str], last: str = "and") -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} {last} {words[-1]}"

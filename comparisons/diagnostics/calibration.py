@@ -14,8 +14,8 @@ from scipy import stats
 
 from zipfact.comparisons.diagnostics.subjects import generator
 from zipfact.comparisons.diagnostics.trials import program_trials, table_trials
+from zipfact.comparisons.fitter import quiet_fit
 from zipfact.errors import InputError, require_whole
-from zipfact.inference.api import fit
 from zipfact.inference.elementwise.model import Custom
 from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.methods import Method
@@ -83,11 +83,13 @@ def calibrate(
             raise InputError("data is for a Custom program. A model draws its own tables: give users and items.")
         trials = table_trials(model, users, items, data_seeds)
 
-    truths, ranks = [], []
+    truths, ranks, unconverged = [], [], 0
+    options = {"method": method, "sweeps": sweeps, "threads": 1, "progress": False}
     hidden = not (sys.stderr.isatty() if progress is None else progress)
     steps = track(fit_seeds, "calibrating", console=Console(stderr=True), transient=True, disable=hidden)
     for fit_seed, trial in zip(steps, trials, strict=True):
-        fitted = fit(trial.model, trial.data, method=method, sweeps=sweeps, threads=1, seed=fit_seed, progress=False)
+        fitted = quiet_fit(trial.model, trial.data, seed=fit_seed, **options)
+        unconverged += not fitted.converged
         if fitted.posterior.is_point:
             raise InputError(f"This {fitted.method} is a point estimate, with no intervals. Choose another method.")
         figures = pd.DataFrame(map(trial.figures, [trial.truth, *fitted.posterior.draws(_DRAWS, rng)]))
@@ -95,7 +97,7 @@ def calibrate(
         # Spread evenly over its ties and its own step, a rank is exactly uniform between 0 and 1.
         ranks.append(((drawn < truth).sum() + rng.random(len(truth)) * (1 + (drawn == truth).sum())) / len(figures))
         truths.append(truth)
-    return _judged(pd.DataFrame(ranks)[_distinct(pd.DataFrame(truths))], fitted.method)
+    return _judged(pd.DataFrame(ranks)[_distinct(pd.DataFrame(truths))], fitted.method, unconverged)
 
 
 def _distinct(truths: pd.DataFrame) -> list[str]:
@@ -104,7 +106,7 @@ def _distinct(truths: pd.DataFrame) -> list[str]:
     return list(truths.columns[~repeats])
 
 
-def _judged(ranks: pd.DataFrame, method: str) -> Calibration:
+def _judged(ranks: pd.DataFrame, method: str, unconverged: int = 0) -> Calibration:
     n_runs = len(ranks)
     extremes = _extremeness((ranks.to_numpy().T[:, :, None] <= GRID).sum(axis=1), n_runs)
     table = pd.DataFrame(
@@ -123,6 +125,8 @@ def _judged(ranks: pd.DataFrame, method: str) -> Calibration:
     else:
         faults = (_fault(ranks[name], covered) for name, covered in failed["covered"].items())
         verdict = " ".join([f"{method} is not calibrated.", *faults])
+    if unconverged:
+        verdict += f" {unconverged} of the {n_runs} fits had not converged, so more sweeps may change this."
     return Calibration(passed=failed.empty, verdict=verdict, table=table, ranks=ranks)
 
 

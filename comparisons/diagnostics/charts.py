@@ -11,7 +11,7 @@ from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import canvas as c
 from zipfact.comparisons.diagnostics import elpd, intervals
 from zipfact.comparisons.diagnostics.calibration import GRID, Calibration, band
-from zipfact.comparisons.diagnostics.factor_summary import strongest_tastes
+from zipfact.comparisons.diagnostics.factor_summary import strongest_factors
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching, match_factors
 from zipfact.comparisons.diagnostics.predictive import ZEROS, PredictiveCheck, predictive_check
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES, chains_of
@@ -65,23 +65,14 @@ def zeros(check: PredictiveCheck | Fit) -> Figure:
 def rootogram(check: PredictiveCheck | Fit) -> Figure:
     """How many cells hold each value, on a square-root scale, with the model's 90% intervals."""
     bars = _result(check, PredictiveCheck, predictive_check).values.summary()
-    dwarfs = (
-        bars.index[0] in ("0", "absent") and bars["observed"].iloc[0] > _TALLEST_ZEROS * bars["observed"].iloc[1:].max()
-    )
+    first, *rest = bars["observed"]
+    dwarfs = bars.index[0] in ("0", "absent") and first > _TALLEST_ZEROS * max(rest)
     bars = bars.iloc[int(dwarfs) :]
     figure, axes = c.panel("Rootogram", "value (zeros left out)" if dwarfs else "value", "cells (square-root scale)")
-    places = np.arange(len(bars))
-    axes.bar(places, np.sqrt(bars["observed"]), color=c.DATA, label="data")
-    axes.vlines(places, np.sqrt(bars["low"]), np.sqrt(bars["high"]), color=c.MODEL, linewidth=2)
-    axes.plot(
-        places,
-        np.sqrt(bars["predicted"]),
-        "o",
-        color=c.MODEL,
-        markersize=4.5,
-        clip_on=False,
-        label="model, 90% interval",
-    )
+    places, roots = np.arange(len(bars)), np.sqrt(bars)
+    axes.bar(places, roots["observed"], color=c.DATA, label="data")
+    axes.vlines(places, roots["low"], roots["high"], color=c.MODEL, linewidth=2)
+    axes.plot(places, roots["predicted"], "o", color=c.MODEL, ms=4.5, clip_on=False, label="model, 90% interval")
     shown = places[:: -(-len(bars) * (2 + max(map(len, bars.index))) // 50)]
     axes.set_xticks(shown, list(bars.index[shown]))
     top = 1.15 * axes.get_ylim()[1]
@@ -117,17 +108,14 @@ def coverage(tables: pd.DataFrame | Fit | Mapping[str, pd.DataFrame | Fit]) -> F
     """How many stored values fall in their predictive intervals, against how many should: of one fit or several."""
     by_name = tables if isinstance(tables, Mapping) else {"found, ± 2 standard errors": tables}
     figure, axes = c.panel("Coverage of stored values", "level of the interval", "share of values inside")
-    axes.plot([0, 1], [0, 1], color=c.INK, linewidth=1, linestyle=c.DASHED, label="as claimed")
+    axes.plot([0, 1], [0, 1], **c.GUIDE, label="as claimed")
     for name, colour in c.coloured(by_name):
         table = _table(_result(by_name[name], pd.DataFrame, intervals.coverage), "stored_se", "coverage").sort_index()
-        found, margin = table["stored"], 2 * table["stored_se"]
-        axes.fill_between(
-            table.index, found - margin, found + margin, color=colour, alpha=0.2 / len(by_name), linewidth=0
-        )
+        found, low, high = (table["stored"] + errors * table["stored_se"] for errors in (0, -2, 2))
+        axes.fill_between(table.index, low, high, color=colour, alpha=0.2 / len(by_name), linewidth=0)
         axes.plot(table.index, found, "o-", color=colour, markersize=3.5, linewidth=1.4, label=c.label(name))
     axes.set(xlim=(0, 1), ylim=(0, 1.02))
-    for axis in (axes.xaxis, axes.yaxis):
-        c.plain_numbers(axis, percent=True)
+    c.plain_numbers(axes.xaxis, axes.yaxis, percent=True)
     return c.finished(figure, "best")
 
 
@@ -141,32 +129,16 @@ def loo(result: elpd.LOO | Fit) -> Figure:
     edge = finite.abs().max().fillna(1)  # an infinite figure is drawn at the edge
     for stored, cells in result.cells.groupby("stored"):
         x, y = (-cells["elpd"]).clip(upper=edge["elpd"]), cells["pareto_k"].clip(upper=max(edge["pareto_k"], 1))
-        axes.scatter(
-            x,
-            y,
-            s=9,
-            linewidths=0,
-            alpha=0.5,
-            color=c.MODEL if stored else c.SERIES[1],
-            label="stored pairs" if stored else "zeros",
-        )
-    axes.axhline(result.good_k, color=c.ALARM, linewidth=1.2, linestyle=c.DASHED, label="unreliable above")
+        colour, name = (c.MODEL, "stored pairs") if stored else (c.SERIES[1], "zeros")
+        axes.scatter(x, y, s=9, linewidths=0, alpha=0.5, color=colour, label=name)
+    axes.axhline(result.good_k, **c.GUIDE, label="unreliable above")
     return c.finished(figure, "best")
 
 
 def scores(table: pd.DataFrame) -> Figure:
     """The table of `compare_fits`: each fit's distance from the best, with two standard errors."""
     table = _table(table, "difference_se", "compare_fits")
-    figure, axes = c.panel(
-        "Predictive score", "elpd less the best, ± 2 standard errors", "", max(c.HEIGHT, 0.3 * len(table))
-    )
-    places, finite = np.arange(len(table)), table.replace(-np.inf, np.nan)
-    axes.axvline(0, color=c.INK, linewidth=1, linestyle=c.DASHED)
-    axes.errorbar(finite["difference"], places, xerr=2 * finite["difference_se"], fmt="o", color=c.MODEL, linewidth=2)
-    axes.set_yticks(places, [c.label(name) for name in table.index])
-    axes.set_ylim(len(table) - 0.5, -0.5)
-    c.round_ticks(axes.xaxis, 4)
-    return c.finished(figure)
+    return c.differences(table["difference"], table["difference_se"], "elpd less the best")
 
 
 def agreement(comparison: Comparison, method: str, *, of: Literal["mean", "sd"] = "mean") -> Figure:
@@ -184,7 +156,7 @@ def agreement(comparison: Comparison, method: str, *, of: Literal["mean", "sd"] 
     margin = 0.08 * (high - low) + 0.05 * abs(high) or 1
     ends = (max(low, high / 1e6) / 1.3, high * 1.3) if is_wide else (low - margin, high + margin)
     few = len(np.unique(x)) < 50
-    axes.plot(ends, ends, color=c.INK, linewidth=1, linestyle=c.DASHED)
+    axes.plot(ends, ends, **c.GUIDE)
     axes.scatter(x, y, s=30 if few else 8, alpha=0.9 if few else 0.4, color=c.MODEL, linewidths=0)
     axes.set(xlim=ends, ylim=ends)
     c.round_ticks(axes.xaxis, 6)
@@ -207,8 +179,7 @@ def calibration(result: Calibration) -> Figure:
     for name, colour in c.coloured(ranks):
         below = (ranks[name].to_numpy()[:, None] <= places).mean(axis=0)
         axes.plot(places, below - places, color=colour, linewidth=1.5, label=c.label(name))
-    for axis in (axes.xaxis, axes.yaxis):
-        c.plain_numbers(axis, percent=True)
+    c.plain_numbers(axes.xaxis, axes.yaxis, percent=True)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=c.FONT - 1, labelcolor=c.INK)
     return c.finished(figure)
 
@@ -219,7 +190,7 @@ def matching(result: Matching | Fit) -> Figure:
     table = result.similarity.drop(index=result.reference if len(result.similarity) > 1 else [])
     height = max(c.HEIGHT, 1 + 0.25 * len(table))
     figure, axes = c.panel("Matched factors", f"correlation with {c.label(result.reference)}", "", height)
-    axes.axvline(SAME_FACTOR, color=c.INK, linewidth=1, linestyle=c.DASHED)
+    axes.axvline(SAME_FACTOR, **c.GUIDE)
     for place, (_, row) in enumerate(table.iterrows()):
         colours = np.where(row >= SAME_FACTOR, c.MODEL, c.ALARM)
         axes.scatter(row, place + np.linspace(-0.2, 0.2, len(row) + 2)[1:-1], s=26, c=colours, alpha=0.7, linewidths=0)
@@ -230,14 +201,14 @@ def matching(result: Matching | Fit) -> Figure:
 
 def factors(fit: Fit, *, n: int = 6) -> Figure:
     """The `n` leading items of each of the strongest factors, by title or id."""
-    tastes = strongest_tastes(fit, n)
-    columns = min(len(tastes), 3)
-    rows = -(-len(tastes) // columns)
+    summaries = strongest_factors(fit, n)
+    columns = min(len(summaries), 3)
+    rows = -(-len(summaries) // columns)
     figure = c.new_figure(3.4 * columns, (0.6 + 0.25 * n) * rows)
-    for place, taste in enumerate(tastes, 1):
-        axes = c.styled(figure.add_subplot(rows, columns, place), f"Factor {taste.factor}: {taste.share:.0%}")
-        axes.barh(range(len(taste.items)), taste.items, color=c.MODEL, alpha=0.25)
-        for row, name in enumerate(taste.items.index):
+    for place, summary in enumerate(summaries, 1):
+        axes = c.styled(figure.add_subplot(rows, columns, place), f"Factor {summary.factor}: {summary.share:.0%}")
+        axes.barh(range(len(summary.items)), summary.items, color=c.MODEL, alpha=0.25)
+        for row, name in enumerate(summary.items.index):
             axes.text(0.015, row, c.label(name), va="center", fontsize=c.FONT - 0.5, color=c.INK)
         axes.set(xlim=(0, 1.05), ylim=(n - 0.5, -0.5))
         axes.set_axis_off()
@@ -248,9 +219,8 @@ def _result(source: Any, kind: type[Result], check: Callable[[Fit], Result] | No
     if check is not None and isinstance(source, Fit):
         return check(source)
     if not isinstance(source, kind):
-        raise InputError(
-            f"This plot takes a {kind.__name__}{' or a Fit' if check else ''}, not {type(source).__name__}."
-        )
+        wanted = f"a {kind.__name__}{' or a Fit' if check else ''}"
+        raise InputError(f"This plot takes {wanted}, not {type(source).__name__}.")
     return source
 
 

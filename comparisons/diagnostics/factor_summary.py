@@ -16,7 +16,7 @@ _NOTABLE_LIFT = 1.2
 _OF_LEADING, _OF_ALL = 0.8, 0.65
 
 
-class Taste(NamedTuple):
+class FactorSummary(NamedTuple):
     factor: int
     share: float
     items: pd.Series  # the highest weights, as a share of the very highest, by title or id
@@ -24,23 +24,25 @@ class Taste(NamedTuple):
     region: str | None  # if it is local
 
 
-def strongest_tastes(fit: Fit, n: int) -> list[Taste]:
+def strongest_factors(fit: Fit, n: int) -> list[FactorSummary]:
     """The strongest first, with `n` items each."""
     require_whole("n", n, most=_LEADING_ITEMS)
     table = describe_factors(fit, n=_LEADING_ITEMS)
     regions = fit.counts.item_attributes.reindex(columns=["region"])["region"]
 
-    def described(factor: int, rows: pd.DataFrame) -> Taste:
+    def described(factor: int, rows: pd.DataFrame) -> FactorSummary:
         items, tags = (rows[rows["kind"] == kind] for kind in ("item", "tag"))
         leading = items["name"].head(max(n, len(regions) // 4))
         there = regions.iloc[find(fit.counts.items, leading)].value_counts() / len(leading)
         local = [str(name) for name in there.index[there > _OF_LEADING] if (regions == name).mean() <= _OF_ALL]
         weights = items["weight"].set_axis(item_names(items, "name")).head(n)
         notable = list(tags["name"][tags["lift"] > _NOTABLE_LIFT].head(3))
-        return Taste(factor, rows["share"].iloc[0], weights / (weights.max() or 1), notable, next(iter(local), None))
+        return FactorSummary(
+            factor, rows["share"].iloc[0], weights / (weights.max() or 1), notable, next(iter(local), None)
+        )
 
-    tastes = [described(*group) for group in table.groupby("factor")]
-    return sorted(tastes, key=lambda taste: -taste.share)[:_MAX_SHOWN]
+    summaries = [described(*group) for group in table.groupby("factor")]
+    return sorted(summaries, key=lambda summary: -summary.share)[:_MAX_SHOWN]
 
 
 def item_names(rows: pd.DataFrame, ids: str) -> list[str]:

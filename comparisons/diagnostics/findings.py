@@ -1,18 +1,17 @@
 """The diagnostics in plain words."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 
 from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import predictive
-from zipfact.comparisons.diagnostics.elpd import LOO
-from zipfact.comparisons.diagnostics.factor_summary import Taste
+from zipfact.comparisons.diagnostics.factor_summary import FactorSummary
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching
 from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, Replicated
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES
-from zipfact.comparisons.verdicts import NO_VERDICT, judge, means_differ, spreads_agree
+from zipfact.comparisons.verdicts import NO_VERDICT, Grade, doubts, joined
 from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.mixing import LARGEST_R_HAT, Mixing
 
@@ -21,9 +20,9 @@ _DOUBTFUL, _BEYOND_CHANCE = 0.05, 0.01  # p-values
 _RELATIVE_GAP = 0.1
 _MISPLACED_VALUES = 0.05
 _COVERAGE_GAP = 0.03
-_UNRELIABLE_SCORE, _UNRELIABLE_COVERAGE = 0.01, 0.1  # shares of cells with a high Pareto k
-
-Grade = Literal["good", "caution", "problem"]
+_VAGUE_COVERAGE = 0.1  # a margin of error within which nearly any intervals would pass
+_UNRELIABLE = 0.1  # a share of cells with a high Pareto k
+_MIN_ESS = 100
 
 
 class Finding(NamedTuple):
@@ -60,10 +59,9 @@ def mixed(method: str, mixing: Mixing) -> Finding:
     if not mixing.agree:
         remedy = f"It should be at most {LARGEST_R_HAT}; try more draws or a smaller model."
         return Finding("problem", f"The chains of {method} disagree: R-hat is {mixing.r_hat:.3f}. {remedy}")
-    if mixing.divergences:
-        return Finding(
-            "caution", f"The chains of {method} agree, but {mixing.divergences:,} transitions diverged. {figures}."
-        )
+    if mixing.divergences or mixing.ess < _MIN_ESS:
+        doubt = f"{mixing.divergences:,} transitions diverged" if mixing.divergences else "they need more draws"
+        return Finding("caution", f"The chains of {method} agree, but {doubt}. {figures}.")
     return Finding("good", f"The chains of {method} agree: {figures}.")
 
 
@@ -78,30 +76,17 @@ def closeness(method: str, k: float, good_k: float) -> Finding:
 
 
 def verdicts(comparison: Comparison) -> list[Finding]:
-    def grade(row: pd.Series) -> Grade:
-        return "problem" if means_differ(row) else "good" if spreads_agree(row) else "caution"
-
-    judged = [Finding(grade(comparison.table.loc[method]), text) for method, text in comparison.verdicts.items()]
-    doubts = judge(comparison.table, comparison.reference)[1]
-    return judged + [Finding("problem" if doubt.startswith(NO_VERDICT) else "caution", doubt) for doubt in doubts]
+    judged = [Finding(comparison.grades[method], text) for method, text in comparison.verdicts.items()]
+    notes = doubts(comparison.table)[1]
+    return judged + [Finding("problem" if note.startswith(NO_VERDICT) else "caution", note) for note in notes]
 
 
 def on_the_methods(comparison: Comparison) -> list[str]:
-    """A headline, and any further sentences."""
+    """A headline, which is the worst verdict, and then what could not be judged."""
     unjudged = [note for note in comparison.notes if note.startswith(NO_VERDICT)]
-    if len(comparison.verdicts) < 2:
-        return [*comparison.verdicts.values(), *unjudged]
-    rows = {method: comparison.table.loc[method] for method in comparison.verdicts}
-    differing = [method for method, row in rows.items() if means_differ(row)]
-    agreeing = [method for method in rows if method not in differing]
-    if agreeing:
-        means = f"The means of {joined(agreeing)} agree with those of {comparison.reference}"
-        means += f"; those of {joined(differing)} differ." if differing else "."
-    else:
-        means = f"The means of {joined(differing)} differ from those of {comparison.reference}."
-    excess = pd.Series({method: row["sd_ratio"] - 1 for method, row in rows.items() if not spreads_agree(row)}).dropna()
-    widths = [f"{abs(by):.0%} too {'wide' if by > 0 else 'narrow'} for {name}" for name, by in excess.items()]
-    return [means, *([f"Intervals are {joined(widths)}."] if widths else []), *unjudged]
+    if not comparison.verdicts:
+        return unjudged
+    return [comparison.verdicts[max(comparison.grades, key=lambda one: _severity(comparison.grades[one]))], *unjudged]
 
 
 def replication(check: PredictiveCheck) -> list[Finding]:
@@ -112,6 +97,10 @@ def replication(check: PredictiveCheck) -> list[Finding]:
     if check.user_degrees is not None:
         findings += _degrees({"users": table.loc[predictive.USER_SPREAD], "items": table.loc[predictive.ITEM_SPREAD]})
     return findings
+
+
+def _severity(grade: Grade) -> int:
+    return get_args(Grade).index(grade)
 
 
 def _grade(p_value: float, is_large: bool) -> Grade:
@@ -151,7 +140,7 @@ def _values(bars: Replicated, table: pd.DataFrame) -> Finding:
         row = table.loc[name]
         scale = max(row["observed"], table.loc[predictive.MEAN, "observed"])
         found.append(Finding(_misfit(row, scale), f"Its stored values have a {words} of {_both(row)}."))
-    worst = max(found, key=lambda finding: get_args(Grade).index(finding.grade))
+    worst = max(found, key=lambda finding: _severity(finding.grade))
     if worst.grade == "good":
         return Finding("good", "It reproduces how often each value is stored.")
     return worst._replace(missed="the stored values")
@@ -173,42 +162,35 @@ def intervals(table: pd.DataFrame, cells: str) -> list[Finding]:
     if np.isnan(found):
         return []
     figures = f"{found:.1%} ± {100 * se:.1f} of the {cells} stored values"
-    if unreliable > _UNRELIABLE_COVERAGE:
-        doubt = f"but {unreliable:.0%} of those cannot be left out reliably. Hold cells out to be sure."
-        return [Finding("caution", f"Its 90% predictive intervals seem to hold {figures}, {doubt}")]
-    if abs(found - 0.9) <= max(3 * se, _COVERAGE_GAP):
+    is_near, doubt = abs(found - 0.9) <= max(3 * se, _COVERAGE_GAP), ""
+    if unreliable > _UNRELIABLE:
+        doubt = f"{unreliable:.0%} of those cannot be left out reliably. Hold cells out to be sure"
+    elif is_near and cells == "fitted":
+        doubt = "the fit has seen those. Hold cells out to be sure"
+    elif is_near and 3 * se > _VAGUE_COVERAGE:
+        doubt = "those are too few to tell"
+    if doubt:
+        return [Finding("caution", f"Its 90% predictive intervals seem to hold {figures}, but {doubt}.")]
+    if is_near:
         return [Finding("good", f"Its 90% predictive intervals hold {figures}.")]
     if found > 0.9:
         return [Finding("caution", f"Its 90% predictive intervals are wider than they need be: they hold {figures}.")]
     return [Finding("problem", f"Its 90% predictive intervals hold only {figures}.", "the spread of single values")]
 
 
-def leave_one_out(result: LOO) -> Finding:
-    if result.unreliable <= _UNRELIABLE_SCORE:
-        return Finding("good", f"Its leave-one-out score is {number(result.elpd)} ± {number(result.se)}.")
-    return Finding(
-        "caution",
-        f"Its leave-one-out score is unreliable in {result.unreliable:.0%} of the scored cells. "
-        "Compare models on held-out cells instead.",
-    )
-
-
 def same_factors(matching: Matching) -> Finding:
     least = matching.similarity.min()
-    if (alike := int((least >= SAME_FACTOR).sum())) == len(least):
-        return Finding(
-            "good", f"Every fit and chain finds the same factors: the least correlation is {least.min():.2f}."
-        )
-    return Finding(
-        "caution", f"{alike} of the {len(least)} factors recur in every fit and chain. Do not interpret the others."
-    )
+    if (alike := int((least >= SAME_FACTOR).sum())) < len(least):
+        text = f"{alike} of the {len(least)} factors recur in every fit and chain. Do not interpret the others."
+        return Finding("caution", text)
+    return Finding("good", f"Every fit and chain finds the same factors: the least correlation is {least.min():.2f}.")
 
 
-def geography(tastes: list[Taste]) -> list[Finding]:
-    local = sum(taste.region is not None for taste in tastes)
-    which = "Each" if local == len(tastes) else f"Each of {local}"
-    text = f"{which} of the {len(tastes)} strongest factors lies mostly in one region, so it mixes place with taste."
-    return [Finding("caution", text)] if local > max(len(tastes) / 2, 1) else []
+def geography(summaries: list[FactorSummary]) -> list[Finding]:
+    local = sum(summary.region is not None for summary in summaries)
+    which = "Each" if local == len(summaries) else f"Each of {local}"
+    text = f"{which} of the {len(summaries)} strongest factors lies mostly in one region, so it partly means place."
+    return [Finding("caution", text)] if local > max(len(summaries) / 2, 1) else []
 
 
 def ranking(table: pd.DataFrame) -> Finding:
@@ -216,9 +198,7 @@ def ranking(table: pd.DataFrame) -> Finding:
     behind = table.index[~(table["difference"] >= -2 * table["difference_se"])]
     if behind.empty:
         return Finding("good", "No method predicts the held-out cells clearly better than another.")
-    return Finding(
-        "caution", f"{table.index[0]} predicts the held-out cells clearly better than {joined(list(behind))}."
-    )
+    return Finding("caution", f"{table.index[0]} predicts the held-out cells clearly better than {joined([*behind])}.")
 
 
 def on_the_fit(fit: Fit, checks: list[Finding]) -> list[str]:
@@ -234,7 +214,3 @@ def on_the_model(checks: list[Finding]) -> str:
     if missed := list(dict.fromkeys(check.missed for check in checks if check.grade == "problem")):
         return f"The model does not reproduce {joined(missed, 'or')}."
     return "The checks found no serious misfit between the model and the data." if checks else ""
-
-
-def joined(words: list[str], last: str = "and") -> str:
-    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} {last} {words[-1]}"

@@ -55,14 +55,12 @@ def render(subject: Fit | Comparison, counts: Counts | None, seed: int) -> str:
             counts = subject.counts
         method, model = _on_the_methods(subject, counts, seed), _on_the_model(subject.fits, counts, seed)
         headline = [*findings.on_the_methods(subject), findings.on_the_model(model.findings)]
-    learnt = _Part("What did it learn?")
-    learnt.attempt("Factors", sections.factors if isinstance(fit.model, FactorModel) else sections.estimates, fit)
 
     return _template().render(
         title=title,
         facts=_facts(fit, subject),
         headline=headline,
-        parts=[method, model, learnt],
+        parts=[method, model, _on_the_estimates(fit)],
         settings={one.name: getattr(fit.model, one.name) for one in fields(fit.model) if one.repr and is_of_table(fit)},
         version=zipfact.__version__,
         seed=seed,
@@ -100,6 +98,12 @@ def _on_the_model(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> 
     elif len(fits) == 1:
         part.attempt("Held-out score", sections.held_out, fits, counts, seed)
     return part
+
+
+def _on_the_estimates(fit: Fit) -> _Part:
+    part = _Part("What did it learn?")
+    part.attempt("Estimates", sections.factors if isinstance(fit.model, FactorModel) else sections.regression, fit)
+    return _Part(part.question, part.sections or [sections.estimates(fit)])
 
 
 def _facts(fit: Fit, subject: Fit | Comparison) -> list[str]:

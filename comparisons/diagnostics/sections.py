@@ -3,17 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from zipfact.comparisons.comparing import Comparison
+from zipfact.comparisons.comparing import Comparison, entry_names
 from zipfact.comparisons.diagnostics import charts, findings
 from zipfact.comparisons.diagnostics.elpd import compare_fits, loo
-from zipfact.comparisons.diagnostics.factor_summary import Taste, item_names, strongest_tastes
+from zipfact.comparisons.diagnostics.factor_summary import FactorSummary, item_names, strongest_factors
 from zipfact.comparisons.diagnostics.findings import Finding, number, share
 from zipfact.comparisons.diagnostics.importance import largest_good_k, pareto_k
 from zipfact.comparisons.diagnostics.intervals import coverage
@@ -23,11 +22,10 @@ from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites
 from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
-from zipfact.inference.drivers.context import latent_size
+from zipfact.inference.limits import latent_size
 from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.mixing import mixing
 from zipfact.models.core.cells import Floats, Sites
-from zipfact.models.zip_regression import ZIPRegression
 from zipfact.serving.regression import coefficients
 
 # Beyond these, Pareto k takes long to say what is already known.
@@ -48,7 +46,7 @@ class Section:
     findings: Sequence[Finding] = ()
     figures: Sequence[Figure] = ()
     tables: Sequence[Table] = ()
-    tastes: Sequence[Taste] = ()
+    summaries: Sequence[FactorSummary] = ()
 
 
 def convergence(fit: Fit) -> Section:
@@ -104,6 +102,8 @@ def agreement(comparison: Comparison) -> Section:
         "correlation": ("Correlation", "{:.3f}".format),
         "error_in_sds": ("Error in sds", "{:.2f}".format),
         "sd_ratio": ("Ratio of sds", "{:.2f}".format),
+        "worst_error": ("Worst error", "{:.2f}".format),
+        "worst_ratio": ("Worst ratio", "{:.2f}".format),
         "r_hat": ("R-hat", "{:.3f}".format),
         "ess": ("ESS", "{:,.0f}".format),
         "divergences": ("Divergences", "{:,.0f}".format),
@@ -111,14 +111,11 @@ def agreement(comparison: Comparison) -> Section:
     }
     shown = {title: table[name].map(spell, na_action="ignore") for name, (title, spell) in columns.items()}
     cells = pd.DataFrame(shown).dropna(axis="columns", how="all").fillna("–").rename_axis("Method")
-    dot = (
-        f"the quantity {comparison.quantity!r} in a cell"
-        if is_of_table(comparison.fits[reference])
-        else "an entry of a site"
-    )
+    is_of_cells = is_of_table(comparison.fits[reference])
+    dot = f"the quantity {comparison.quantity!r} in a cell" if is_of_cells else "an entry of a site"
     text = (
         f"Each dot is {dot}. On the dashed line a method agrees with {reference}; standard deviations below it mean "
-        "intervals that are too narrow. The error and the ratio in the table are medians over the dots."
+        "intervals that are too narrow. The table has the median error and ratio, and the worst."
     )
     figures = [
         charts.agreement(comparison, method, of=of)
@@ -179,13 +176,8 @@ def replication(fit: Fit, seed: int) -> Section:
             n_users, n_items = len(check.user_degrees.observed), len(check.item_degrees.observed)
             part = f"the rows of {n_users:,} sampled users and, for their degrees, the columns of {n_items:,} items"
         caption = f"The table is large, so the model and the data are both taken on {part}."
-    return Section(
-        "Tables drawn from the model",
-        text,
-        findings.replication(check),
-        figures,
-        [Table(caption, cells.rename_axis("Statistic"))],
-    )
+    shown = Table(caption, cells.rename_axis("Statistic"))
+    return Section("Tables drawn from the model", text, findings.replication(check), figures, [shown])
 
 
 def intervals(fits: Mapping[str, Fit], counts: Counts | None, seed: int) -> Section:
@@ -212,8 +204,9 @@ def leave_one_out(fit: Fit, seed: int) -> Section:
     result = loo(fit, cells=_CELLS, draws=_DRAWS, seed=seed)
     text = (
         f"PSIS-LOO on {len(result.cells):,} cells puts the log predictive density of the table at "
-        f"{number(result.elpd)} ± {number(result.se)}, with {number(result.p_loo)} effective parameters. A cell with a "
-        "high Pareto k sways the fit too much to be left out by reweighting."
+        f"{number(result.elpd)} ± {number(result.se)}, with {number(result.p_loo)} effective parameters. That has no "
+        "grade, since it means something only beside another model's score, as compare_fits gives it. In "
+        f"{result.unreliable:.0%} of the cells Pareto k is too high for them to be left out by reweighting."
     )
     worst = result.cells.nsmallest(8, "elpd")
     shown = {
@@ -225,36 +218,34 @@ def leave_one_out(fit: Fit, seed: int) -> Section:
     if fit.counts.shape[1] == 1:
         cells = cells.drop(columns="Item").rename_axis("Row")
     table = Table("The scored cells that surprise the model most.", cells)
-    return Section("Leave-one-out", text, [findings.leave_one_out(result)], [charts.loo(result)], [table])
+    return Section("Leave-one-out", text, figures=[charts.loo(result)], tables=[table])
 
 
 def factors(fit: Fit) -> Section:
     text = f"The strongest factors of the fit by {fit.method}, each with its share of the whole and its leading items."
-    tastes = strongest_tastes(fit, 5)
-    return Section("What the factors stand for", text, findings.geography(tastes), tastes=tastes)
+    summaries = strongest_factors(fit, 5)
+    return Section("What the factors stand for", text, findings.geography(summaries), summaries=summaries)
+
+
+def regression(fit: Fit) -> Section:
+    table = coefficients(fit).set_axis(["Estimate", "Standard error"], axis="columns")
+    table.index = pd.Index([f"{part}: {term}" for part, term in table.index], name="Parameter")
+    text = "The coefficients of the log rate and of the log odds of a structural zero, in the units of the table."
+    return Section("Estimates", text, tables=[Table("", table.map(number))])
 
 
 def estimates(fit: Fit) -> Section:
-    if isinstance(fit.model, ZIPRegression):
-        table = coefficients(fit).set_axis(["Estimate", "Standard error"], axis="columns")
-        table.index = pd.Index([f"{part}: {term}" for part, term in table.index])
-        text = "The coefficients of the log rate and of the log odds of a structural zero, in the units of the table."
-    else:
-        sites = continuous_sites(fit)
+    sites, posterior = continuous_sites(fit), fit.posterior
 
-        def leading(values: Sites) -> Floats:
-            return np.concatenate([np.ravel(values[site])[:_MAX_ENTRIES] for site in sites])
+    def leading(values: Sites) -> Floats:
+        return np.concatenate([np.ravel(values[site])[:_MAX_ENTRIES] for site in sites])
 
-        shapes = fit.model.site_shapes(fit.counts)
-        places = ((site, place) for site in sites for place in islice(np.ndindex(shapes[site]), _MAX_ENTRIES))
-        table = pd.DataFrame(index=[f"{site}{list(place) or ''}" for site, place in places])
-        table["Estimate"] = np.mean([leading(values) for values in fit.posterior.for_means()], axis=0)
-        if not fit.posterior.is_point:
-            table["Posterior sd"] = np.std(
-                [leading(one) for one in fit.posterior.draws(_MANY_DRAWS, generator(0))], axis=0
-            )
-        text = f"As found by {fit.method}. A site shows its first {_MAX_ENTRIES} entries at most."
-    return Section("Estimates", text, tables=[Table("", table.map(number).rename_axis("Parameter"))])
+    names = pd.Index([name for site in sites for name in entry_names(fit, [site])[:_MAX_ENTRIES]], name="Parameter")
+    table = pd.DataFrame({"Estimate": np.mean([*map(leading, posterior.for_means())], axis=0)}, names)
+    if not posterior.is_point:
+        table["Posterior sd"] = np.std([*map(leading, posterior.draws(_MANY_DRAWS, generator(0)))], axis=0)
+    text = f"As found by {fit.method}. A site shows its first {_MAX_ENTRIES} entries at most."
+    return Section("Estimates", text, tables=[Table("", table.map(number))])
 
 
 def _with_error(values: pd.Series, errors: pd.Series, unit: str = "") -> pd.Series:

@@ -61,12 +61,10 @@ def program_trials(custom: Custom, data: Any, seeds: list[int]) -> Iterator[Tria
     """Each observed site is drawn afresh and put in the place of the entry of `data` that holds it."""
     problem = Problem(custom.program, data, custom.q, custom.splits)
     program = problem.program
-    added = [name for name, site in program.sites.items() if site.observed and name not in program.observations]
-    if added or custom.splits or not program.observations:
-        raise InputError(
-            "Calibration draws new data from the program, so it must observe its data with obs=, "
-            "and have no factor statement and no splits."
-        )
+    if custom.splits or not program.observations:
+        raise InputError("Calibration draws new data, so the program must observe it with obs=, and have no splits.")
+    if reason := program.why_not_generative():
+        raise InputError(f"Calibration draws new data from the program, but {reason}.")
     sources = program.observed_arguments()
     figures = partial(_first_entries, [site for site in problem.q if problem.latents[site].continuous])
     drawn = program.simulate(len(seeds), seeds[0])

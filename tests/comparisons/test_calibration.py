@@ -39,6 +39,7 @@ def test_the_verdict_names_the_fault(mean, sd, words):
     assert words in result.verdict
 
 
+@pytest.mark.slow
 def test_cavi_s_intervals_on_zip_are_too_narrow():
     result = calibrate(zf.models.ZIP(), "cavi", users=20, items=10, simulations=40, sweeps=300)
     assert not result.passed
@@ -47,6 +48,7 @@ def test_cavi_s_intervals_on_zip_are_too_narrow():
     assert [text.get_text() for text in zf.plots.calibration(result).legends[0].texts] == list(result.table.index)
 
 
+@pytest.mark.slow
 def test_gibbs_is_calibrated_and_a_hand_written_sampler_with_a_slip_is_not():
     @dataclass(frozen=True, kw_only=True)
     class Mine(zf.models.ZIP):

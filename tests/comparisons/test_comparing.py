@@ -1,13 +1,15 @@
 import json
+import warnings
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import zipfact as zf
-from zipfact.comparisons.agreement import Moments, agreement, held_out_density
-from zipfact.comparisons.verdicts import judge
+from zipfact.comparisons.agreement import Moments, agreement
+from zipfact.comparisons.verdicts import Entries, doubts, verdict
 from zipfact.counts.holdout import hold_out_cells
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.mixing import mixing
@@ -33,9 +35,11 @@ def test_on_planted_data_every_method_agrees_with_nuts(name, methods):
 @each_model("gibbs", without=["zip", "zipf-user", "zipf-constant"])
 def test_gibbs_and_nuts_agree(model):
     methods = [zf.methods.Gibbs(draws=3000, warmup=500), zf.methods.NumPyroNUTS(warmup=300)]
-    found = zf.compare(model, small_counts(12, 10, rate=4), methods=methods, quantity="rate").table.loc["gibbs"]
+    comparison = zf.compare(model, small_counts(12, 10, rate=4), methods=methods, quantity="rate")
+    found = comparison.table.loc["gibbs"]
     assert found["correlation"] > 0.995
     assert found["sd_ratio"] == pytest.approx(1, abs=0.1)
+    assert set(comparison.grades.values()) <= {"good"}
 
 
 def test_agreement_measures_what_it_says():
@@ -46,11 +50,13 @@ def test_agreement_measures_what_it_says():
 
 
 def test_the_held_out_density_of_a_point_is_its_likelihood():
-    train, held = hold_out_cells(small_counts(20, 20), 0.2, np.random.default_rng(0))
-    fit = zf.fit(MODELS["zip"], train, method="em")
+    counts = small_counts(20, 20)
+    held = hold_out_cells(counts, 0.1, np.random.default_rng(0))[1]
+    comparison = zf.compare(MODELS["zip"], counts, methods=["em", "cavi"])
+    fit = comparison.fits["em"]
     gate, rate = (fit.posterior.factors[site].value for site in ("gate", "rate"))
-    wanted = oracles.zero_inflated(held.values, 1 - gate, rate) @ held.weights
-    assert held_out_density(fit, held, np.random.default_rng(0)) == pytest.approx(wanted)
+    wanted = oracles.zero_inflated(held.values, 1 - gate, rate) @ held.weights / 400
+    assert comparison.table.loc["em", "held_out_lpd"] == pytest.approx(wanted)
 
 
 def test_chains_are_judged_on_rates_not_on_the_order_or_scale_of_factors():
@@ -62,31 +68,97 @@ def test_chains_are_judged_on_rates_not_on_the_order_or_scale_of_factors():
     assert not mixing(MODELS["bpf"], counts, Draws({"user_taste": users, "item_taste": items})).agree
 
 
-def figures(r_hat=1.01, **fast):
-    good = {"correlation": 0.99, "error_in_sds": 0.1, "sd_ratio": 1.0, "r_hat": np.nan, "divergences": np.nan}
-    return pd.DataFrame({"cavi": good | fast, "nuts": good | {"r_hat": r_hat, "divergences": 0}}).T
-
-
 @pytest.mark.parametrize("r_hat", [1.06, np.nan])
 def test_there_is_no_verdict_against_chains_that_disagree(r_hat):
-    verdicts, notes = judge(figures(r_hat), "nuts")
-    assert not verdicts
+    figures = {"sd_ratio": 1.0, "r_hat": [np.nan, r_hat], "divergences": [np.nan, 0]}
+    methods, notes = doubts(pd.DataFrame(figures, index=["cavi", "nuts"]))
+    assert not methods
     assert notes[0].startswith("No verdict")
 
 
+def judged(fast, reference, are_cells=False):
+    names = [f"w[{at}]" for at in range(len(fast.mean))]
+    return verdict("fast", "nuts", [Entries(names, {"fast": fast, "nuts": reference}, are_cells)])
+
+
+MEANS, ONE = np.linspace(0, 1, 9), np.eye(9)[3]
+
+
 @pytest.mark.parametrize(
-    ("fast", "words"),
+    ("mean", "sd", "are_cells", "grade", "words"),
     [
-        ({}, "agree with"),
-        ({"sd_ratio": 0.8}, "20% narrower"),
-        ({"correlation": 0.8}, "differ"),
-        ({"error_in_sds": 1}, "differ"),
+        (MEANS, 1, False, "good", "agree with those of nuts; its intervals are about as wide."),
+        (MEANS, 0.8, True, "caution", "agree with those of nuts; its intervals are 20% narrower."),
+        (MEANS, np.nan, True, "caution", "agree with those of nuts; it has no intervals."),
+        (MEANS + 1, 1, True, "problem", "differ from those of nuts;"),
+        (1 - MEANS / 9 - 0.45, 1, True, "problem", "differ from those of nuts;"),
+        (MEANS + ONE, 1, False, "problem", "differ from those of nuts by 1.0 sds at w[3];"),
+        (MEANS, 1 + 0.3 * ONE, False, "caution", "its intervals are 30% wider at w[3]."),
+        (MEANS, 1 / (1 + 18 * ONE), False, "problem", "its intervals are 19 times narrower at w[3]."),
+        (MEANS, 1 / (1 + 18 * ONE), True, "caution", "its intervals are 19 times narrower at w[3]."),
+        (MEANS, 1 + 0.3 * ONE, True, "good", "about as wide"),
     ],
 )
-def test_a_verdict_follows_the_figures(fast, words):
-    assert words in judge(figures(**fast), "nuts")[0]["cavi"]
+def test_a_verdict_follows_the_worst_entries(mean, sd, are_cells, grade, words):
+    found = judged(Moments(mean, sd * np.ones(9)), Moments(MEANS, np.ones(9)), are_cells)
+    assert found[0] == grade
+    assert words in found[1]
 
 
+@pytest.mark.parametrize("n_entries", [2, 100])
+@pytest.mark.parametrize("law", [stats.norm(), stats.gamma(0.3), stats.t(5)], ids=["normal", "skewed", "heavy"])
+def test_two_right_samplers_seldom_differ_by_chance(law, n_entries):
+    rng = np.random.default_rng(0)
+
+    def sticky_chain():
+        """Each value is kept for ten draws, so 200 of the 2,000 are effective."""
+        return Moments.of(np.repeat(law.rvs((200, n_entries), random_state=rng), 10, axis=0))
+
+    assert sum(judged(sticky_chain(), sticky_chain())[0] != "good" for _ in range(100)) <= 2
+
+
+def test_an_entry_that_is_constant_does_not_make_the_reference_a_point():
+    both = Moments.of(np.column_stack([np.random.default_rng(0).normal(size=100), np.zeros(100), np.full(100, 0.1)]))
+    assert judged(both, both)[0] == "good"
+
+
+def test_the_sites_of_a_model_without_factors_are_judged_beside_its_cells():
+    """A higher gate can make up for a higher rate, which the expected count does not show."""
+    counts = small_counts(30, 20, rate=0.7)
+    comparison = zf.compare(MODELS["zip"], counts, methods=["cavi", zf.methods.Gibbs(chains=2, draws=1500, warmup=50)])
+    assert comparison.table.loc["cavi", "sd_ratio"] == pytest.approx(1, abs=0.1)
+    assert comparison.table.loc["cavi", "worst_ratio"] < 0.5
+    assert "times narrower at gate" in comparison.verdicts["cavi"]
+
+
+@pytest.mark.slow
+def test_collinear_coefficients_are_named_though_the_median_entry_is_right():
+    import numpyro
+    from numpyro import distributions
+
+    def program(x, y):
+        w = numpyro.sample("w", distributions.Normal(np.zeros(5), 2.0).to_event(1))
+        numpyro.sample("y", distributions.Normal(x @ w, 1.0).to_event(1), obs=y)
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 5))
+    x[:, 1] = x[:, 0] + 0.04 * x[:, 1]
+    exact = 1 / np.sqrt(np.diag(precision := x.T @ x + np.eye(5) / 4) * np.diag(np.linalg.inv(precision)))
+    data, nuts = {"x": x, "y": x.sum(axis=1) + rng.normal(size=200)}, zf.methods.NumPyroNUTS(chains=2, draws=1000)
+    comparison = zf.compare(zf.Custom(program, {"w": zf.Normal(0, 1)}), data, methods=["cavi", nuts])
+    assert comparison.table.loc["cavi", "sd_ratio"] == pytest.approx(1, abs=0.1)
+    assert comparison.table.loc["cavi", "worst_ratio"] == pytest.approx(exact.min(), rel=0.15)
+    assert comparison.grades == {"cavi": "problem"}
+    assert [f"narrower at w[{at}]" in comparison.verdicts["cavi"] for at in range(5)] == [True] * 2 + [False] * 3
+
+
+def test_chains_that_disagree_are_reported_in_the_notes_and_not_as_warnings():
+    with warnings.catch_warnings(action="error", category=zf.ConvergenceWarning):
+        comparison = zf.compare(MODELS["bpf"], small_counts(), methods=["cavi", zf.methods.Gibbs(draws=10, warmup=0)])
+    assert comparison.notes[0].startswith("No verdict")
+
+
+@pytest.mark.slow
 def test_a_large_table_is_cut_to_its_core_for_nuts_only_and_the_output_says_so():
     model, counts = replace(MODELS["bpf"], factors=1), small_counts(300, 150)
     nuts = zf.methods.PyroNUTS(chains=1, draws=10, warmup=5, max_tree_depth=2)

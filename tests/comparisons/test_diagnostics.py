@@ -8,10 +8,11 @@ from scipy import sparse, stats
 
 import zipfact as zf
 from zipfact.comparisons.diagnostics import findings, importance, predictive
-from zipfact.comparisons.diagnostics.outcomes import RunResult, draw_stored
 from zipfact.comparisons.exact_zip import ExactZIP
 from zipfact.inference.posterior import families as factors
 from zipfact.inference.posterior.kinds import Draws, Factorised
+from zipfact.inference.posterior.mixing import Mixing
+from zipfact.inference.posterior.outcomes import Outcome, draw_stored
 from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.observations import Poisson
@@ -131,7 +132,7 @@ def test_drawing_only_the_entries_that_cells_read_changes_no_distribution(view_o
 
 @pytest.mark.parametrize("rate", [1e-9, 0.7, 800])
 def test_a_stored_value_is_drawn_from_the_poisson_without_its_zero(rate):
-    values, weights = draw_stored(Poisson(np.full(20_000, rate)), RunResult.COUNT, np.random.default_rng(0))
+    values, weights = draw_stored(Poisson(np.full(20_000, rate)), Outcome.COUNT, np.random.default_rng(0))
     assert values.min() >= 1
     assert values.mean() == pytest.approx(rate / -np.expm1(-rate), rel=0.02)
     assert weights == pytest.approx(-np.expm1(-rate))
@@ -151,14 +152,25 @@ def test_coverage_that_rests_on_unreliable_weights_is_no_verdict():
     assert d.coverage(zf.fit(ZIP, counts), draws=1000).loc[0.9, "unreliable"] == 0
 
 
+@pytest.mark.parametrize(
+    ("se", "cells", "grade"), [(0.01, "held-out", "good"), (0.2, "held-out", "caution"), (0.01, "fitted", "caution")]
+)
+def test_coverage_is_good_only_on_enough_cells_that_the_fit_did_not_see(se, cells, grade):
+    found = pd.DataFrame({"stored": 0.89, "stored_se": se, "unreliable": 0.0}, index=[0.9])
+    assert findings.intervals(found, cells)[0].grade == grade
+
+
+def test_chains_that_agree_on_few_effective_draws_are_not_called_good():
+    assert [findings.mixed("gibbs", Mixing(1.01, ess, 0)).grade for ess in (30, 900)] == ["caution", "good"]
+
+
 def test_loo_is_arviz_s_own_where_every_cell_is_scored():
-    from arviz_base import from_dict
+    import xarray as xr
     from arviz_stats import loo
 
-    values = table(6, 8)
-    fit = zf.fit(BPF, as_counts(values), method=SHORT_GIBBS)
-    rates = np.einsum("cduk,cdik->cdui", *(fit.posterior.sites[f"{s}_taste"].astype(float) for s in ("user", "item")))
-    tree = from_dict({"posterior": {"rate": rates}, "log_likelihood": {"y": stats.poisson.logpmf(values, rates)}})
+    fit = zf.fit(BPF, small_counts(), method=SHORT_GIBBS)
+    exported = fit.to_arviz(pointwise=True)
+    tree = xr.DataTree.from_dict({group: exported[group] for group in ("posterior", "log_likelihood")})
     with pytest.warns(UserWarning, match="Pareto"):
         wanted = loo(tree, pointwise=True, reff=1.0)
     found = d.loo(fit)
@@ -185,6 +197,7 @@ def test_a_sample_of_cells_with_weighted_zeros_stands_for_the_table():
     assert abs(part.elpd - whole.elpd) < 3 * np.sqrt(part.se**2 - whole.se**2) < 0.15 * -whole.elpd
 
 
+@pytest.mark.slow
 def test_2000_by_2000_with_1000_draws_takes_no_array_of_draws_by_cells():
     counts = zf.Counts.from_sparse(sparse.random_array((2000, 2000), density=0.005, rng=0), kind="binary")
     fit = zf.fit(BPF, counts, sweeps=3)
@@ -265,7 +278,7 @@ def test_ratios_that_cannot_be_smoothed_count_as_unreliable(ratios):
     assert np.exp(log_weights).sum() == pytest.approx(1)
 
 
-@each_model(having="factors", without=["zipf-user", "zipf-constant", "gr-zipf-poisson", "nmf-l2"])
+@each_model(having="factors", without=["zipf-user", "zipf-constant", "gr-zipf-poisson", "nmf-l2"], slow=["amp-zipf"])
 def test_matching_undoes_a_shuffle_of_the_factors_and_keeps_the_predictions(model):
     fit = zf.fit(replace(model, factors=3), small_counts(12, 10), sweeps=20)
 

@@ -76,9 +76,10 @@ def awkward():
 
 
 def test_ids_titles_tags_and_regions_stay_text_in_the_page(report, awkward):
-    text = report(awkward).text
+    found = report(awkward)
     for words in (MARKUP, MATHTEXT, "<u>", "Often tagged <q>", "Mostly in </i>", "R-hat is"):
-        assert words in text
+        assert words in found.text
+    assert "#leave-one-out" in found.ids - found.links  # a score alone has no grade, and every grade is a link
 
 
 def test_plots_keep_text_as_it_is_and_change_no_setting(awkward):
@@ -116,6 +117,7 @@ def test_a_plot_names_what_it_takes(name):
         getattr(zf.plots, name)(small_counts())
 
 
+@pytest.mark.slow
 def test_a_variational_fit_is_never_judged_by_r_hat(report):
     counts = small_counts(12, 10)
     found = report(zf.fit(MODELS["zip"], d.hold_out(counts, 0.3), sweeps=2), counts=counts)
@@ -144,6 +146,7 @@ def test_a_report_leaves_out_what_does_not_apply(report, name, said, unsaid):
     assert unsaid not in text
 
 
+@pytest.mark.slow
 def test_a_comparison_leads_with_its_verdict(cli, tmp_path):
     options = ["--model", "bpf", "--factors", 2, "--methods", "cavi,gibbs", "--draws", 150, "--warmup", 50]
     status, printed, _ = cli("compare", ROOT / "examples/visits.csv", *options, "--json", "--report", tmp_path / "r")
@@ -154,16 +157,13 @@ def test_a_comparison_leads_with_its_verdict(cli, tmp_path):
     assert {"Plot: Posterior means: cavi", "Plot: Matched factors", "Plot: Rootogram"} <= set(found.plots)
 
 
-def test_the_headline_of_several_methods_hides_none_that_differs():
-    rows = {"a": (0.99, 0.1, 0.8), "b": (0.5, 0.1, 1.0), "c": (0.99, 0.1, np.nan)}
-    figures = pd.DataFrame.from_dict(rows, orient="index", columns=["correlation", "error_in_sds", "sd_ratio"])
+def test_the_headline_of_several_methods_is_the_worst_verdict():
+    grades = {"a": "good", "b": "problem", "c": "caution"}
+    verdicts = {name: f"On {name}." for name in grades}
     comparison = zf.Comparison(
-        table=figures, reference="z", quantity="", verdicts=dict.fromkeys(rows, ""), notes=[], core=None, fits={}
+        table=None, reference="z", quantity="", verdicts=verdicts, grades=grades, notes=[], fits={}
     )
-    assert findings.on_the_methods(comparison) == [
-        "The means of a and c agree with those of z; those of b differ.",
-        "Intervals are 20% too narrow for a.",
-    ]
+    assert findings.on_the_methods(comparison) == ["On b."]
     unjudged = replace(comparison, verdicts={}, notes=["No verdict: why.", "A note."])
     assert findings.on_the_methods(unjudged) == ["No verdict: why."]
 
