@@ -8,8 +8,8 @@ import numpy as np
 from zipfact.errors import InputError, listing
 from zipfact.inference.elementwise.programs import Program, converted, open_program
 
-_MIN_LONG = 12  # the length from which an axis is cut
-_MAX_SMALL = 3  # values up to this size are kept
+_MIN_LARGE = 12  # the length from which an axis is cut, and the size from which values are shrunk
+_MAX_SMALL = 3  # the length of an axis that is cut, and the size up to which values are kept
 # What a user's function raises on data of other sizes than those that are written into it.
 MISFITS = (ValueError, LookupError, TypeError, RuntimeError, AssertionError, ArithmeticError)
 
@@ -54,13 +54,15 @@ def smaller_programs(program: Program, shrinks: bool) -> Iterator[tuple[Cut, Pro
     Data that is little already comes back as it is.
     """
     arrays = list(_arrays(converted(program.data, np.asarray)))
-    long = sorted({length for array in arrays for length in array.shape if length >= _MIN_LONG})
-    shrinks &= any((np.abs(array) >= _MIN_LONG).any() for array in arrays if array.dtype.kind in "iuf")
+    # A few rows are enough to take a probability to 0 or 1, where no mistake shows.
+    least = _MAX_SMALL + 1 if shrinks and any(site.states for site in program.latent.values()) else _MIN_LARGE
+    long = sorted({length for array in arrays for length in array.shape if length >= least})
+    shrinks &= any((np.abs(array) >= least).any() for array in arrays if array.dtype.kind in "iuf")
     sizes = {length: length for site in program.latent.values() for length in site.shape}
     for chosen in dict.fromkeys([tuple(long), tuple(long[-1:]), ()]):
         cut = Cut(sizes | dict.fromkeys(chosen, _MAX_SMALL), shrinks)
         if not (chosen or shrinks):
-            yield from [] if long else [(cut, program)]
+            yield from [(cut, program)] * (max(long, default=0) < _MIN_LARGE)
         elif (smaller := reopened(program, cut)) is not None:
             yield cut, smaller
 

@@ -155,7 +155,11 @@ REFUSED = [
 
 @pytest.mark.parametrize(
     ("name", "rest", "message"),
-    [pytest.param(name, rest, words, id=f"{name}: {words}") for rest, names, words in REFUSED for name in names],
+    [
+        pytest.param(name, rest, words, id=f"{name}: {words}", marks=[pytest.mark.slow] * (name != names[-1]))
+        for rest, names, words in REFUSED
+        for name in names
+    ],
 )
 def test_what_is_not_is_refused_by_name(name, rest, message):
     with pytest.raises(zf.InputError, match=message):

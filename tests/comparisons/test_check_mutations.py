@@ -137,20 +137,18 @@ def update_of(one, start, site, mutation, dtype):
     return update
 
 
-def sizes(rows, size, prior, slow):
-    return [
-        pytest.param(framework, rows, size, prior, marks=[pytest.mark.slow] * (slow or framework == "numpyro"))
-        for framework in FRAMEWORKS
-    ]
+def sizes(rows, size, prior):
+    return [("pyro", rows, size, prior), pytest.param("numpyro", rows, size, prior, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize(
     ("framework", "rows", "size", "prior"),
     [
-        *sizes(1, 1, 0.3, slow=False),
-        *sizes(1, 100_000, 1e-3, slow=False),
-        *sizes(200, 5, 1e-3, slow=False),
-        *sizes(3_000, 100_000, 0.3, slow=True),
+        *sizes(1, 1, 0.3),
+        *sizes(1, 100_000, 1e-3),
+        *sizes(200, 5, 1e-3),
+        pytest.param("pyro", 11, 3, 2.0, marks=pytest.mark.slow),
+        pytest.param("pyro", 3_000, 100_000, 0.3, marks=pytest.mark.slow),
         pytest.param("numpyro", 100_000, 3, 1e-3, marks=pytest.mark.slow),
     ],
 )
