@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.files import FilePath
-from zipfact.counts.ids import find
+from zipfact.counts.ids import as_index, find
 from zipfact.counts.sources import is_table
 from zipfact.counts.table import Counts, read_like, subtable
 from zipfact.errors import InputError, InputWarning, listing, require_whole
@@ -31,7 +31,8 @@ def fold_in(
     Pairs with an item that the fit does not know are left out, with a warning; `add_items` makes such items known.
 
     Args:
-        new_counts: `Counts`, or a long table, which is read as the fitted one was.
+        new_counts: `Counts`, or a long table, which is read as the fitted one was. The rows of a matrix without ids
+            are new users, numbered on from the fit's.
         returning: also take users whom the fit knows. Their new counts are added to the old, or a newer rating wins.
         threads: by default one per core. The result is the same for any number.
         seed: matters only where the posterior is a set of draws.
@@ -42,6 +43,8 @@ def fold_in(
     if isinstance(model, RegressionModel):
         raise InputError(f"{model.name} has no users to fold in. Give new rows to predict.")
     new = _on_catalogue(_as_counts(new_counts, old), old)
+    if not new.has_user_ids:
+        new = _numbered_after(new, old, returning)
     if (known := find(old.users, new.users) >= 0).any() and not returning:
         raise InputError(
             f"The fit already has {known.sum():,} of these users: {listing(new.users[known], most=5)}. Leave them "
@@ -81,8 +84,27 @@ def _as_counts(given: object, fitted: Counts) -> Counts:
     if is_table(given):
         return read_like(given, fitted)
     if not isinstance(given, Counts):
-        raise InputError(f"The new counts must be Counts, a DataFrame or a file, not {type(given).__name__}.")
+        raise InputError(
+            f"The new counts must be Counts, a DataFrame, a sparse matrix or a file, not {type(given).__name__}. "
+            "For an array with users as rows, use Counts.from_sparse."
+        )
     return replace(given, kind="binary", matrix=(given.matrix > 0).astype(float)) if fitted.kind == "binary" else given
+
+
+def _numbered_after(new: Counts, fitted: Counts, returning: bool) -> Counts:
+    """A row's number says nothing of who it is. Files count from 0 or from 1, and a fit's columns as its rows do."""
+    names, first = list(map(str, fitted.users)), int(new.users[0])
+    fitted_first = next((start for start in (0, 1) if names == list(map(str, range(start, start + len(names))))), None)
+    if fitted_first is None and (find(fitted.users, new.users) < 0).all():
+        return new
+    if returning or fitted_first != first:
+        raise InputError(
+            "The new rows need ids, since their numbers do not say which users they are. Give a table with a user "
+            "column, or Counts.from_sparse(matrix, user_ids=...)."
+        )
+    numbers = range(first + len(names), first + len(names) + new.shape[0])
+    users = as_index(map(str, numbers) if isinstance(fitted.users[0], str) else numbers)
+    return replace(new, users=users, user_attributes=new.user_attributes.set_axis(users))
 
 
 def _on_catalogue(new: Counts, fitted: Counts) -> Counts:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import io, sparse, stats
 
 import zipfact as zf
 from zipfact.inference.cold_start import frozen
@@ -118,6 +118,34 @@ def test_a_known_user_is_refused_unless_returning():
     fresh = zf.fold_in(fit, rows(both=[3, 4, 0, 0, 0, 0, 0, 0]))
     assert grown.counts.users.tolist() == [*range(6), "ana"]
     np.testing.assert_allclose(scores(grown)[:6], scores(fresh)[[6, 1, 2, 3, 4, 5]], rtol=1e-3)
+
+
+def as_file(values, path):
+    (io.mmwrite if path.suffix == ".mtx" else sparse.save_npz)(path, sparse.coo_array(values))
+    return path
+
+
+@pytest.mark.parametrize("form", ["sparse", "array", "mtx", "npz"])
+def test_the_rows_of_a_matrix_without_ids_are_new_users(form, tmp_path):
+    def given(values):
+        if form in ("mtx", "npz"):
+            return as_file(values, tmp_path / f"table.{form}")
+        return sparse.csr_array(values) if form == "sparse" else zf.Counts.from_sparse(values)
+
+    old, new = np.array([[3, 0, 1, 0], [0, 2, 0, 5], [1, 1, 4, 0]]), np.array([[0, 7, 0, 2]])
+    fit = zf.fit(MODELS["bpf"], given(old) if form == "array" else zf.read(given(old)))
+    grown = zf.fold_in(zf.fold_in(fit, given(new)), given(new))
+    assert np.array_equal(grown.counts.matrix.toarray(), np.vstack([old, new, new]))
+    assert np.diff([int(user) for user in grown.counts.users]).tolist() == [1] * 4
+    with pytest.raises(zf.InputError, match="need ids"):
+        zf.fold_in(fit, given(new), returning=True)
+
+
+def test_rows_whose_numbers_would_pass_for_known_users_need_ids(tmp_path):
+    fits = zf.fold_in(fitted(), NEW), zf.fit(MODELS["bpf"], zf.read(as_file(visits(), tmp_path / "from-1.mtx")))
+    for fit in fits:
+        with pytest.raises(zf.InputError, match="need ids"):
+            zf.fold_in(fit, sparse.csr_array(visits()[:1]))
 
 
 def test_new_counts_are_read_as_the_fitted_ones_were(write):
