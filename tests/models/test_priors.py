@@ -9,7 +9,7 @@ import zipfact as zf
 from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NMF, ZIP, ZIPF
 from zipfact.models.core.cells import Grid
 
-from support import ROOT
+from support import ROOT, table
 
 
 def planted(mean, users, items):
@@ -32,20 +32,20 @@ def predicted_over_observed(fit):
     return np.mean(totals) / fit.counts.total
 
 
-@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("name", TABLES)
 @pytest.mark.parametrize("method", ["cavi", "svi", pytest.param("gibbs", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model", [BPF(), HPF()], ids=["bpf", "hpf"])
-def test_the_predicted_total_is_the_observed_one(model, method, table):
-    fit = zf.fit(model, TABLES[table], method=METHODS[method])
+def test_the_predicted_total_is_the_observed_one(model, method, name):
+    fit = zf.fit(model, TABLES[name], method=METHODS[method])
     assert predicted_over_observed(fit) == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("table", ["visits", "sparse"])
+@pytest.mark.parametrize("name", ["visits", "sparse"])
 @pytest.mark.parametrize(
     "model", [GRZIPF(), ZIPF(), pytest.param(AMPZIPF(), marks=pytest.mark.slow)], ids=lambda m: m.name
 )
-def test_so_it_is_under_the_models_of_exposure(model, table):
-    assert predicted_over_observed(zf.fit(model, TABLES[table], sweeps=40)) == pytest.approx(1, abs=0.1)
+def test_so_it_is_under_the_models_of_exposure(model, name):
+    assert predicted_over_observed(zf.fit(model, TABLES[name], sweeps=40)) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.slow
@@ -88,3 +88,13 @@ def test_only_a_setting_that_is_left_to_the_data_may_be_none():
 def test_default_settings_simulate_counts_of_an_ordinary_size(model):
     counts = zf.simulate(model, users=40, items=30).counts
     assert 0.5 < counts.total / counts.known_cells < 50
+
+
+@pytest.mark.parametrize("kind", [BPF, HPF, GRZIPF, ZIPF, NMF], ids=lambda kind: kind.name)
+def test_default_priors_stay_finite_on_a_huge_count_tiny_counts_and_tiny_shapes(kind):
+    values = table().astype(float)
+    towering = np.where(np.arange(values.size).reshape(values.shape) == 0, 1e9, values)
+    cases = [(towering, {}), (values * 1e-6, {}), (values, {"user_shape": 1e-3, "item_shape": 1e-3})]
+    for given, settings in cases:
+        fit = zf.fit(kind(factors=2, **settings), zf.Counts.from_sparse(given), sweeps=20)
+        assert np.isfinite(zf.recommend(fit)["score"]).all()
