@@ -42,9 +42,8 @@ def fold_in(
     model, old = fit.model, fit.counts
     if isinstance(model, RegressionModel):
         raise InputError(f"{model.name} has no users to fold in. Give new rows to predict.")
-    new = _on_catalogue(_as_counts(new_counts, old), old)
-    if not new.has_user_ids:
-        new = _numbered_after(new, old, returning)
+    new = _as_counts(new_counts, old)
+    new = _on_catalogue(new if new.has_user_ids else _numbered_after(new, old, returning), old)
     if (known := find(old.users, new.users) >= 0).any() and not returning:
         raise InputError(
             f"The fit already has {known.sum():,} of these users: {listing(new.users[known], most=5)}. Leave them "

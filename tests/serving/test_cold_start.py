@@ -150,10 +150,15 @@ def test_rows_whose_numbers_would_pass_for_known_users_need_ids(tmp_path):
 
 def test_new_counts_are_read_as_the_fitted_ones_were(write):
     fit = zf.fit(
-        MODELS["bpf"], zf.read(write("a,b,c\n3,x,ana\n2,y,bo\n"), user_column="c", item_column="b", kind="binary")
+        MODELS["bpf"],
+        zf.read(write("a,b,c\n3,x,ana\n2,y,bo\n"), user_column="c", item_column="b", value="a", kind="binary"),
     )
     newer = write("b,c,a\nx,cy,9\ny,cy,0\n", "new.csv")
-    for given in (newer, pd.read_csv(newer), zf.read(newer, user_column="c", item_column="b", kind="ratings")):
+    for given in (
+        newer,
+        pd.read_csv(newer),
+        zf.read(newer, user_column="c", item_column="b", value="a", kind="ratings"),
+    ):
         assert zf.fold_in(fit, given).counts.to_frame().iloc[2:].to_numpy().tolist() == [["cy", "x", 1]]
 
 
