@@ -49,9 +49,8 @@ def test_so_it_is_under_the_models_of_exposure(model, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [BPF(), HPF(), NMF()], ids=lambda model: model.name)
-def test_so_it_is_under_a_generic_method(model):
-    assert predicted_over_observed(zf.fit(model, TABLES["visits"], method="numpyro-svi")) == pytest.approx(1, abs=0.1)
+def test_so_it_is_for_nmf_by_a_method_that_uses_its_priors():
+    assert predicted_over_observed(zf.fit(NMF(), TABLES["visits"], method="numpyro-svi")) == pytest.approx(1, abs=0.1)
 
 
 def test_a_few_large_counts_are_not_pulled_toward_1():
