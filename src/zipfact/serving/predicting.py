@@ -17,7 +17,6 @@ from zipfact.models.core.base import RegressionModel
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.serving.labels import labelled
 from zipfact.serving.ratings import has_ratings, ratings_at
-from zipfact.serving.scoring import posterior_means as posterior_means
 
 # Draws are held for about this many (draw, pair) combinations at a time.
 _CHUNK_VALUES = 20_000_000
