@@ -125,7 +125,8 @@ def test_workers_follow_the_same_rules(tmp_path):
     rows = {"user": ["a", "a", None, "b"], "item": [*"xxxy"], "rating": [5, 2, 1, 3], "time": [9, 1, 2, 3], "count": 7}
     for at in (0, 1):
         pd.DataFrame(rows)[at::2].to_parquet(tmp_path / f"{at}.parquet")
-    with Client(processes=False, host="127.0.0.1", dashboard_address=None, set_as_default=False) as client:
+    local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "set_as_default": False}
+    with Client(processes=False, **local) as client:
         for options, message in (({}, "--value"), ({"value": "none"}, "--drop-missing-ids")):
             with pytest.raises(zf.InputError, match=message):
                 zf.read_shards(tmp_path, client=client, **options)

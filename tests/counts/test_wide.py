@@ -163,7 +163,7 @@ def test_a_user_or_an_item_may_be_called_total(write):
 def test_genes_by_cells_are_transposed(write, header, wide):
     path = write(header + "E1\tA\t3\t0\t1\nE2\tB\t0\t2\t1\n")
     with pytest.raises(zf.InputError, match="--transpose"):
-        zf.read(path)
+        zf.read(path, wide=wide)
     counts = zf.read(path, wide=wide, transpose=True)
     assert pairs(counts) == {("3", "E1"): 3, ("5", "E1"): 1, ("4", "E2"): 2, ("5", "E2"): 1}
     assert counts.item_attributes["title"].to_dict() == {"E1": "A", "E2": "B"}

@@ -271,8 +271,9 @@ def read_like(source: object, fitted: Counts, **options: Any) -> Counts:
 
 def _opened_like(source: object, fitted: Counts, given: dict[str, Any], **hints: Any) -> tuple[Table, dict[str, Any]]:
     """A table, and by their role those of the columns that `fitted` was read from which it has too."""
-    has_layers = fitted.columns.get("user") in (ANNDATA_AXES[0], "barcodes") and fitted.columns["value"] != "entries"
-    layer = given.get("value") or (fitted.columns["value"] if has_layers else None)
+    has_layers = fitted.columns.get("user") in (ANNDATA_AXES[0], "barcodes")
+    layer = given.get("value") or (fitted.columns.get("value") if has_layers else None)
+    layer = None if layer == "entries" else layer
     table = as_table(source, names=[*fitted.columns.values(), *given.values()], layer=layer, **hints)
     shared = () if table.layout is not None else (*table.frame.columns, NO_VALUE)
     return table, {role: name for role, name in fitted.columns.items() if name in shared}

@@ -124,7 +124,12 @@ def _melted(table: Table, given: Hashable | None, zeros: bool, has_titles: bool)
             "A wide table needs each item's id above its column, once."
         )
     cells, titles = cells.set_axis(users).set_axis(items, axis="columns"), None
-    if has_titles and len(items) > 1 and not holds_amounts(cells.iloc[:, 0]) and not _could_be_item(cells.iloc[:, 0]):
+    if len(items) > 1 and not holds_amounts(cells.iloc[:, 0]) and not _could_be_item(cells.iloc[:, 0]):
+        if not has_titles:
+            raise InputError(
+                f"Column {items[0]!r} of {table.source} holds text. Remove it; or if each row is an item and this "
+                "is its name, add --transpose (transpose=True in Python)."
+            )
         cells, titles = cells.iloc[:, 1:], cells.iloc[:, 0]
     table = without_margins(replace(table, frame=cells))
     (users, items), values = table.frame.axes, table.frame.to_numpy()
