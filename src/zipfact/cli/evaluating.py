@@ -29,7 +29,7 @@ class Scoring:
     min_user_pairs: Annotated[int, Option(help="First drop users with fewer pairs.")] = 0
     min_item_pairs: Annotated[int, Option(help="First drop items with fewer pairs.")] = 0
     n: Annotated[int, Option("-n", help="The length of the lists.")] = 20
-    by: Annotated[str, Option(help="Rank by expected count (expected), or by latent factors alone (taste).")] = (
+    by: Annotated[str, Option(help="Rank by the expected count (expected), or the latent factors (taste).")] = (
         "expected"
     )
     folds: Annotated[int | None, Option(help="For --split ratings.  [default: 5]")] = None

@@ -140,7 +140,7 @@ def _holder(table: Table, column: Hashable) -> str:
 
 
 def _refuse_ambiguous(table: Table, text: pd.Series, codes: NDArray[np.intp]) -> None:
-    """1,234 may be a thousand or a fraction, and so may 1.234 where semicolons or other cells hint at decimal commas."""
+    """1,234 may be a thousand or a fraction, and so may 1.234 beside semicolons or decimal commas."""
     for mark in ",." if table.separator == ";" or text.str.contains(",").any() else ",":
         grouped = text.str.fullmatch(rf"[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}})+").to_numpy(dtype=bool)
         surely_decimal = text.str.contains(mark, regex=False).to_numpy(dtype=bool) & ~grouped
