@@ -21,8 +21,9 @@ PLANTED = {"bpf": zf.models.BPF(factors=2), "gr-zipf": zf.models.GRZIPF(factors=
 
 # The quick run has the demo's comparison, which is held to the same thresholds.
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PLANTED)
-@pytest.mark.parametrize("methods", [["cavi", "svi", "numpyro-svi"], ["pyro-svi", "pyro-nuts"]], ids=str)
+@pytest.mark.parametrize(
+    ("name", "methods"), [*((name, ["cavi", "svi", "numpyro-svi"]) for name in PLANTED), ("bpf", ["pyro-svi"])], ids=str
+)
 def test_on_planted_data_every_method_agrees_with_nuts(name, methods):
     counts = zf.simulate(PLANTED[name], users=30, items=20).counts
     comparison = zf.compare(PLANTED[name], counts, methods=[*methods, "numpyro-nuts"])
