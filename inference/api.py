@@ -26,6 +26,7 @@ from zipfact.inference.methods import CAVI, MCMC, Method
 from zipfact.inference.placement import for_cluster, kept, spread
 from zipfact.inference.posterior.families import Factor
 from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
 from zipfact.inference.registry import adjustment_of, closed_forms, driver_of
 from zipfact.inference.request import completed_request, require_counts, require_device, require_options  # noqa: F401
@@ -128,7 +129,8 @@ def fit(
         assert best
         adjustment = adjustment_of(model)
         affinity = adjustment.learnt(model, placed, best.posterior) if adjustment else None
-        checkpointer.keep(fitted := replace(as_fit(best), affinity=affinity), runner.record)
+        fitted = replace(as_fit(best), affinity=affinity, rescale=rescale_for(model, counts, best.posterior))
+        checkpointer.keep(fitted, runner.record)
     if not fitted.converged:
         cause = "its chains do not agree" if isinstance(method, MCMC) else "it was still changing when it stopped"
         advice = (updates or Updates).if_not_converged

@@ -1,4 +1,4 @@
-"""Save a small fit of each model in the present format, and some checkpoints. No fixture is ever rewritten."""
+"""Save a small fit of each model in the present format, and some checkpoints, with their answers. None is rewritten."""
 
 from shutil import copy
 from tempfile import TemporaryDirectory
@@ -20,6 +20,7 @@ from support import (
     expected_counts,
     masked_counts,
     small_rows,
+    table,
 )
 from support.archives import CHECKPOINTS, DEFAULTS, VISITS
 
@@ -36,7 +37,7 @@ CASES = [
     ("regional-full", None),
     ("regional-affinity", None),
     ("zip-regression", None),
-    *((name, None) for name in DEFAULTS),
+    *((name, None) for name in (*DEFAULTS, "rated-bpf", "rated-gr-zipf")),
 ]
 ROWS = zf.Counts.from_rows(small_rows().head(40), value="count")
 OTHERS = {"zip-regression": (REGRESSION, ROWS), "regional-full": (FULL_REGIONAL, described_counts("ratings"))}
@@ -45,6 +46,8 @@ TAGGED = pd.DataFrame({"item": range(18), "region": "Leeds", "tags": list("abcde
 LOYAL = zf.Counts.from_sparse(np.arange(12)[:, None] % 6 == np.arange(18) % 6, items=TAGGED)
 OTHERS["regional-affinity"] = zf.models.Regional(factors=1), LOYAL
 OTHERS |= {name: (model, VISITS) for name, model in DEFAULTS.items()}
+RATED = zf.Counts.from_sparse(np.minimum(table(rate=5.0), 5), kind="ratings")
+OTHERS |= {f"rated-{name}": (DEFAULTS[f"plain-{name}"], RATED) for name in ("bpf", "gr-zipf")}
 
 for name, method in CASES:
     path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
@@ -53,6 +56,8 @@ for name, method in CASES:
         fit = zf.fit(model, counts, method=method, sweeps=20)
         fit.save(path)
         np.savetxt(path.with_suffix(".txt"), expected_counts(fit), fmt="%.8g")
+        if counts is RATED:
+            np.savetxt(path.with_suffix(".values"), zf.predict(fit, counts.to_frame())["prediction"], fmt="%.8g")
 
 
 def write_the_fourth(path, request, fit, record):

@@ -139,7 +139,7 @@ class NUTSDriver(_Isolated, ChainDriver[NUTS]):
             target_accept_prob=self.method.target_accept,
             max_tree_depth=self.method.max_tree_depth,
             init_strategy=self._first_value,
-            jit_compile=getattr(self.context.model, "is_traceable", True),
+            jit_compile=self.context.model.is_traceable,
             ignore_jit_warnings=True,
         )
 

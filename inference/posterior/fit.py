@@ -26,6 +26,8 @@ class Fit(Fitted):
         seconds: time taken, compiling included.
         params: the values that generic SVI learnt for the `param` statements of a `Custom` program.
         affinity: what the model learnt after the fit, if anything: for `Regional`, each user's liking for tags.
+        rescale: what predictions are multiplied by, since stored pairs were hidden without their share of the zeros.
+        on_scale: predicted ratings keep to the table's scale. A fit saved in format 3 gives the model's plain value.
     """
 
     def to_frames(self) -> dict[str, pd.DataFrame]:
@@ -36,9 +38,11 @@ class Fit(Fitted):
         return export.to_frames(self)
 
     def to_arviz(self, *, draws: int | None = None, pointwise: bool = False, seed: int = 0) -> Any:
-        """An xarray DataTree of the sites. A variational fit gives one chain of independent draws.
+        """The sites as the installed ArviZ takes them: an InferenceData under 0.x, a DataTree under 1.x.
 
-        By default there are as many draws as were kept, or for a variational fit 1,000 (fewer if it is large).
+        Args:
+            draws: by default as many as were kept. A variational fit gives one chain of 1,000, fewer if it is large.
+            pointwise: add log_likelihood, posterior_predictive and observed_data, of at most 10,000 cells.
         """
         return export.to_arviz(self, draws, pointwise, seed)
 
@@ -54,7 +58,7 @@ class Fit(Fitted):
 
 def served_inputs(fit: Fit) -> dict[str, Any]:
     """The model's fixed inputs, with what was learnt after the fit. Checks of the posterior leave that out."""
-    return fit.model.inputs(fit.counts) | (fit.affinity.inputs(fit.counts) if fit.affinity else {})
+    return fit.model.inputs(fit.counts) | fit.rescaling | (fit.affinity.inputs(fit.counts) if fit.affinity else {})
 
 
 def require_fit(fit: object) -> None:

@@ -161,3 +161,10 @@ class Fitted:
     seed: int
     params: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     affinity: Adjustment | None = None
+    rescale: float = 1.0
+    on_scale: bool = True
+
+    @property
+    def rescaling(self) -> dict[str, Floats]:
+        """The input that `Model.predictive` reads, if there is anything to correct."""
+        return {} if self.rescale == 1 else {"rescale": np.array([self.rescale])}

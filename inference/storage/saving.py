@@ -32,7 +32,7 @@ from zipfact.inference.storage.archive import (
 )
 from zipfact.models.core.base import Model, require_model
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
 _ID_TYPES: set[type] = {str, int, float, bool}
 # Of the attributes that models and filters read.
@@ -60,11 +60,17 @@ def read_fit(file: File, model: Model | type[Model] | None) -> Fitted:
     with opened(file) as archive:
         manifest, path = archive.manifest, name_of(file)
         require_version(path, manifest["format_version"], FORMAT_VERSION)
+        if manifest["format_version"] == 3:  # which knew neither correction, and keeps its answers
+            manifest |= {"rescale": 1.0, "on_scale": False}
+            manifest["counts"]["hidden_pairs"] = 0
         fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
         result = unpack_result(manifest, archive, fitted.site_shapes(counts))
         method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
         require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
+        rescale, on_scale = float(manifest["rescale"]), manifest["on_scale"]
+        require(0 < rescale < np.inf and isinstance(on_scale, bool))
         fit = Fitted(model=fitted, counts=counts, method=method, seconds=seconds, seed=seed, **result._asdict())
+        fit = replace(fit, rescale=rescale, on_scale=on_scale)
         if "affinity" not in manifest:
             return fit
         if (kind := adjustment_of(fitted)) is None:
@@ -79,7 +85,7 @@ def pack_fit(fit: Fitted, arrays: Arrays) -> Manifest:
         **pack_model(fit.model),
         "counts": pack_counts(fit.counts, arrays),
         **pack_result(fit, arrays),
-        **{name: getattr(fit, name) for name in ("method", "seconds", "seed")},
+        **{name: getattr(fit, name) for name in ("method", "seconds", "seed", "rescale", "on_scale")},
     }
     if fit.affinity:
         manifest["affinity"], arrays["affinity"] = fit.affinity.packed()
@@ -126,6 +132,7 @@ def pack_counts(counts: Counts, arrays: Arrays) -> Manifest:
             raise unsavable(id_)
     return {
         "kind": counts.kind,
+        "hidden_pairs": counts.hidden_pairs,
         "columns": dict(counts.columns),
         "users": users,
         "items": items,
@@ -160,10 +167,12 @@ def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
 
     users, items = ids("users"), ids("items")
     require(packed["kind"] in get_args(Kind) and isinstance(packed["columns"], dict))
-    files = packed.get("files")
+    files, unknown = packed.get("files"), matrix("unknown", bool)
+    require(isinstance(packed["hidden_pairs"], int) and 0 <= packed["hidden_pairs"] <= unknown.nnz)
     return Counts(
         matrix=matrix("matrix", float) if files is None else FileRows.unpacked(files, archive.array, users, items),
-        unknown=matrix("unknown", bool),
+        unknown=unknown,
+        hidden_pairs=packed["hidden_pairs"],
         users=users,
         items=items,
         kind=packed["kind"],

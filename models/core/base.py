@@ -24,7 +24,7 @@ MAX_FACTORS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class Model(ABC):
-    """A generative program with its settings. Subclass it as a frozen dataclass; docs/architecture.md shows how."""
+    """A generative program with its settings. Subclass it as a frozen dataclass; docs/own-model.md shows how."""
 
     name: ClassVar[str]
     # What can be asked of a cell, each by a method such as `rate_at`. None depends on the order or scale of factors.
@@ -101,17 +101,22 @@ class Model(ABC):
         """How many cells, users and items one evaluation of the program touches."""
         return counts.nonzeros + int(counts.unknown.nnz) + sum(counts.shape)
 
+    def predictive(self, sites: Sites, cells: Cells) -> Poisson:
+        """`observation`, corrected by any input "rescale" for the stored pairs that were hidden from the fit."""
+        observation = self.observation(sites, cells)
+        return observation.rescaled(float(sites["rescale"][0])) if "rescale" in sites else observation
+
     def expected_at(self, sites: Sites, cells: Cells) -> Floats:
         """The expected count, an absent pair being 0."""
-        return self.observation(sites, cells).expected
+        return self.predictive(sites, cells).expected
 
     def rate_at(self, sites: Sites, cells: Cells) -> Floats:
         """The Poisson rate of the value."""
-        return self.observation(sites, cells).rate
+        return self.predictive(sites, cells).rate
 
     def value_at(self, sites: Sites, cells: Cells) -> Floats:
         """The mean of the value that `predict` is asked for."""
-        return self.observation(sites, cells).mean
+        return self.predictive(sites, cells).mean
 
     def quantity(self, name: str) -> Callable[[Sites, Cells], Floats]:
         require_choice(f"A quantity of {self.name}", name, self.quantities)

@@ -1,7 +1,8 @@
 """What a model says of single cells, given one value of its sites. Arrays have the shape of the cells."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,10 @@ class Poisson:
     def expected(self) -> Floats:
         """The mean of the cell, taking an absent pair as 0."""
         return self.mean
+
+    def rescaled(self, times: float) -> Self:
+        """With so many times as much of what is counted."""
+        return replace(self, rate=self.rate * times)
 
     def draw(self, rng: np.random.Generator) -> Floats:
         return rng.poisson(np.minimum(self.rate, _LARGEST_RATE)).astype(float)
@@ -83,6 +88,9 @@ class Hurdle(Poisson):
     def expected(self) -> Floats:
         expected: Floats = -np.expm1(-self.presence_rate) * self.mean
         return expected
+
+    def rescaled(self, times: float) -> Self:
+        return replace(self, presence_rate=self.presence_rate * times)
 
     def draw(self, rng: np.random.Generator) -> Floats:
         return self.offset + super().draw(rng)

@@ -4,6 +4,7 @@ import pickle
 import struct
 import tracemalloc
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -70,6 +71,16 @@ def test_ids_that_would_not_come_back_are_refused(tmp_path):
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
 def test_fits_saved_by_earlier_releases_give_the_answers_they_gave(path):
     np.testing.assert_allclose(expected_counts(zf.load(path)), np.loadtxt(path.with_suffix(".txt"), ndmin=2), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["bpf", "gr-zipf"])
+def test_ratings_are_predicted_as_they_were_when_the_fit_was_saved(name, tmp_path):
+    path = ROOT / "tests" / "fixtures" / f"v3-rated-{name}-default.zipfact"
+    zf.load(path).save(tmp_path / "m")
+    old = zf.load(tmp_path / "m")
+    pairs, wanted = old.counts.to_frame(), np.loadtxt(path.with_suffix(".values"))
+    np.testing.assert_allclose(zf.predict(old, pairs)["prediction"], wanted, rtol=1e-5)
+    assert not np.allclose(zf.predict(replace(old, on_scale=True), pairs)["prediction"], wanted)
 
 
 def test_every_model_has_such_a_fixture():

@@ -41,6 +41,7 @@ class Counts:
         kind: "counts" (repeats add up, a zero is absent), "ratings" (a zero is data) or "binary" (each pair is 1).
         item_attributes, user_attributes: one row per item or user, in the same order.
         unknown: cells that were not observed, which a fit reads neither as stored nor as zero.
+        hidden_pairs: how many of those held a stored pair until it was hidden.
         columns: which column of the source was taken for what.
         has_user_ids: False where the users are only the row numbers of a matrix.
         opened_with: the `encoding` and `drop_missing_ids` of `read`, which also hold for later tables of pairs.
@@ -53,6 +54,7 @@ class Counts:
     item_attributes: pd.DataFrame
     user_attributes: pd.DataFrame
     unknown: sparse.csr_array
+    hidden_pairs: int = 0
     columns: Mapping[str, str] = field(default_factory=dict)
     has_user_ids: bool = True
     opened_with: Mapping[str, Any] = field(default_factory=dict)
@@ -182,7 +184,8 @@ class Counts:
         )
         rows, columns, _ = both(self.unknown.tocoo(), newer.unknown.tocoo())
         unknown = ~np.isin(rows.astype(np.int64) * len(items) + columns, cell_numbers(merged.matrix))
-        return hide_cells(merged, rows[unknown], columns[unknown])
+        hidden_pairs = round((self.hidden_pairs + newer.hidden_pairs) * unknown.sum() / max(len(unknown), 1))
+        return hide_cells(replace(merged, hidden_pairs=hidden_pairs), rows[unknown], columns[unknown])
 
     def __repr__(self) -> str:
         return f"Counts({len(self.users):,} users, {len(self.items):,} items, {self.nonzeros:,} pairs, {self.kind})"
@@ -317,15 +320,17 @@ def hide_cells(counts: Counts, rows: Positions, columns: Positions) -> Counts:
     stored = counts.matrix.tocoo()
     kept = ~np.isin(cell_numbers(counts.matrix), cell_numbers(unknown))
     matrix = sparse.csr_array((stored.data[kept], (stored.row[kept], stored.col[kept])), shape=counts.shape)
-    return replace(counts, matrix=matrix, unknown=unknown)
+    return replace(counts, matrix=matrix, unknown=unknown, hidden_pairs=counts.hidden_pairs + stored.nnz - matrix.nnz)
 
 
 def subtable(counts: Counts, rows: Positions, columns: Positions) -> Counts:
     """The given users and items only, both in ascending order of position."""
+    unknown = counts.unknown[rows][:, columns].sorted_indices()
     return replace(
         counts,
         matrix=counts.matrix[rows][:, columns].sorted_indices(),
-        unknown=counts.unknown[rows][:, columns].sorted_indices(),
+        unknown=unknown,
+        hidden_pairs=round(counts.hidden_pairs * unknown.nnz / max(counts.unknown.nnz, 1)),
         users=counts.users[rows],
         items=counts.items[columns],
         user_attributes=counts.user_attributes.iloc[rows],

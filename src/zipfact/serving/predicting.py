@@ -55,7 +55,7 @@ def predict(
     mean = model.value_at if of == "value" else model.quantity(of)
 
     def draw(sites: Sites, cells: Cells) -> Floats:
-        return model.observation(sites, cells).draw(rng) if of == "value" else mean(sites, cells)
+        return model.predictive(sites, cells).draw(rng) if of == "value" else mean(sites, cells)
 
     def summarise(inputs: Sites, rows: Positions, columns: Positions) -> dict[str, Floats]:
         prediction, interval = np.empty(len(rows)), np.full((2, len(rows)), np.nan)

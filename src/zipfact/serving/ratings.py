@@ -38,7 +38,8 @@ def predicted_ratings(fit: Fit, rows: Positions, columns: Positions) -> tuple[Fl
 
 
 def has_ratings(fit: Fit) -> bool:
-    return (fit.counts.kind == "ratings" and fit.counts.nonzeros > 0) or isinstance(_observation(fit), Answers)
+    is_rated = fit.counts.kind == "ratings" and fit.counts.nonzeros > 0
+    return (is_rated and fit.on_scale) or isinstance(_observation(fit), Answers)
 
 
 def ratings_at(fit: Fit, rows: Positions, columns: Positions, quantiles: Sequence[float]) -> Ratings:

@@ -61,7 +61,7 @@ def fast_scorer(model: Model, sites: Sites, quantity: Quantity) -> Scorer | None
     """For a quantity that is a product, or the mean of a hurdle whose two rates are products; else None."""
     try:
         is_expected = getattr(quantity, "__func__", None) is Model.expected_at
-        if is_expected and type(hurdle := model.observation(sites, _Tracer())) is Hurdle:
+        if is_expected and type(hurdle := model.predictive(sites, _Tracer())) is Hurdle:
             return partial(_hurdle_among, _whole(hurdle.rate), _whole(hurdle.presence_rate), hurdle.offset)
         return _whole(quantity(sites, _Tracer())).among
     except _NotAProductError:
