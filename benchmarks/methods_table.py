@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 import zipfact as zf
-from zipfact.comparisons.agreement import Moments, agreement, moments
-from zipfact.comparisons.exact_zip import ExactZIP
+from zipfact.comparisons.checking.exact_zip import ExactZIP
+from zipfact.comparisons.diagnostics.agreement import Moments, agreement, moments
 from zipfact.inference.registry import methods_of
 
 AMP = zf.models.AMPZIPF(factors=2, communities=2)

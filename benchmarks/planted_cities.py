@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import zipfact as zf
-from zipfact.comparisons.geography import leak, tastes, transfer
+from zipfact.comparisons.studies.geography import leak, tastes, transfer
 
 MODELS = {
     "BPF": zf.models.BPF(factors=4),

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 import zipfact as zf
-from zipfact.comparisons.agreement import held_out_density
+from zipfact.comparisons.diagnostics.elpd import held_out_scores
 from zipfact.counts.holdout import hold_out_cells
 from zipfact.inference.drivers.ascent import factorised
 from zipfact.inference.drivers.cavi import ascent_for
@@ -77,7 +77,9 @@ def whole(visits, items):
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"{train}: {fit}, {len(fit.objective)} sweeps, {fit.seconds:.0f} s, peak {megabytes:.0f} MB")
     for name, one in (("start", starting_fit(model, train)), ("svi", fit)):
-        print(f"held-out log density per cell, {name}: {held_out_density(one, held_out, rng):.6f}")
+        print(
+            f"held-out log density per cell, {name}: {held_out.mean(held_out_scores(one, held_out, 200, rng))[0]:.6f}"
+        )
 
 
 if __name__ == "__main__":

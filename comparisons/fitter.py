@@ -6,7 +6,7 @@ from typing import Any
 
 from zipfact.errors import ConvergenceWarning
 from zipfact.inference.api import fit
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 
 
 def quiet_fit(model: Any, counts: Any, **options: Any) -> Fit:

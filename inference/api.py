@@ -19,17 +19,17 @@ from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.drivers.records import Record, RunResult, UnsuitedRecordError
 from zipfact.inference.drivers.runner import Runner
 from zipfact.inference.drivers.warm_start import carried_over, sized_like
-from zipfact.inference.elementwise.ascent import ProgramDriver, bound_request, custom_start, numbers_in
+from zipfact.inference.elementwise.ascent import ProgramDriver, custom_start, numbers_in, program_request
 from zipfact.inference.elementwise.model import Custom
+from zipfact.inference.fit import Fit
 from zipfact.inference.kernels.threads import thread_count, thread_pool
 from zipfact.inference.methods import CAVI, MCMC, Method
 from zipfact.inference.placement import for_cluster, kept, spread
 from zipfact.inference.posterior.families import Factor
-from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
-from zipfact.inference.registry import adjustment_of, closed_forms, driver_of
-from zipfact.inference.request import completed_request, require_counts, require_device, require_options  # noqa: F401
+from zipfact.inference.registry import adjustment_of, as_method, closed_forms, driver_of
+from zipfact.inference.request import completed_request, require_device, require_options
 from zipfact.inference.storage.archive import Arrays, File, damaged
 from zipfact.inference.storage.checkpoints import (
     describe_request,
@@ -157,9 +157,10 @@ def _plan(
     resumed: Path | None,
 ) -> _Plan:
     if isinstance(given, Custom):
-        program, counts, method = bound_request(given, data, method)
+        method = as_method(method or "cavi")
+        program = program_request(given, data, method)
         driver = ProgramDriver if isinstance(method, CAVI) else driver_of(method)
-        return _Plan(program, counts, method, driver, custom_start(program, init), numbers_in(program))
+        return _Plan(program, program.placeholder(), method, driver, custom_start(program, init), numbers_in(program))
     if resumed and isinstance(given, Model):
         given = with_saved_defaults(given, resumed)
     model, counts, method = completed_request(sized_like(init, given), data, method, sweeps)
@@ -187,11 +188,3 @@ def load(path: File, *, model: Model | type[Model] | None = None) -> Fit:
             that are objects, such as an exposure model of your own: these need the instance.
     """
     return Fit(**vars(read_fit(path, model)))
-
-
-def keeps_work(model: Model, method: Method) -> bool:
-    return True
-
-
-def checked_request(model: Model, counts: Any, method: str | Method | None) -> tuple[Model, Method]:
-    return completed_request(model, counts, method)[::2]

@@ -200,12 +200,3 @@ class PyroNUTS(NUTS):
 
 
 GENERIC: tuple[type[Method], ...] = (NumPyroSVI, NumPyroNUTS, PyroSVI, PyroNUTS)
-CLOSED_FORM: tuple[type[Method], ...] = (CAVI, SVI, EM, Gibbs)
-METHODS = {method.name: method for method in CLOSED_FORM + GENERIC}
-
-
-def as_method(method: str | Method) -> Method:
-    if isinstance(method, Method):
-        return method
-    require_choice("method", method, METHODS)
-    return METHODS[method]()

@@ -9,8 +9,8 @@ from zipfact.counts.shards import read_again, read_for
 from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing
-from zipfact.inference.methods import CAVI, Method, as_method
-from zipfact.inference.registry import ON_CLUSTER
+from zipfact.inference.methods import CAVI, Method
+from zipfact.inference.registry import ON_CLUSTER, as_method
 from zipfact.models.core.base import require_model
 
 

@@ -77,6 +77,14 @@ def methods_of(model: Model) -> list[str]:
     return list(dict.fromkeys([*forms, *(method.name for method in DRIVERS if method.updates in (None, *forms))]))
 
 
+def as_method(method: str | Method) -> Method:
+    if isinstance(method, Method):
+        return method
+    by_name = {kind.name: kind for kind in DRIVERS}
+    require_choice("method", method, by_name)
+    return by_name[method]()
+
+
 def driver_of(method: Method) -> type[Driver[Any, Any]]:
     name = next(name for kind, name in DRIVERS.items() if isinstance(method, kind))
     driver: type[Driver[Any, Any]] = resolve_name(f"zipfact.inference.{name}")

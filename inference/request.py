@@ -15,9 +15,8 @@ from zipfact.inference.methods import (
     Method,
     PyroNUTS,
     PyroSVI,
-    as_method,
 )
-from zipfact.inference.registry import ON_GPU, closed_forms, methods_of
+from zipfact.inference.registry import ON_GPU, as_method, closed_forms, methods_of
 from zipfact.models.core.base import Model, require_model
 from zipfact.models.core.namespace import require_pyro
 from zipfact.models.core.simulation import MAX_SEED

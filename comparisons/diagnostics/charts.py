@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import canvas as c
 from zipfact.comparisons.diagnostics import elpd, intervals
 from zipfact.comparisons.diagnostics.calibration import GRID, Calibration, band
+from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.factor_summary import strongest_factors
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching, match_factors
 from zipfact.comparisons.diagnostics.predictive import ZEROS, PredictiveCheck, predictive_check
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES, chains_of
 from zipfact.errors import InputError, require_choice
-from zipfact.inference.posterior.fit import Fit, require_fit
+from zipfact.inference.fit import Fit, require_fit
 
 Result = TypeVar("Result")
 

@@ -13,7 +13,7 @@ from zipfact.comparisons.diagnostics.subjects import Fits, generator, named, req
 from zipfact.counts.holdout import Sample, n_zeros
 from zipfact.counts.table import Counts, cell_numbers
 from zipfact.errors import InputError
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.outcomes import Outcome, in_chunks, log_likelihood, outcome_of
 from zipfact.models.core.cells import Floats
 from zipfact.serving.labels import labelled
@@ -90,7 +90,7 @@ def compare_fits(
 
 def held_out_scores(fit: Fit, sample: Sample, draws: int, rng: np.random.Generator) -> Floats:
     """The log of each cell's posterior predictive probability, shape (n_cells,)."""
-    chunks = in_chunks(fit, sample, log_likelihood, 1 if fit.posterior.is_point else draws, rng)
+    chunks = in_chunks(fit, sample, log_likelihood, 1 if fit.posterior.is_point else draws, rng, is_hidden=True)
     return np.concatenate([np.zeros(0), *(_log_mean_exp(log_likelihoods) for _, log_likelihoods in chunks)])
 
 

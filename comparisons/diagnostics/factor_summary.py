@@ -6,7 +6,7 @@ import pandas as pd
 
 from zipfact.counts.ids import find, printable
 from zipfact.errors import require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.serving.latent_factors import describe_factors
 
 _MAX_SHOWN = 12

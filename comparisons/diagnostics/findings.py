@@ -5,14 +5,14 @@ from typing import NamedTuple, get_args
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import predictive
+from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.factor_summary import FactorSummary
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching
 from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, Replicated
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES
-from zipfact.comparisons.verdicts import NO_VERDICT, Grade, doubts, joined
-from zipfact.inference.posterior.fit import Fit
+from zipfact.comparisons.diagnostics.verdicts import NO_VERDICT, Grade, doubts, joined
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.mixing import LARGEST_R_HAT, Mixing
 
 # A large table makes any misfit detectable, so one is reported only if it is both beyond chance and this large.

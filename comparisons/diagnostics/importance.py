@@ -9,10 +9,10 @@ from scipy.special import gammaln, logit, xlogy
 
 from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator
 from zipfact.errors import InputError, require_whole
+from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.methods import GenericSVI
 from zipfact.inference.posterior import families
-from zipfact.inference.posterior.fit import Fit, require_fit
 from zipfact.inference.posterior.kinds import Factorised
 from zipfact.models.core.cells import Floats, Sites
 

@@ -11,7 +11,7 @@ from zipfact.comparisons.diagnostics.subjects import drawable_outcome_of, genera
 from zipfact.counts.holdout import Sample
 from zipfact.counts.table import Counts
 from zipfact.errors import require_between, require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.outcomes import Observation, Outcome, draw_stored, in_chunks, log_likelihood
 from zipfact.models.core.cells import Floats
 
@@ -51,7 +51,8 @@ def coverage(
         return (*draw_stored(observation, outcome, rng), log_likelihood(observation, chunk))
 
     leave_out = counts is None and not fit.posterior.is_point
-    parts = [_places(chunk, drawn, leave_out) for chunk, drawn in in_chunks(fit, sample, figure, draws, rng)]
+    chunks = in_chunks(fit, sample, figure, draws, rng, is_hidden=counts is not None)
+    parts = [_places(chunk, drawn, leave_out) for chunk, drawn in chunks]
     absent, below, through, unreliable = np.concatenate(parts, axis=1)
 
     # An absent pair comes before every value.

@@ -12,7 +12,7 @@ from zipfact.comparisons.diagnostics.subjects import Fits, named
 from zipfact.counts.ids import find
 from zipfact.counts.table import Positions
 from zipfact.errors import InputError
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.kinds import Draws, Factorised
 from zipfact.models.core.cells import Floats
 

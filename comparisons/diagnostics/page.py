@@ -9,15 +9,15 @@ from typing import Any
 import jinja2
 
 import zipfact
-from zipfact.comparisons.comparing import Comparison
 from zipfact.comparisons.diagnostics import findings, sections
 from zipfact.comparisons.diagnostics.canvas import as_png
+from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.importance import is_variational
 from zipfact.comparisons.diagnostics.sections import Section
 from zipfact.comparisons.diagnostics.subjects import is_of_table
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.models.core.base import FactorModel
 
 _DPI = 200

@@ -12,8 +12,8 @@ from zipfact.comparisons.diagnostics.samples import scored_cells
 from zipfact.comparisons.diagnostics.subjects import drawable_outcome_of, generator
 from zipfact.counts.table import Counts, Positions
 from zipfact.errors import require_between, require_whole
+from zipfact.inference.fit import Fit
 from zipfact.inference.limits import MAX_REPEATS
-from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.outcomes import Outcome, draw_cells, drawn_observations, first_cell
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.cells import Cells, Floats, Grid

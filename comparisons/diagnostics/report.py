@@ -1,11 +1,11 @@
 """`report`: one self-contained page on a fit or a comparison, with the verdict first."""
 
-from zipfact.comparisons.comparing import Comparison
+from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.samples import scored_cells
 from zipfact.comparisons.diagnostics.subjects import generator, require_table_fit
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.writing import FilePath, atomic_write, require_writable
 
 

@@ -6,7 +6,7 @@ from zipfact.comparisons.diagnostics.subjects import generator
 from zipfact.counts.holdout import Sample, hold_out_cells, n_zeros
 from zipfact.counts.table import Counts, cell_numbers
 from zipfact.errors import InputError, require_between, require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
 from zipfact.inference.request import require_counts
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from zipfact.comparisons.comparing import Comparison, entry_names
 from zipfact.comparisons.diagnostics import charts, findings
+from zipfact.comparisons.diagnostics.comparing import Comparison, entry_names
 from zipfact.comparisons.diagnostics.elpd import compare_fits, loo
 from zipfact.comparisons.diagnostics.factor_summary import FactorSummary, item_names, strongest_factors
 from zipfact.comparisons.diagnostics.findings import Finding, number, share
@@ -22,8 +22,8 @@ from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites
 from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
+from zipfact.inference.fit import Fit
 from zipfact.inference.limits import latent_size
-from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.mixing import mixing
 from zipfact.models.core.cells import Floats, Sites
 from zipfact.serving.regression import coefficients

@@ -7,7 +7,7 @@ import numpy as np
 
 from zipfact.errors import InputError, require_whole
 from zipfact.inference.elementwise.model import ProgramModel
-from zipfact.inference.posterior.fit import Fit, require_fit
+from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
 

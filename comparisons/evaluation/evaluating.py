@@ -19,8 +19,8 @@ from zipfact.comparisons.fitter import convergence_notes, quiet_fit
 from zipfact.counts.splits import Source, timed_rows, without_rare
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing, require_choice, require_whole
+from zipfact.inference.fit import Fit
 from zipfact.inference.methods import Method
-from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.request import completed_request, require_counts
 from zipfact.models.core.base import FactorModel, Model, require_model
 from zipfact.serving.ratings import predicted_ratings

@@ -10,7 +10,7 @@ from zipfact.comparisons.evaluation.metrics import accuracy, overlap, rank_corre
 from zipfact.comparisons.evaluation.tasks import Question, Task
 from zipfact.counts.table import Positions
 from zipfact.errors import InputError
-from zipfact.inference.posterior.fit import Fit, served_inputs
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.models.core.cells import Floats
 from zipfact.serving.ratings import predicted_ratings
 from zipfact.serving.scoring import posterior_means, scorer

@@ -9,7 +9,7 @@ import pandas as pd
 
 from zipfact.comparisons.plain import plain_rows
 from zipfact.errors import InputError, require_choice
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -11,8 +11,8 @@ from zipfact.comparisons.studies.study import PAPER_MODELS, Options, Setup, Stud
 from zipfact.counts.holdout import Sample, hold_out_cells
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, require_whole
+from zipfact.inference.fit import Fit
 from zipfact.inference.limits import MAX_REPEATS
-from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.observations import Poisson
@@ -41,23 +41,25 @@ def likelihood_curves(counts: Counts, models: Models = PAPER_MODELS, **options: 
             steps = setup.options | {"sweeps": more, "objective_every": more, "tol": 0}
             fitted = quiet_fit(model, train, init=fitted, seed=setup.seed, progress=False, **steps)
             seconds += fitted.seconds
-            held_out = {f"held_out_{name}": figure for name, figure in _figures(fitted, hidden).items()}
-            rows[label, mark] = {**_figures(fitted, seen), **held_out, "seconds": seconds}
+            held_out = {
+                f"held_out_{name}": figure for name, figure in _figures(fitted, hidden, fitted.rescaling).items()
+            }
+            rows[label, mark] = {**_figures(fitted, seen, {}), **held_out, "seconds": seconds}
     curves = pd.DataFrame(rows).T.rename_axis(["model", "sweep"])
     note = "Log-probabilities are at the posterior means. Each model's first sweep includes its start."
     return setup.study(curves.xs(sweeps, level="sweep"), lambda plots: plots.curves(curves), note, curves=curves)
 
 
-def _figures(fitted: Fit, sample: Sample) -> dict[str, float]:
+def _figures(fitted: Fit, sample: Sample, rescaling: dict[str, Floats]) -> dict[str, float]:
     model, values, stored = fitted.model, sample.values, sample.stored
-    view = CellPosterior(fitted.posterior, model.inputs(fitted.counts), Cells(sample.rows, sample.columns))
+    view = CellPosterior(fitted.posterior, model.inputs(fitted.counts) | rescaling, Cells(sample.rows, sample.columns))
 
     def whole(sites: Sites, cells: Cells) -> Floats:
-        return model.observation(sites, cells).log_probability(values, stored)
+        return model.predictive(sites, cells).log_probability(values, stored)
 
     def if_exposed(sites: Sites, cells: Cells) -> Floats:
         """The paper's measure, which charges nothing for the chance of exposure or presence."""
-        observation = model.observation(sites, cells)
+        observation = model.predictive(sites, cells)
         above = np.maximum(values - getattr(observation, "offset", 0), 0)
         return Poisson(observation.rate).log_probability(above, stored)
 

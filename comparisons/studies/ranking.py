@@ -9,12 +9,12 @@ import pandas as pd
 from zipfact.comparisons.evaluation.evaluating import Models, evaluate_on
 from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.tasks import Task, make_task
-from zipfact.comparisons.geography import row_correlations
+from zipfact.comparisons.studies.geography import row_correlations
 from zipfact.comparisons.studies.study import WITH_REGIONAL, Options, Setup, Study
 from zipfact.counts.table import Counts
 from zipfact.inference.drivers.warm_start import as_factors
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.families import Point
-from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.kinds import Factorised
 from zipfact.models.regional.places import has
 

@@ -10,13 +10,13 @@ from zipfact.comparisons.evaluation.baselines import popularity
 from zipfact.comparisons.evaluation.evaluating import Models
 from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.tasks import SHARES, Task
-from zipfact.comparisons.geography import loadings, spread
+from zipfact.comparisons.studies.geography import loadings, spread
 from zipfact.comparisons.studies.study import WITH_REGIONAL, Options, Setup, Study
 from zipfact.counts import splits
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, require_whole
+from zipfact.inference.fit import Fit
 from zipfact.inference.limits import MAX_REPEATS
-from zipfact.inference.posterior.fit import Fit
 from zipfact.models import BPF
 from zipfact.models.regional.places import has
 from zipfact.models.regional.regions import item_regions, regional_pairs

@@ -14,7 +14,7 @@ from zipfact.counts.holdout import dense_core
 from zipfact.counts.splits import without_rare
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, require_choice, require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.inference.request import completed_request, require_counts
 from zipfact.models import AMPZIPF, BPF, GRZIPF, ZIPF, Regional
 from zipfact.models.core.base import FactorModel

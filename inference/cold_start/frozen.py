@@ -12,11 +12,11 @@ from zipfact.counts.ids import as_index
 from zipfact.counts.table import Counts, Positions, subtable
 from zipfact.errors import InputError
 from zipfact.inference.drivers.steps import assigning, drawing
+from zipfact.inference.fit import Fit
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.limits import require_finite
 from zipfact.inference.posterior.families import Factor, Point
-from zipfact.inference.posterior.fit import Fit
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
 from zipfact.inference.posterior.moments import matched, moments
 from zipfact.inference.posterior.quantities import restricted

@@ -13,8 +13,8 @@ from zipfact.counts.sources import is_table
 from zipfact.counts.table import Counts, read_like, subtable
 from zipfact.errors import InputError, InputWarning, listing, require_whole
 from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
+from zipfact.inference.fit import Fit, require_servable
 from zipfact.inference.kernels.threads import thread_pool
-from zipfact.inference.posterior.fit import Fit, require_servable
 from zipfact.models.core.base import RegressionModel
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from zipfact.counts.blocks import WorkerRows, extremes
 from zipfact.counts.table import Counts
-from zipfact.inference.drivers.ascent import CoordinateAscent, ascending, factorised  # noqa: F401
+from zipfact.inference.drivers.ascent import CoordinateAscent, factorised
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.drivers.records import Position, RunResult
-from zipfact.inference.drivers.stopping import Plateau, levelled_off  # noqa: F401
+from zipfact.inference.drivers.stopping import Plateau
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.methods import CAVI, Ascent
 from zipfact.inference.protocol import State, TwoSided, Updates

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from zipfact.counts.table import Counts
-from zipfact.inference.limits import draws_that_fit, latent_size, require_finite  # noqa: F401
 from zipfact.inference.posterior.families import Factor
 from zipfact.inference.protocol import Updates
 from zipfact.models.core.base import Model

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.drivers.records import Position, RunResult
@@ -13,7 +12,7 @@ from zipfact.inference.drivers.stopping import Plateau
 from zipfact.inference.drivers.warm_start import as_factors
 from zipfact.inference.elementwise.model import Custom, ProgramModel
 from zipfact.inference.elementwise.problem import Problem, conformed
-from zipfact.inference.methods import CAVI, GENERIC, Method, PyroNUTS, PyroSVI, as_method
+from zipfact.inference.methods import CAVI, GENERIC, Method, PyroNUTS, PyroSVI
 from zipfact.inference.posterior.families import Factor, as_floats
 from zipfact.inference.posterior.kinds import Factorised, Fitted
 from zipfact.inference.protocol import State
@@ -26,9 +25,8 @@ _SWEEPS = 1000
 _TOLERANCE = 1e-10
 
 
-def bound_request(custom: Custom, data: Any, method: str | Method | None) -> tuple[ProgramModel, Counts, Method]:
-    """As `completed_request`. It reads the program, and refuses a method that cannot fit it."""
-    method = as_method(method or "cavi")
+def program_request(custom: Custom, data: Any, method: Method) -> ProgramModel:
+    """Read the program, and refuse a method that cannot fit it."""
     if method.name not in _METHODS:
         raise InputError(f"A Custom program cannot be fitted by {method.name}. Its methods are {listing(_METHODS)}.")
     problem = Problem(custom.program, data, custom.q, custom.splits)
@@ -40,7 +38,7 @@ def bound_request(custom: Custom, data: Any, method: str | Method | None) -> tup
             problem.require_exact(site)
     else:
         model.program("pyro" if isinstance(method, PyroSVI | PyroNUTS) else "numpyro")
-    return model, model.placeholder(), method
+    return model
 
 
 def custom_start(model: ProgramModel, earlier: Fitted | None) -> Mapping[str, Factor]:

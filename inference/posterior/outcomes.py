@@ -44,16 +44,24 @@ def drawn_observations(
     model: Model, view: CellPosterior, draws: int, rng: np.random.Generator
 ) -> Iterator[Observation]:
     """The distribution of the view's cells at each draw of the sites."""
-    observation: Callable[..., Any] = model.observation
+    observation: Callable[..., Any] = model.predictive
     return picking(model, view).each_draw(observation, draws, rng)
 
 
 def in_chunks(
-    fit: Fitted, sample: Sample, figure: Callable[[Observation, Sample], Any], draws: int, rng: np.random.Generator
+    fit: Fitted,
+    sample: Sample,
+    figure: Callable[[Observation, Sample], Any],
+    draws: int,
+    rng: np.random.Generator,
+    is_hidden: bool = False,
 ) -> Iterator[tuple[Sample, Floats]]:
-    """Some cells at a time, with `figure` of their distribution at each draw: shape (n_draws, ..., n_cells)."""
+    """Some cells at a time, with `figure` of their distribution at each draw: shape (n_draws, ..., n_cells).
+
+    Cells that were hidden from the fit are predicted as it is served, with its correction for the hiding.
+    """
     require_whole("draws", draws, most=_CHUNK_VALUES)
-    inputs, size = fit.model.inputs(fit.counts), _CHUNK_VALUES // draws
+    inputs, size = fit.model.inputs(fit.counts) | (fit.rescaling if is_hidden else {}), _CHUNK_VALUES // draws
     for first in range(0, len(sample.rows), size):
         chunk = sample.take(slice(first, first + size))
         view = CellPosterior.of_pairs(fit.model, fit.posterior, inputs, chunk.rows, chunk.columns)

@@ -11,8 +11,8 @@ from .comparisons.checking.models import check as check
 from .comparisons.checking.results import Check as Check
 from .comparisons.checking.updates import check_updates as check_updates
 from .comparisons.checking.updates import derive as derive
-from .comparisons.comparing import Comparison as Comparison
-from .comparisons.comparing import compare as compare
+from .comparisons.diagnostics.comparing import Comparison as Comparison
+from .comparisons.diagnostics.comparing import compare as compare
 from .comparisons.evaluation.evaluating import evaluate as evaluate
 from .comparisons.evaluation.result import Evaluation as Evaluation
 from .counts.shards import read_shards as read_shards
@@ -28,6 +28,7 @@ from .inference.cold_start.new_items import add_items as add_items
 from .inference.cold_start.new_users import fold_in as fold_in
 from .inference.drivers.checkpointer import Interrupted as Interrupted
 from .inference.elementwise.model import Custom as Custom
+from .inference.fit import Fit as Fit
 from .inference.posterior.families import Bernoulli as Bernoulli
 from .inference.posterior.families import Beta as Beta
 from .inference.posterior.families import Categorical as Categorical
@@ -35,7 +36,6 @@ from .inference.posterior.families import Dirichlet as Dirichlet
 from .inference.posterior.families import Gamma as Gamma
 from .inference.posterior.families import Multinomial as Multinomial
 from .inference.posterior.families import Normal as Normal
-from .inference.posterior.fit import Fit as Fit
 from .models.core.base import Model as Model
 from .models.core.simulation import simulate as simulate
 from .models.core.simulation import simulate_cities as simulate_cities

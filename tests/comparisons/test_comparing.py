@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import zipfact as zf
-from zipfact.comparisons.agreement import Moments, agreement
-from zipfact.comparisons.verdicts import Entries, doubts, verdict
+from zipfact.comparisons.diagnostics.agreement import Moments, agreement
+from zipfact.comparisons.diagnostics.verdicts import Entries, doubts, verdict
 from zipfact.counts.holdout import hold_out_cells
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.mixing import mixing

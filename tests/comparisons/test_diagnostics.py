@@ -7,8 +7,8 @@ import pytest
 from scipy import sparse, stats
 
 import zipfact as zf
+from zipfact.comparisons.checking.exact_zip import ExactZIP
 from zipfact.comparisons.diagnostics import findings, importance, predictive
-from zipfact.comparisons.exact_zip import ExactZIP
 from zipfact.inference.posterior import families as factors
 from zipfact.inference.posterior.kinds import Draws, Factorised
 from zipfact.inference.posterior.mixing import Mixing

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import zipfact as zf
-from zipfact.comparisons.geography import leak, tastes, transfer
+from zipfact.comparisons.studies.geography import leak, tastes, transfer
 
 
 def leak_and_away(model, with_regions=True):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import zipfact as zf
-from zipfact.comparisons.geography import spread
 from zipfact.comparisons.studies import likelihood, study
+from zipfact.comparisons.studies.geography import spread
 from zipfact.counts.holdout import hold_out_cells
 
 from support import ROOT, expected_counts

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import zipfact as zf
-from zipfact.comparisons.agreement import agreement, moments
+from zipfact.comparisons.diagnostics.agreement import agreement, moments
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.updates.regional.updates import RegionalUpdates

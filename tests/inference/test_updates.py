@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zipfact as zf
-from zipfact.inference.drivers.cavi import levelled_off
 from zipfact.inference.drivers.steps import assigning, climbing
+from zipfact.inference.drivers.stopping import levelled_off
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.families import Point

@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, optimize
 
 import zipfact as zf
-from zipfact.comparisons.exact_zip import ExactZIP
+from zipfact.comparisons.checking.exact_zip import ExactZIP
 
 from support import MODELS, assert_never_falls, oracles
 

@@ -76,7 +76,7 @@ def build_model(model: type["zf.Model"], settings: dict[str, Any]) -> "zf.Model"
 
 def build_methods(names: list[str], flags: MethodOptions) -> list["Method"]:
     """Each method takes those of the flags that apply to it, and every flag must apply to one."""
-    from zipfact.inference.methods import as_method
+    from zipfact.inference.registry import as_method
 
     options = {name: _parsed(str(value)) for name, value in given(flags).items()}
     defaults = [as_method(name) for name in names]

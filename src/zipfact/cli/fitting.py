@@ -145,7 +145,7 @@ def compare(
     as_json: o.AsJson = False,
 ) -> None:
     """Fit a model by several methods, and measure each against the last."""
-    from zipfact.comparisons.comparing import default_methods
+    from zipfact.comparisons.diagnostics.comparing import default_methods
 
     require_output(report, data, *reading.files)
     names = names_in((methods or "").lower())

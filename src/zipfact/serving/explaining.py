@@ -8,7 +8,7 @@ import pandas as pd
 from zipfact.counts.ids import as_index, locate
 from zipfact.errors import InputError, require_choice
 from zipfact.inference.cold_start.frozen import evidence_by_pair
-from zipfact.inference.posterior.fit import Fit, served_inputs
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.posterior.quantities import Quantity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats, Grid, Sites

@@ -10,7 +10,7 @@ import pandas as pd
 
 from zipfact.counts.ids import printable
 from zipfact.errors import InputError, InputWarning, require_between, require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.serving.user_types import Tags, Types
 
 EPSILON = 1 / 3

@@ -8,8 +8,8 @@ import pandas as pd
 from zipfact.counts.table import Positions
 from zipfact.counts.tags import item_tags
 from zipfact.errors import InputError, require_whole
+from zipfact.inference.fit import Fit, require_servable
 from zipfact.inference.posterior.families import Point
-from zipfact.inference.posterior.fit import Fit, require_servable
 from zipfact.inference.posterior.kinds import Draws, Factorised
 from zipfact.inference.posterior.quantities import restricted
 from zipfact.models.core.base import FactorModel, Model

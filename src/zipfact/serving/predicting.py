@@ -10,7 +10,7 @@ from zipfact.counts.files import FilePath
 from zipfact.counts.sources import as_table, is_table
 from zipfact.counts.table import Positions, locate_pairs
 from zipfact.errors import require_between, require_choice, require_whole
-from zipfact.inference.posterior.fit import Fit, require_servable, served_inputs
+from zipfact.inference.fit import Fit, require_servable, served_inputs
 from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import RegressionModel

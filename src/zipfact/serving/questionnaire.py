@@ -14,7 +14,7 @@ from scipy.special import entr, softmax
 from zipfact.counts.ids import find
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing, require_choice, require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.models.core.cells import Floats
 from zipfact.serving.filters import positions, stored_pairs
 from zipfact.serving.hierarchy import EPSILON, MAX_TAGS, TagHierarchy, tag_hierarchy

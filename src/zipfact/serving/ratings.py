@@ -13,7 +13,7 @@ from scipy import sparse
 from scipy.special import softmax
 
 from zipfact.counts.table import Positions
-from zipfact.inference.posterior.fit import Fit, served_inputs
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.models.core.base import FactorModel
 from zipfact.models.core.cells import Cells, Floats
 from zipfact.models.core.observations import Answers, Hurdle, Poisson, answer_at

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from zipfact.errors import InputError, require_whole
+from zipfact.inference.fit import Fit, require_servable, served_inputs
 from zipfact.inference.posterior.families import Point
-from zipfact.inference.posterior.fit import Fit, require_servable, served_inputs
 from zipfact.inference.posterior.kinds import Factorised, Posterior
 from zipfact.inference.posterior.quantities import restricted
 from zipfact.models.core.base import Model

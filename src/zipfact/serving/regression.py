@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from zipfact.errors import InputError
-from zipfact.inference.posterior.fit import Fit, require_servable
+from zipfact.inference.fit import Fit, require_servable
 from zipfact.inference.updates.zip_regression import Regression
 from zipfact.models.core.cells import Floats, Sites
 from zipfact.models.zip_regression import PARTS, ZIPRegression

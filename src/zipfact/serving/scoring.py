@@ -15,8 +15,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from zipfact.counts.table import Positions
+from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.kernels.selection import weigh, weigh_by_match, weigh_by_presence
-from zipfact.inference.posterior.fit import Fit, served_inputs
 from zipfact.inference.posterior.kinds import Factorised, Posterior
 from zipfact.inference.posterior.quantities import CellPosterior, Quantity
 from zipfact.models.core.base import Model

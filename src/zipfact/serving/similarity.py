@@ -9,7 +9,7 @@ from scipy import sparse
 
 from zipfact.counts.table import Positions
 from zipfact.errors import require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.models.core.cells import Floats
 from zipfact.serving.filters import Ids, Region, by_destination, eligible_items, positions
 from zipfact.serving.labels import ids_at, titles

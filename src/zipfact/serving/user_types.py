@@ -9,7 +9,7 @@ from scipy.special import logit
 from zipfact.counts.table import Positions
 from zipfact.counts.tags import item_tags
 from zipfact.errors import InputError, require_whole
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.models.core.cells import Floats
 from zipfact.models.nnm import NNM
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from zipfact.comparisons.agreement import BATCHES, Gaps, Moments, agreement
+from zipfact.comparisons.diagnostics.agreement import BATCHES, Gaps, Moments, agreement
 from zipfact.inference.posterior.mixing import LARGEST_R_HAT
 from zipfact.models.core.cells import Floats
 

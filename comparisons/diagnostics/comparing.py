@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zipfact.comparisons.agreement import DRAWS, Gaps, Moments, agreement, moments
+from zipfact.comparisons.diagnostics.agreement import DRAWS, Gaps, Moments, agreement, moments
 from zipfact.comparisons.diagnostics.elpd import held_out_scores
 from zipfact.comparisons.diagnostics.subjects import chains_of, generator
+from zipfact.comparisons.diagnostics.verdicts import Entries, Grade, doubts, verdict
 from zipfact.comparisons.fitter import convergence_notes, quiet_fit
 from zipfact.comparisons.plain import plain_rows
-from zipfact.comparisons.verdicts import Entries, Grade, doubts, verdict
 from zipfact.counts.holdout import dense_core, hold_out_cells
 from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, require_between
-from zipfact.inference.elementwise.ascent import bound_request
+from zipfact.inference.elementwise.ascent import program_request
 from zipfact.inference.elementwise.model import Custom, ProgramModel
 from zipfact.inference.elementwise.programs import open_program
-from zipfact.inference.methods import CAVI, NUTS, Method, as_method
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
+from zipfact.inference.methods import CAVI, NUTS, Method
 from zipfact.inference.posterior.mixing import Mixing, mixing, probe_cells
-from zipfact.inference.registry import methods_of
+from zipfact.inference.registry import as_method, methods_of
 from zipfact.inference.request import completed_request, require_counts
 from zipfact.models.core.base import FactorModel, Model, require_model
 from zipfact.models.core.cells import Floats, Sites
@@ -167,7 +167,7 @@ def _compare_custom(
         framework = open_program(custom.program, data).framework
         methods = ["cavi", f"{framework}-svi", f"{framework}-nuts"]
     chosen = _chosen(methods)
-    bound = [bound_request(custom, data, method)[0] for method in chosen]
+    bound = [program_request(custom, data, method) for method in chosen]
     entries = bound[0].entries(None if quantity == "expected" else quantity)
     first = {one.name: quiet_fit(custom, data, method=one, **options) for one in chosen if isinstance(one, CAVI)}
     fits = {

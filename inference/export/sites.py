@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from zipfact.errors import InputError, require_whole
+from zipfact.inference.export.pointwise import SAMPLE_DIMS, pointwise_groups
 from zipfact.inference.limits import MAX_REPEATS, draws_that_fit, latent_size, require_memory
 from zipfact.inference.posterior.kinds import Draws, Fitted
-from zipfact.inference.posterior.pointwise import SAMPLE_DIMS, pointwise_groups
 from zipfact.models.core.base import FactorModel
 
 _VARIATIONAL_NOTE = "Independent draws from an approximation: R-hat and ESS say nothing about how good it is."

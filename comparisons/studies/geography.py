@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.stats import rankdata
 
 from zipfact.counts.table import Positions
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.cells import Floats, Grid
 from zipfact.models.core.simulation import Simulation

@@ -9,11 +9,11 @@ import xarray as xr
 from zipfact.counts.holdout import Sample
 from zipfact.errors import FitWarning, InputError
 from zipfact.inference.elementwise.model import ProgramModel
+from zipfact.inference.export.responses import responses
 from zipfact.inference.limits import require_memory
 from zipfact.inference.posterior.kinds import Draws, Fitted
 from zipfact.inference.posterior.outcomes import Outcome, draw_cells, drawn_observations, log_likelihood, outcome_of
 from zipfact.inference.posterior.quantities import CellPosterior
-from zipfact.inference.posterior.responses import responses
 from zipfact.models.core.cells import Cells
 
 SAMPLE_DIMS = ("chain", "draw")

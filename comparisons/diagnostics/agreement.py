@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zipfact.inference.posterior.fit import Fit
+from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.mixing import probe_cells
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.cells import Floats

@@ -1,15 +1,24 @@
-"""The test of the design: a new model is a file in models/, a file of updates and a line in the table."""
+"""The test of the design: a new model or a new method is its own code and a line in the registry."""
 
 import json
 import sys
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import zipfact as zf
+from zipfact.inference import drivers, updates
 from zipfact.inference import registry as zoo
-from zipfact.inference import updates
+from zipfact.inference.drivers.ascent import factorised
+from zipfact.inference.drivers.base import Driver
+from zipfact.inference.drivers.records import Position, RunResult
+from zipfact.inference.drivers.stopping import Plateau
+from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.methods import Method
 
 from support import ROOT, assert_never_falls
 
@@ -91,3 +100,46 @@ def test_it_has_the_other_methods(cli, method):
 
 def test_it_is_checked(cli):
     assert json.loads(cli("check", "exponential", "--json")[1])["passed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Damped(Method):
+    name, updates = "damped", "cavi"
+
+
+class DampedDriver(Driver):
+    """Coordinate ascent by half steps. It says nothing of stopping, progress, checkpoints or Ctrl-C."""
+
+    def begin(self, position):
+        context = self.context
+        self.updates = context.updates(context.model, Kernels())
+        self.shards = self.updates.shards(context.counts)
+        self.sweeps, self.stopping = context.sweeps or 1000, Plateau(context, 1e-5, position)
+        self.state = self.first_state(self.updates, np.random.default_rng(context.seed), position)
+
+    def states(self):
+        while True:
+            old = self.state.sites()
+            self.state = self.updates.sweep(self.shards, self.state, partial(halfway, old))
+            yield self.state
+
+    def objective(self, state):
+        return float(self.updates.objective(self.shards, state))
+
+    def result(self, state, objective):
+        return RunResult(factorised(state, self.context.model), np.array(objective), "elbo")
+
+    def position(self, sweep, state):
+        return Position(sweep, sites=state.sites())
+
+
+def halfway(old, site, target):
+    return old[site].blend(target, 0.5)
+
+
+def test_a_new_method_is_its_driver_and_a_line(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(drivers, "DampedDriver", DampedDriver, raising=False)
+    monkeypatch.setitem(zoo.DRIVERS, Damped, "drivers:DampedDriver")  # the line
+    found = json.loads(cli("fit", *FLAGS, "--method", "damped", "-o", tmp_path / "m", "--checkpoint-every", 0)[1])
+    assert (found["method"], found["converged"]) == ("damped", True)
+    assert_never_falls(found["objective"], 1e-9)

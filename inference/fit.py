@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from zipfact.errors import InputError
-from zipfact.inference.posterior import export
+from zipfact.inference.export import sites
 from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.storage import saving
 from zipfact.inference.storage.archive import File
@@ -35,7 +35,7 @@ class Fit(Fitted):
 
         Chains order the factors differently, so for a factor model fitted by MCMC this is the first chain's mean.
         """
-        return export.to_frames(self)
+        return sites.to_frames(self)
 
     def to_arviz(self, *, draws: int | None = None, pointwise: bool = False, seed: int = 0) -> Any:
         """The sites as the installed ArviZ takes them: an InferenceData under 0.x, a DataTree under 1.x.
@@ -44,7 +44,7 @@ class Fit(Fitted):
             draws: by default as many as were kept. A variational fit gives one chain of 1,000, fewer if it is large.
             pointwise: add log_likelihood, posterior_predictive and observed_data, of at most 10,000 cells.
         """
-        return export.to_arviz(self, draws, pointwise, seed)
+        return sites.to_arviz(self, draws, pointwise, seed)
 
     def save(self, path: File) -> None:
         """Write one file, by its path or to a binary file object. A failure leaves any earlier file whole."""

@@ -1,1 +1,0 @@
-from zipfact.inference.placement import require_for_cluster  # noqa: F401

@@ -1,0 +1,1 @@
+"""A fit as labelled tables, and for ArviZ."""
