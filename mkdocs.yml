@@ -24,7 +24,6 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [.]
           options:
             extensions: [docs/site/docstrings.py]
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
@@ -40,19 +39,22 @@ plugins:
 
 nav:
   - index.md
-  - Using it:
+  - Tutorials:
+      - first-lists.md
+      - tutorial.md
+  - How to:
       - installing.md
-      - commands.md
       - data.md
       - fitting.md
-      - checkpoints.md
       - cluster.md
       - saving.md
-      - limits.md
       - serving.md
-      - newcomers.md
-      - explaining.md
+      - cold-start.md
       - tags.md
+      - evaluating.md
+      - diagnostics.md
+      - checking.md
+      - own-model.md
   - Models:
       - models/regional.md
       - models/bpf.md
@@ -64,18 +66,12 @@ nav:
       - models/zip.md
       - models/zip-regression.md
       - models/nmf.md
-  - Judging a fit:
-      - diagnostics.md
-      - comparing.md
-      - evaluating.md
-  - Your own model:
-      - tutorial.md
-      - checking.md
-      - own-model.md
   - Measured:
       - studies.md
       - benchmarks.md
-  - API reference:
+  - Reference:
+      - commands.md
+      - limits.md
       - reference/zipfact.md
       - reference/models.md
       - reference/methods.md

@@ -1,4 +1,4 @@
-"""Simulation-based calibration of CAVI, Gibbs and NUTS, as docs/diagnostics.md reports it."""
+"""Simulation-based calibration of CAVI, Gibbs and NUTS."""
 
 import zipfact as zf
 

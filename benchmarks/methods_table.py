@@ -1,4 +1,4 @@
-"""Every method of ZIP, BPF, AMP-ZIPF and GR-ZIPF on planted data, as the table in the manual.
+"""Every method of ZIP, BPF, AMP-ZIPF and GR-ZIPF on planted data.
 
 python benchmarks/methods_table.py [CASE ...]
 """

@@ -17,11 +17,13 @@ from measuring import EVERY, FACTORS, in_fresh_process, log_likelihood, megabyte
 
 SWEEPS = 20
 
+HPFREC_PRIORS = {"user_rate_mean": 1.0, "user_rate_shape": 0.3, "item_rate_shape": 0.3}
+
 
 def zipfact_hpf(matrix, sweeps, threads, model=None):
     import zipfact as zf
 
-    model, counts = model or zf.models.HPF(factors=FACTORS), zf.Counts.from_sparse(matrix)
+    model, counts = model or zf.models.HPF(factors=FACTORS, **HPFREC_PRIORS), zf.Counts.from_sparse(matrix)
     return tastes_of(zf.fit(model, counts, sweeps=sweeps, tol=0, objective_every=EVERY, threads=threads))
 
 

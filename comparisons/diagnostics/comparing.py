@@ -41,7 +41,7 @@ class Comparison:
     """What `compare` returns. Printing it shows the table, the verdicts and the notes.
 
     Attributes:
-        table: one row per method. docs/comparing.md explains the columns.
+        table: one row per method. docs/diagnostics.md explains the columns.
         reference: the last method, which the others are measured against.
         quantity: what was compared in each cell.
         verdicts: a sentence for each method that could be judged; empty if the reference's chains disagree.

@@ -40,7 +40,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Study:
-    """What a study found. Printing it shows the table and the notes. docs/studies.md explains the columns.
+    """What a study found. Printing it shows the table and the notes. Each study's docstring explains its columns.
 
     Attributes:
         table: the findings.

@@ -1,4 +1,4 @@
-"""Matching tastes across regions, through the users who visit more than one."""
+"""Matching latent factors across regions, through the users who visit more than one."""
 
 from typing import NamedTuple
 
@@ -18,16 +18,16 @@ class _Travellers(NamedTuple):
 
     n_users: int
     visitors: list[Positions]
-    profiles: list[Floats]  # (n_visitors, K): how a visitor's mix of tastes there departs from an even one
+    profiles: list[Floats]  # (n_visitors, K): how a visitor's mix of factors there departs from an even one
     totals: list[float]  # the visits of all users
 
 
 def matched_orders(visits: sparse.csr_array, item_taste: Floats, region: Positions) -> Positions:
-    """Shape (n_regions, K): in region c, taste k should be what is now taste orders[c, k]."""
+    """Shape (n_regions, K): in region c, factor k should be what is now factor orders[c, k]."""
     from scipy.optimize import linear_sum_assignment
 
     n_users, n_factors = visits.shape[0], item_taste.shape[1]
-    # The users' own tastes carry the wrong matching, so a visit is read through the item's alone.
+    # The users' own factors carry the wrong matching, so a visit is read through the item's alone.
     regional = np.zeros((region.max() + 1, n_factors))
     np.add.at(regional, region, item_taste)
     shares = item_taste / regional[region]
