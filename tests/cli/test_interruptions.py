@@ -72,6 +72,7 @@ def assert_same_fit(one, other):
     ],
     ids=["cavi", "svi", "gibbs", "regional"],
 )
+@pytest.mark.slow
 def test_after_ctrl_c_and_then_a_kill_resume_ends_as_an_unbroken_run(more, start, cli, folder):
     command, checkpoint = [*FIT, *more], folder / "m.checkpoint"
     assert cli(*command, "-o", "unbroken")[0] == 0

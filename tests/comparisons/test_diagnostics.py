@@ -115,6 +115,7 @@ def test_a_large_table_is_checked_on_whole_rows_and_columns_under_their_ids(monk
     assert items.tolist() == [np.count_nonzero(values[:, item]) for item in items.index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view_of", [CellPosterior.of_pairs, CellPosterior.of_grid], ids=["pairs", "grid"])
 def test_drawing_only_the_entries_that_cells_read_changes_no_distribution(view_of):
     items = pd.DataFrame({"item": range(80), "region": [f"town-{item // 2}" for item in range(80)]})

@@ -316,6 +316,7 @@ def test_a_mistake_on_the_command_line_exits_with_2(cli, flags, message):
 @pytest.mark.parametrize(
     ("name", "users", "wanted"), [("yelp", 736, [0.117, 0.138]), ("gowalla", 1705, [0.303, 0.311])]
 )
+@pytest.mark.slow
 def test_the_fixed_trips_give_the_known_baselines(name, users, wanted):
     counts = zf.read(REAL_DATA / name / "visits.csv.gz", items=REAL_DATA / name / "items.csv", kind="binary")
     found = zf.evaluate([], counts, held_out=REAL_DATA / name / "held-out-trips.csv.gz")

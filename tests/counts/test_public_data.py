@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets 
         ("tenx", None, (1_107, 507), 23_866, ["title"]),
     ],
 )
+@pytest.mark.slow
 def test_sizes_are_as_published(name, items, shape, nonzeros, attributes):
     counts = zf.read(DATA / name, items=items and DATA / items)
     assert (counts.shape, counts.nonzeros, list(counts.item_attributes)) == (shape, nonzeros, attributes)

@@ -21,7 +21,6 @@ from support import (
     MODELS,
     REGRESSION,
     ROOT,
-    VARIANTS,
     described_counts,
     masked_counts,
     small_counts,
@@ -109,7 +108,9 @@ def assert_all_resume_exactly(checkpoints, model, counts, **options):
 @pytest.mark.parametrize(
     ("name", "method"),
     [
-        pytest.param(name, method, marks=[pytest.mark.slow] * (name in VARIANTS))
+        pytest.param(
+            name, method, marks=[pytest.mark.slow] * (name not in ("zip", "hpf", "zipf-item", "regional-full"))
+        )
         for name, (model, _) in TASKS.items()
         for method in closed_forms(model)
     ],

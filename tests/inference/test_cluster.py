@@ -183,6 +183,7 @@ def test_regions_are_found_from_shards(client, cities, tmp_path):
     assert_same_fit(found, wanted)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_changes_nothing_and_the_graph_stays_small(client, folder, monkeypatch):
     objective, tasks = cluster.ClusterAscent.objective, []
 

@@ -36,6 +36,7 @@ def test_the_generators_side_by_side_are_numpys_sfc64():
     ],
     ids=["uniform", "exponential", "normal"],
 )
+@pytest.mark.slow
 def test_draws_in_bulk_have_the_right_distribution_and_are_independent(draw, name):
     draws, family = draw(1_000_000), getattr(stats, name)
     assert stats.kstest(draws, family.cdf).pvalue > 1e-3
@@ -51,6 +52,7 @@ def test_the_least_and_the_greatest_word_give_finite_draws():
     assert np.isfinite([randomness.exponentials(words), randomness.normals(words)]).all()
 
 
+@pytest.mark.slow
 def test_gamma_draws_of_mixed_shapes_and_an_odd_number():
     shape = np.geomspace(0.02, 50, 200_001)[:, None]
     draws = DrawingKernels(np.random.default_rng(0)).gamma_draws(shape, 2.0)
@@ -103,6 +105,7 @@ def test_a_split_is_multinomial_however_little_a_user_and_an_item_share(overlap)
     assert stats.chisquare(seen, 60_000 * stats.multinomial.pmf(outcomes, 3, [0.34, 0.16, 0.5])).pvalue < 1e-6
 
 
+@pytest.mark.slow
 def test_rows_of_many_unlike_pairs_have_the_expected_mean_and_spread():
     rng, repeats = np.random.default_rng(0), 5000
     values, own, other = rng.geometric(0.03, 75), rng.gamma(2, 1, 50), rng.gamma(0.3, 1, (75, 50))

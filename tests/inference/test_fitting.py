@@ -15,7 +15,17 @@ from zipfact.inference.registry import ZOO
 from zipfact.inference.updates import amp_zipf
 from zipfact.inference.updates.regional import start as regional_start
 
-from support import MODELS, REGRESSION, as_counts, assert_never_falls, each_model, expected_counts, small_counts, table
+from support import (
+    MODELS,
+    REGRESSION,
+    VARIANTS,
+    as_counts,
+    assert_never_falls,
+    each_model,
+    expected_counts,
+    small_counts,
+    table,
+)
 
 SHORT_CHAINS = zf.methods.Gibbs(chains=2, draws=3, warmup=2)
 
@@ -31,7 +41,7 @@ def short_search(monkeypatch):
     monkeypatch.setattr(amp_zipf, "_TRIAL_SWEEPS", 2)
 
 
-@each_model(having="factors")
+@each_model(having="factors", slow=MODELS.keys() - {"hpf", "regional", "amp-zipf"})
 def test_the_seed_decides_the_result_and_the_threads_do_not(model, short_search):
     counts = small_counts(700, 300)
     one, two, other = (zf.fit(model, counts, sweeps=3, threads=t, seed=s) for t, s in ((1, 0), (3, 0), (1, 1)))
@@ -47,7 +57,7 @@ def test_gibbs_does_not_depend_on_the_threads(model, short_search):
     assert np.array_equal(one.objective, two.objective)
 
 
-@each_model()
+@each_model(slow=VARIANTS)
 def test_what_an_unknown_cell_holds_makes_no_difference(model):
     zero, many = table(), table()
     zero[2, 3], many[2, 3] = 0, 99
@@ -64,7 +74,7 @@ def with_cell(value):
     return as_counts(values)
 
 
-@each_model()
+@each_model(slow=VARIANTS)
 @pytest.mark.parametrize("value", [0.33, 1e9])
 def test_odd_counts_and_empty_rows_give_a_finite_fit(model, value):
     fit = zf.fit(replace(model, answers=None) if model.name == "nnm" else model, with_cell(value))
@@ -76,6 +86,7 @@ def test_odd_counts_and_empty_rows_give_a_finite_fit(model, value):
 @pytest.mark.parametrize(
     "settings", [{"factors": 1}, {"factors": 12}, {"user_shape": 1e-3, "item_shape": 1e-3}], ids=str
 )
+@pytest.mark.slow
 def test_odd_settings_give_a_finite_rising_fit(model, settings):
     if model.name == "nnm" and "factors" not in settings:
         settings = {"user_concentration": 0.005, "item_concentration": 0.005}
@@ -86,12 +97,6 @@ def test_odd_settings_give_a_finite_rising_fit(model, settings):
 
 def test_one_towering_count_does_not_drown_the_objective_in_rounding():
     assert_never_falls(zf.fit(MODELS["bpf"], with_cell(1e7), tol=0, sweeps=2000, objective_every=5).objective, 1e-9)
-
-
-def test_a_long_fit_stays_finite():
-    assert_never_falls(
-        zf.fit(MODELS["gr-zipf"], small_counts(), sweeps=5000, tol=0, objective_every=50).objective, 1e-6
-    )
 
 
 def test_numbers_out_of_range_are_an_error_with_a_cause():

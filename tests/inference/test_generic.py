@@ -67,6 +67,7 @@ def test_init_is_where_svi_begins(method):
     np.testing.assert_allclose(expected_counts(later), expected_counts(earlier), rtol=0.25)
 
 
+@pytest.mark.slow
 def test_fits_are_seeded_and_change_no_global_state():
     random_state, threads = torch.get_rng_state(), torch.get_num_threads()
     for method in ("pyro-svi", "numpyro-svi"):

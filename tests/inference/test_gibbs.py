@@ -92,7 +92,8 @@ def largest_z(model, sampled_as=None):
 
 
 # Under the Poisson link a pair can be met twice, which a table cannot record. That sampler is held against NUTS.
-@each_model("gibbs", without=["gr-zipf-poisson"], slow=MODELS.keys() - {"zip"})
+@pytest.mark.slow
+@each_model("gibbs", without=["gr-zipf-poisson"])
 def test_the_sampler_keeps_the_joint_distribution(model):
     assert largest_z(model) < 4
 

@@ -21,7 +21,11 @@ from support.kernel_calls import CALLS, problem
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 2e-5)])
-@pytest.mark.parametrize("size", [(6, 8, 1), (9, 30, 11), (7000, 35, 11)], ids=["one factor", "small", "many blocks"])
+@pytest.mark.parametrize(
+    "size",
+    [(6, 8, 1), (9, 30, 11), pytest.param((7000, 35, 11), marks=pytest.mark.slow)],
+    ids=["one factor", "small", "many blocks"],
+)
 def test_compiled_kernels_equal_the_reference(call, dtype, tolerance, size):
     with thread_pool(2) as pool:
         found = call(CompiledKernels(dtype, pool), *problem(*size, dtype))
@@ -52,7 +56,7 @@ def test_jax_kernels_equal_the_reference(call):
 
 
 @pytest.mark.parametrize("zeros", ["all", "all, none unknown", "sampled"])
-@pytest.mark.parametrize("communities", [2, 5])
+@pytest.mark.parametrize("communities", [2, pytest.param(5, marks=pytest.mark.slow)])
 def test_the_compiled_pass_over_communities_equals_the_reference(zeros, communities):
     pairs, *tastes = problem(130, 600, 3, np.float64)
     rng = np.random.default_rng(0)

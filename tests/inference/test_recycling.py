@@ -52,6 +52,7 @@ def test_spares_go_with_the_recycler_and_not_into_its_copies(recycle_all):
     assert kept.sum() == 1000
 
 
+@pytest.mark.slow
 @each_model("cavi", having="factors", without=["zipf-user", "zipf-constant"])
 def test_recycling_changes_no_digit_of_a_fit(model, recycle_all):
     options = {"method": zf.methods.CAVI(overshoot=0.8), "sweeps": 5, "tol": 0, "restarts": 2}

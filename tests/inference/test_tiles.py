@@ -103,6 +103,7 @@ def test_a_fit_in_tiles_is_the_same_fit(name, monkeypatch):
         np.testing.assert_allclose(found.posterior.factors[site].mean, factor.mean, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["cavi", zf.methods.Gibbs(chains=1, draws=2, warmup=1)], ids=["cavi", "gibbs"])
 def test_threads_change_no_digit_of_a_fit_in_tiles(method, monkeypatch):
     shrink_tiles(monkeypatch, 2048)

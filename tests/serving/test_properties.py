@@ -51,6 +51,7 @@ def any_counts(draw):
     return replace(counts, item_attributes=pd.DataFrame({"title": titles}, index=counts.items))
 
 
+@pytest.mark.slow
 @given(any_counts(), st.sampled_from(["zip", "bpf", "hpf", "gr-zipf", "zipf-item", "nmf-kl", "nnm"]))
 def test_any_fit_comes_back_with_its_ids_and_its_answers(path, counts, name):
     fit = zf.fit(MODELS[name], counts, sweeps=3)

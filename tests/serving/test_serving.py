@@ -251,6 +251,7 @@ def test_intervals_are_the_posteriors():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bpf", pytest.param("gr-zipf", marks=pytest.mark.slow)])
 def test_intervals_for_values_cover_held_out_values(name):
     counts = zf.simulate(MODELS[name], users=80, items=60).counts
