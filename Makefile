@@ -30,7 +30,7 @@ test-all: lint
 	$(PYTEST)
 
 test-installs:
-	$(PYTHON) scripts/check_install.py $(OLDEST_PYTHON) wheel --extras pyro,dask
+	$(PYTHON) scripts/check_install.py $(OLDEST_PYTHON) wheel --extras pyro,dask --lowest
 	$(PYTHON) scripts/check_install.py $(NEWEST_PYTHON) git --extras dask --read-only
 
 docs: .venv/dev-installed

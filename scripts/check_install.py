@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,15 @@ class Machine:
 
     def pip(self, *arguments: str | Path) -> None:
         subprocess.run([self.environment / "bin" / "pip", "--quiet", *arguments], cwd=self.work, check=True)
+
+    def pin_lowest(self) -> None:
+        """Hold each dependency to the lowest version that is stated for it. PyTorch has its pin already."""
+        project = tomllib.loads((self.clone / "pyproject.toml").read_text())["project"]
+        extras = project["optional-dependencies"]
+        stated = [*project["dependencies"], *extras["pyro"], *extras["dask"]]
+        pins = [re.sub(r"(\[.*\])?>=", "==", one) for one in stated if ">=" in one and "torch" not in one]
+        with (self.clone / "constraints-dev.txt").open("a") as constraints:
+            print(*pins, sep="\n", file=constraints)
 
     def install(self, source: str, extras: str = "") -> None:
         # Without --no-compile most of the time goes on modules that nothing here imports.
@@ -86,6 +96,7 @@ def main() -> None:
     parser.add_argument("source", choices=("wheel", "git"))
     parser.add_argument("--extras", default="", help="pyro, dask or pyro,dask")
     parser.add_argument("--read-only", action="store_true", help="run the demo with nowhere to keep compiled code")
+    parser.add_argument("--lowest", action="store_true", help="with the lowest stated version of each dependency")
     asked = parser.parse_args()
 
     with TemporaryDirectory() as folder:
@@ -94,6 +105,8 @@ def main() -> None:
         if asked.source == "wheel":
             machine.pip("wheel", "--no-deps", "--wheel-dir", folder, machine.clone)
             source = next(Path(folder).glob("*.whl")).as_uri()
+        if asked.lowest:
+            machine.pin_lowest()
         machine.install(source)
         print(machine.run("python", "--version").strip(), "from", asked.source, "without extras", flush=True)
         machine.run(*FIT, "--method", "pyro-svi", status=2, says='".[pyro]"')
