@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 from zipfact.inference.kernels.lanes import CACHE_LINE_BYTES
 from zipfact.models.core.namespace import Array
 
-# From this size the allocator hands freed memory back to the system, which must clear it before it is used again.
-_MIN_BYTES = 16 << 20
-_MIN_ALIGNED_BYTES = 1 << 16
+# From about this size the allocator may hand freed memory back to the system, which must clear it for its next use.
+_MIN_BYTES = 1 << 16
+_MAX_SIZES = 32  # a sweep asks for fewer, but each minibatch has sizes of its own
 
 
 class Recycler:
@@ -28,10 +28,10 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _MIN_ALIGNED_BYTES:
-            return np.empty(shape, dtype)
         if size < _MIN_BYTES:
-            return _aligned(size).view(dtype).reshape(shape)
+            return np.empty(shape, dtype)
+        if len(self._spares) > _MAX_SIZES:
+            self._spares.clear()
         try:
             memory = self._spares[size].pop()
         except IndexError:

@@ -19,7 +19,6 @@ from support import each_model, masked_counts, small_counts
 def recycle_all(monkeypatch):
     def arrange():
         monkeypatch.setattr(recycling, "_MIN_BYTES", 1)
-        monkeypatch.setattr(recycling, "_MIN_ALIGNED_BYTES", 1)
 
     return arrange
 
@@ -36,6 +35,13 @@ def test_memory_is_lent_again_only_when_its_last_view_is_gone(view, recycle_all)
     del kept
     assert recycler.empty((3, 5), np.int32).ctypes.data == address
     assert address % 64 == 0
+
+
+def test_sizes_that_never_come_again_do_not_pile_up():
+    recycler = Recycler()
+    for length in range(100_000, 100_500):
+        recycler.empty((length,), np.uint8)
+    assert 0 < sum(map(len, recycler._spares.values())) < 40
 
 
 def test_spares_go_with_the_recycler_and_not_into_its_copies(recycle_all):
