@@ -106,7 +106,6 @@ class NNMLeastSquares(_OverOutcomes):
     """
 
     objective_name: ClassVar[str] = "negative_loss"
-    sweeps: ClassVar[int] = 100
     tolerance: ClassVar[float] = 3e-5
 
     @classmethod
