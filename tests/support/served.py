@@ -22,7 +22,15 @@ MODELS = {
     "regional-stars": replace(_PLACED, stars=True),
 }
 # Served by the same code as another model, so left to the long run.
-_REPEATING = {"gr-zipf-poisson", "zipf-user", "zipf-constant", "regional", "regional-placed", "regional-gated", "nmf-l2"}
+_REPEATING = {
+    "gr-zipf-poisson",
+    "zipf-user",
+    "zipf-constant",
+    "regional",
+    "regional-placed",
+    "regional-gated",
+    "nmf-l2",
+}
 
 ITEMS = pd.DataFrame(
     {
