@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from zipfact.errors import InputError
-from zipfact.inference.export import sites
 from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.storage import saving
 from zipfact.inference.storage.archive import File
@@ -35,6 +34,8 @@ class Fit(Fitted):
 
         Chains order the factors differently, so for a factor model fitted by MCMC this is the first chain's mean.
         """
+        from zipfact.inference.export import sites  # which loads xarray
+
         return sites.to_frames(self)
 
     def to_arviz(self, *, draws: int | None = None, pointwise: bool = False, seed: int = 0) -> Any:
@@ -44,6 +45,8 @@ class Fit(Fitted):
             draws: by default as many as were kept. A variational fit gives one chain of 1,000, fewer if it is large.
             pointwise: add log_likelihood, posterior_predictive and observed_data, of at most 10,000 cells.
         """
+        from zipfact.inference.export import sites
+
         return sites.to_arviz(self, draws, pointwise, seed)
 
     def save(self, path: File) -> None:

@@ -13,10 +13,11 @@ from scipy import sparse
 from scipy.special import softmax
 
 from zipfact.counts.table import Positions
-from zipfact.inference.fit import Fit, served_inputs
+from zipfact.inference.fit import Fit
+from zipfact.inference.posterior.outcomes import first_cell
 from zipfact.models.core.base import FactorModel
 from zipfact.models.core.cells import Cells, Floats
-from zipfact.models.core.observations import Answers, Hurdle, Poisson, answer_at
+from zipfact.models.core.observations import Answers, Hurdle, answer_at
 from zipfact.serving.scoring import in_chunks, posterior_means
 
 _PRIOR_RATINGS = 5.0  # an offset is shrunk as if it had this many more ratings, all average
@@ -39,11 +40,11 @@ def predicted_ratings(fit: Fit, rows: Positions, columns: Positions) -> tuple[Fl
 
 def has_ratings(fit: Fit) -> bool:
     is_rated = fit.counts.kind == "ratings" and fit.counts.nonzeros > 0
-    return (is_rated and fit.on_scale) or isinstance(_observation(fit), Answers)
+    return (is_rated and fit.on_scale) or isinstance(first_cell(fit), Answers)
 
 
 def ratings_at(fit: Fit, rows: Positions, columns: Positions, quantiles: Sequence[float]) -> Ratings:
-    model, observation = fit.model, _observation(fit)
+    model, observation = fit.model, first_cell(fit)
     if isinstance(observation, Answers):
         scale = observation.scale
         chances = posterior_means(fit, lambda *at: model.observation(*at).chances(), rows, columns)  # type: ignore[attr-defined]
@@ -58,12 +59,6 @@ def ratings_at(fit: Fit, rows: Positions, columns: Positions, quantiles: Sequenc
         mean = table.mean + np.sum([part.at(rows, columns) for part in offsets], axis=0)
     mean = np.clip(mean, table.answers[0], table.answers[-1], dtype=float)
     return Ratings(mean, table.quantiles(mean, quantiles), {})
-
-
-def _observation(fit: Fit) -> Poisson:
-    """At no cells, for its type."""
-    nowhere = np.empty(0, int)
-    return fit.model.observation({**next(fit.posterior.for_means()), **served_inputs(fit)}, Cells(nowhere, nowhere))
 
 
 class _Scale(NamedTuple):
