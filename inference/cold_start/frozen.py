@@ -25,7 +25,8 @@ from zipfact.inference.registry import closed_forms
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats
 
-_TOLERANCE = 1e-5  # the largest relative change of a mean in the last sweep
+TOLERANCE = 1e-5  # the largest relative change of a mean in the last sweep
+HUGE_VALUE = "Look for a huge value among the new counts."
 # New rows follow each chain from its first draw, and the later draws share out a budget of sweeps.
 _WARMUP = 100
 _SWEEPS_FOR_ALL_DRAWS = 5_000
@@ -131,7 +132,7 @@ class _OneSide:
                 if all(_stayed(old[name].mean, own[name].mean) for name in own):
                     break
             for block in own.values():
-                require_finite(block.mean, "Look for a huge value among the new counts.")
+                require_finite(block.mean, HUGE_VALUE)
         return {f"{side}_{name}": block for name, block in own.items()}
 
     def _laid_over(self, given: Mapping[str, Factor]) -> State:
@@ -169,7 +170,7 @@ def _states(posterior: Posterior) -> Iterator[Mapping[str, Factor]]:
 
 
 def _stayed(old: Floats, new: Floats) -> bool:
-    return bool((abs(new - old) <= _TOLERANCE * abs(old)).all())
+    return bool((abs(new - old) <= TOLERANCE * abs(old)).all())
 
 
 def _as_family(like: Factor, factor: Factor) -> Factor:

@@ -16,6 +16,7 @@ from zipfact.counts.ids import as_index, find
 from zipfact.counts.sources import as_table
 from zipfact.counts.table import Counts, hide_cells, subtable
 from zipfact.counts.tags import item_tags, tags_in
+from zipfact.counts.withheld import widened
 from zipfact.errors import InputError, InputWarning, listing, require_whole
 from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
 from zipfact.inference.cold_start.new_users import counted, require_same_axes
@@ -90,20 +91,17 @@ def _with_items(fit: Fit, new: pd.DataFrame) -> Counts:
     is_located = old.item_attributes.reindex(columns=["lat", "lon"]).notna().all(axis=1).any()
     if len(axes.get("region", ())) == 1 and not is_located:
         attributes["region"] = attributes["region"].fillna(axes["region"][0])  # there is nowhere else to be
-
-    def widened(matrix: sparse.csr_array) -> sparse.csr_array:
-        return sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), shape=(old.shape[0], len(items)))
-
-    return replace(
-        old, matrix=widened(old.matrix), unknown=widened(old.unknown), items=items, item_attributes=attributes
-    )
+    matrix, unknown = (widened(part, len(items)) for part in (old.matrix, old.unknown))
+    return replace(old, matrix=matrix, unknown=unknown, items=items, item_attributes=attributes)
 
 
 def _inferred(fit: Fit, counts: Counts, seed: int, pool: Executor | None) -> Posterior:
     """No one has had the chance to visit a new item. One user, whose cells are unknown and not zeros, says as much."""
     columns, one = np.arange(counts.shape[1]), np.zeros(1, int)
     new = columns[fit.counts.shape[1] :]
-    table = hide_cells(subtable(counts, one, columns), np.zeros_like(new), new)
+    table = hide_cells(
+        subtable(replace(counts, matrix=sparse.csr_array(counts.shape)), one, columns), np.zeros_like(new), new
+    )
     posterior = fit.posterior.take(dict.fromkeys(sites_of(fit.model, "user"), one))
     return given_the_rest(replace(fit, posterior=posterior), "item", table, new, seed, pool)
 

@@ -133,8 +133,12 @@ class Adjustment(ABC):
         """What the model's quantities read of it, beside their fixed inputs."""
 
     @abstractmethod
-    def with_users(self, model: Model, counts: Counts, posterior: Posterior, rows: NDArray[Any]) -> Self:
-        """With these rows of the counts, new or not, worked out afresh."""
+    def of_newcomers(self, model: Model, counts: Counts, posterior: Posterior) -> Self:
+        """For the users of these counts alone."""
+
+    @abstractmethod
+    def joined(self, more: Self, order: NDArray[Any] | slice) -> Self:
+        """For these users and then those of `more`, taken in this order."""
 
     @abstractmethod
     def packed(self) -> tuple[dict[str, Any], Floats]:

@@ -82,6 +82,15 @@ class Model(ABC):
         """The counts with any attributes that the model finds for itself, so that a fit keeps what was found."""
         return counts
 
+    def for_newcomers(self, fitted: Counts, new: Counts) -> Counts:
+        """`completed`, for other users of the fitted items. It refuses values that the model cannot have."""
+        self.for_counts(new)
+        return self.completed(new)
+
+    def without_pairs(self, counts: Counts) -> Counts:
+        """The counts with whatever `inputs` reads from the stored pairs noted among the attributes."""
+        return counts
+
     def doubts(self, counts: Counts) -> list[str]:
         """What a fit to these counts should warn of."""
         return []

@@ -22,7 +22,14 @@ from zipfact.models.gr_zipf import offset_for
 from zipfact.models.regional.layout import ROLES, Layout
 from zipfact.models.regional.places import has, with_areas, with_found_regions
 from zipfact.models.regional.program import declare_regional, gate_chances
-from zipfact.models.regional.regions import item_regions, regional_pairs, separate_groups, with_homes
+from zipfact.models.regional.regions import (
+    item_regions,
+    noting_homes,
+    regional_pairs,
+    separate_groups,
+    user_homes,
+    with_homes,
+)
 
 # The settings that leave only r_ui ~ Poisson(e_uc θ_u·β_i).
 PLAIN: Mapping[str, Any] = dict.fromkeys(
@@ -145,8 +152,12 @@ class Regional(FactorModel):
     def finer_levels(self) -> tuple[str, ...]:
         return tuple(axis for axis in ("district", "neighbourhood") if getattr(self, f"{axis}s"))
 
+    @property
+    def _layout_key(self) -> tuple[tuple[str, ...], int]:
+        return self.finer_levels, self.tag_weight if self.tags else 0
+
     def layout(self, counts: Counts) -> Layout:
-        known, key = _LAYOUTS.setdefault(counts, {}), (self.finer_levels, self.tag_weight if self.tags else 0)
+        known, key = _LAYOUTS.setdefault(counts, {}), self._layout_key
         if key not in known:
             is_placed = all(has(counts, axis) for axis in ("region", *self.finer_levels))
             known[key] = Layout.of(counts if is_placed else self.completed(counts), *key)
@@ -182,6 +193,18 @@ class Regional(FactorModel):
             counts = with_areas(counts, axis, within, size * _NEIGHBOURHOODS_A_DISTRICT if axis == "district" else size)
             within.append(axis)
         return counts
+
+    def for_newcomers(self, fitted: Counts, new: Counts) -> Counts:
+        """The items' places and tags are slow to lay out, and are those of the fit."""
+        if self.stars:
+            offset_for(new, self.value_offset)
+        layout = self.layout(fitted)
+        home = user_homes(new, (layout.regions.of_item, layout.regions.names))
+        _LAYOUTS[new] = {self._layout_key: replace(layout, home=home)}
+        return new
+
+    def without_pairs(self, counts: Counts) -> Counts:
+        return noting_homes(counts)
 
     def for_counts(self, counts: Counts) -> Self:
         model = self._with_parts(counts)._filled(factors=self.factors or _supported_factors(counts))

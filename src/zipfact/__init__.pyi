@@ -46,6 +46,8 @@ from .serving.latent_factors import describe_factors as describe_factors
 from .serving.predicting import predict as predict
 from .serving.questionnaire import Question as Question
 from .serving.questionnaire import Questionnaire as Questionnaire
+from .serving.ranker import Ranker as Ranker
+from .serving.ranker import Top as Top
 from .serving.recommending import recommend as recommend
 from .serving.regression import coefficients as coefficients
 from .serving.similarity import similar_items as similar_items

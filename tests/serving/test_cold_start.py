@@ -130,10 +130,10 @@ def test_the_rows_of_a_matrix_without_ids_are_new_users(form, tmp_path):
     def given(values):
         if form in ("mtx", "npz"):
             return as_file(values, tmp_path / f"table.{form}")
-        return sparse.csr_array(values) if form == "sparse" else zf.Counts.from_sparse(values)
+        return sparse.csr_array(values) if form == "sparse" else values
 
     old, new = np.array([[3, 0, 1, 0], [0, 2, 0, 5], [1, 1, 4, 0]]), np.array([[0, 7, 0, 2]])
-    fit = zf.fit(MODELS["bpf"], given(old) if form == "array" else zf.read(given(old)))
+    fit = zf.fit(MODELS["bpf"], zf.Counts.from_sparse(old) if form == "array" else zf.read(given(old)))
     grown = zf.fold_in(zf.fold_in(fit, given(new)), given(new))
     assert np.array_equal(grown.counts.matrix.toarray(), np.vstack([old, new, new]))
     assert np.diff([int(user) for user in grown.counts.users]).tolist() == [1] * 4
@@ -264,7 +264,7 @@ class OnlyAProgram(zf.models.BPF):
 @pytest.mark.parametrize(
     ("grow", "message"),
     [
-        (lambda: zf.fold_in(fitted(), visits()), "must be Counts"),
+        (lambda: zf.fold_in(fitted(), visits()[0]), "must be Counts"),
         (lambda: zf.fold_in(fitted(), zf.Counts.from_frame(NEW, kind="ratings")), "same kind"),
         (lambda: zf.fold_in(fitted(), NEW.assign(value=1e300)), "huge value"),
         (lambda: zf.fold_in(fitted(MODELS["nnm"]), NEW.assign(value=2.5)), "value 2.5"),

@@ -5,7 +5,7 @@ the fit that would cost time for every cell. So g is updated once, with the rest
 (a + the user's visits to the tag) / (a + those that the fit expects), and is then taken as known.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Self
@@ -18,7 +18,6 @@ from zipfact.counts.blocks import each_block
 from zipfact.counts.table import Counts, Positions
 from zipfact.counts.tags import item_tags
 from zipfact.inference.posterior.kinds import Adjustment, Posterior
-from zipfact.inference.posterior.quantities import restricted
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats
 from zipfact.models.regional.model import Regional
@@ -34,6 +33,8 @@ class Affinity(Adjustment):
     shape: float  # a
     tags: pd.Index
     values: Floats  # g, shape (n_users, n_tags + 1). The last column is 1, and stands for any other tag, or none
+    # The items' inputs, which are slow to read, and what they were read from. Copies for other users share them.
+    _last: list[tuple[object, dict[str, Any]]] = field(default_factory=lambda: [(None, {})], repr=False)
 
     @classmethod
     def learnt(cls, model: Model, counts: Counts, posterior: Posterior) -> Self | None:
@@ -44,7 +45,7 @@ class Affinity(Adjustment):
         commonest = np.argsort(-layout.tags.sum(axis=0), kind="stable")[: _MAX_CELLS // counts.shape[0]]
         tags = layout.tag_names[np.sort(commonest)]
         weights = _weights(counts.item_attributes, tags)
-        visits = _Visits.of(model, counts, counts.matrix, layout.home, posterior, weights)
+        visits = _Visits.of(model, counts, posterior, weights)
         sample = _first_users(sparse.vstack(each_block(counts.matrix, _first_users), format="csr"))
         gain, shape = max((visits.least_gain(shape, _as_visits(sample, model), weights), shape) for shape in _SHAPES)
         return cls(shape, tags, visits.affinity(shape)) if gain > 0 else None
@@ -63,17 +64,23 @@ class Affinity(Adjustment):
 
     def inputs(self, counts: Counts) -> dict[str, Any]:
         """For `Cells.mix`. Items that have the same tags share a row of weights."""
-        codes, sets = pd.factorize(counts.item_attributes["tags"].fillna(""))
-        weights = _weights(pd.DataFrame({"tags": sets}), self.tags)
-        return {"user_affinity": self.values, "item_tag_set": codes, "tag_sets": weights}
+        attributes, of_items = self._last[0]
+        if attributes is not counts.item_attributes:
+            codes, sets = pd.factorize(counts.item_attributes["tags"].fillna(""))
+            of_items = {"item_tag_set": codes, "tag_sets": _weights(pd.DataFrame({"tags": sets}), self.tags)}
+            self._last[0] = counts.item_attributes, of_items
+        return {"user_affinity": self.values, **of_items}
 
-    def with_users(self, model: Model, counts: Counts, posterior: Posterior, rows: Positions) -> Self:
+    def of_newcomers(self, model: Model, counts: Counts, posterior: Posterior) -> Self:
         assert isinstance(model, Regional)
-        weights, home = _weights(counts.item_attributes, self.tags), model.layout(counts).home[rows]
-        posterior = restricted(model, posterior, {}, user=rows)[0]
-        values = np.resize(self.values, (counts.shape[0], weights.shape[1]))
-        values[rows] = _Visits.of(model, counts, counts.matrix[rows], home, posterior, weights).affinity(self.shape)
-        return replace(self, values=values)
+        return replace(self, values=_Visits.of(model, counts, posterior, self._weights(counts)).affinity(self.shape))
+
+    def joined(self, more: Self, order: Positions | slice) -> Self:
+        return replace(self, values=np.vstack([self.values, more.values])[order])
+
+    def _weights(self, counts: Counts) -> sparse.csr_array:
+        inputs = self.inputs(counts)
+        return inputs["tag_sets"][inputs["item_tag_set"]]
 
 
 class _Visits(NamedTuple):
@@ -83,29 +90,21 @@ class _Visits(NamedTuple):
     expected: Floats
 
     @classmethod
-    def of(
-        cls,
-        model: Regional,
-        counts: Counts,
-        matrix: Any,
-        home: Positions,
-        posterior: Posterior,
-        weights: sparse.csr_array,
-    ) -> "_Visits":
+    def of(cls, model: Regional, counts: Counts, posterior: Posterior, weights: sparse.csr_array) -> "_Visits":
         """The fit is asked how a user's visits to each region fall on the tags, whatever their number."""
-        regions = model.layout(counts).regions
+        regions, home = model.layout(counts).regions, model.layout(counts).home
         in_region = sparse.eye_array(len(regions.names), format="csr")[regions.of_item]
         made, by_region = (
-            sparse.vstack(each_block(matrix, partial(_summed, model), columns), format="csc")
+            sparse.vstack(each_block(counts.matrix, partial(_summed, model), columns), format="csc")
             for columns in (weights, in_region)
         )
         values, expected = list(islice(posterior.for_means(), _MAX_DRAWS)), np.zeros(made.shape, np.float32)
-        items_of = np.split(in_region.tocsc().indices, in_region.tocsc().indptr[1:-1])
-        for region, items in enumerate(items_of):
+        for region in np.flatnonzero(np.diff(by_region.indptr)):
+            items = np.flatnonzero(regions.of_item == region)
             there, described = by_region[:, [region]], weights[items].T
             for role in (0, 1):
                 chosen = (home[there.indices] != region) == role
-                for sites in values:
+                for sites in values if chosen.any() else ():
                     offer = model.offer(sites, items, role)
                     taste = sites["user_taste"][there.indices[chosen]]
                     scale = there.data[chosen] / (taste @ offer.sum(axis=0)) / len(values)

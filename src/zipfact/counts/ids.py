@@ -13,6 +13,8 @@ from zipfact.errors import InputError, listing
 # Apostrophes that are already there get one more, so that taking one off always gives the text back.
 _FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")
 _PLAIN_NUMBER = re.compile(r"-\d+(\.\d+)?")
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,99}")
+_FEW_IDS = 1_000  # up to which all are spelled out for a look-up
 
 
 def as_index(ids: Iterable[Hashable]) -> pd.Index:
@@ -65,11 +67,23 @@ def find(known: pd.Index, wanted: Iterable[Hashable]) -> NDArray[np.intp]:
     asked = as_index(wanted)
     positions: NDArray[np.intp] = known.get_indexer(asked)
     missed = np.flatnonzero(positions < 0)
-    if missed.size:
+    if missed.size and len(known) > _FEW_IDS and known.inferred_type in ("string", "integer", "mixed-integer"):
+        guesses = as_index(guess for id_ in asked[missed] for guess in _spelled_so(id_))
+        found = known.get_indexer(guesses).reshape(len(missed), -1)
+        positions[missed] = found[np.arange(len(missed)), (found >= 0).argmax(axis=1)]
+    elif missed.size:
         texts = [_composed(id_) for id_ in known]
         spellings = {as_cell(text): at for at, text in enumerate(texts)} | {text: at for at, text in enumerate(texts)}
         positions[missed] = [spellings.get(_composed(id_), -1) for id_ in asked[missed]]
     return positions
+
+
+def _spelled_so(id_: Hashable) -> tuple[Hashable, ...]:
+    """The texts and the whole number that a file would spell as this id, to look up among many."""
+    text = _composed(id_)
+    bare = text[1:] if as_cell(text[1:]) == text else text
+    forms = (unicodedata.normalize(form, one) for one in (text, bare) for form in ("NFC", "NFD"))
+    return int(text) if _WHOLE_NUMBER.fullmatch(text) else text, *forms
 
 
 def _composed(id_: Hashable) -> str:

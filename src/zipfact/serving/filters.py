@@ -1,9 +1,10 @@
 """Which items a request may be offered."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cached_property
 from numbers import Real
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from zipfact.counts.ids import as_index, locate
 from zipfact.counts.table import Counts, Positions, locate_pairs
 from zipfact.counts.tags import item_tags, tags_in
 from zipfact.errors import InputError, listing, require_between
+from zipfact.models.core.cells import Floats
 from zipfact.models.core.earth import EARTH_RADIUS_KM, points_at
 from zipfact.serving.ranking import Group
 
@@ -36,20 +38,12 @@ def positions(known: pd.Index, ids: Ids | None, what: str) -> Positions:
 
 def eligible_items(counts: Counts, pool: Ids | None, tags: Ids | None) -> Mask:
     """The items of the pool that have any of the tags."""
-    eligible = np.zeros(counts.shape[1], bool)
-    eligible[positions(counts.items, pool, "item")] = True
+    eligible = np.full(counts.shape[1], pool is None)
+    if pool is not None:
+        eligible[positions(counts.items, pool, "item")] = True
     if tags is None:
         return eligible
-    _require_attributes(counts, "tags", "tags")
-    table, names = item_tags(counts.item_attributes)
-    wanted = [match for given in several(tags) for tag in tags_in(str(given)) for match in _named(tag, names, "tag")]
-    tagged: Mask = table @ names.isin(wanted) > 0
-    return eligible & tagged
-
-
-def stored_pairs(matrix: sparse.csr_array) -> sparse.csr_array:
-    """True for each stored pair, a rating of zero included."""
-    return sparse.csr_array((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=matrix.shape)
+    return eligible & _catalogue(counts).tags.having(tag for given in several(tags) for tag in tags_in(str(given)))
 
 
 def blocked(counts: Counts, block: Block) -> tuple[Positions, sparse.csr_array]:
@@ -75,16 +69,24 @@ def by_destination(
         raise InputError("A point and a radius in kilometres go together. Give both near and radius, or neither.")
     region_codes, regions = _each(several(region), n_asked, "region")
     point_codes, points = _each(as_index(_points(near)), n_asked, "point")
-    in_region = cache(partial(_in_region, counts))
     codes = region_codes * len(points) + point_codes
     order = np.argsort(codes, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if n_asked else ():
-        name, point, there = regions[region_codes[places[0]]], points[point_codes[places[0]]], eligible
-        if not pd.isna(name) and name != "":
-            there = there & in_region(str(name))
-        if radius is not None and isinstance(point, tuple):
-            there = there & _within(counts, point, radius)
-        yield Group(places, np.flatnonzero(there))
+        name, point = regions[region_codes[places[0]]], points[point_codes[places[0]]]
+        yield Group(places, np.flatnonzero(_there(counts, eligible, name, point, radius)))
+
+
+def at_destination(counts: Counts, eligible: Mask, region: Region, near: Near, radius: float | None) -> Positions:
+    """The eligible items for one list."""
+    if near is None and radius is None and isinstance(region, str | None):
+        return np.flatnonzero(_there(counts, eligible, region, None, None))
+    return next(by_destination(counts, 1, eligible, region, near, radius)).columns
+
+
+def _there(counts: Counts, eligible: Mask, region: Any, point: object, radius: float | None) -> Mask:
+    if not pd.isna(region) and region != "":
+        eligible = eligible & _catalogue(counts).regions.having([str(region)])
+    return eligible & _within(counts, point, radius) if radius is not None and isinstance(point, tuple) else eligible
 
 
 def _each(given: pd.Index, n_asked: int, what: str) -> tuple[Positions, pd.Index]:
@@ -117,30 +119,66 @@ def _point(given: object) -> tuple[float, float] | None:
 def _within(counts: Counts, point: tuple[float, ...], radius: float) -> Mask:
     """By the great circle. An item without coordinates is nowhere."""
     require_between("radius", radius)
-    _require_attributes(counts, "coordinates", "lat", "lon")
-    chords = np.linalg.norm(points_at(counts.item_attributes[["lat", "lon"]]) - points_at([point]), axis=1)
+    offsets = _catalogue(counts).points - points_at([point])
+    chords = np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
     inside: Mask = 2 * EARTH_RADIUS_KM * np.arcsin(np.minimum(chords / (2 * EARTH_RADIUS_KM), 1)) <= radius
     return inside
 
 
-def _in_region(counts: Counts, name: str) -> Mask:
-    _require_attributes(counts, "regions", "region")
-    regions = counts.item_attributes["region"]
-    inside: Mask = regions.isin(_named(name, regions.dropna().unique(), "region")).to_numpy()
-    return inside
+class _Labels:
+    """Which items have each tag, or lie in each region."""
+
+    def __init__(self, table: sparse.sparray, names: Iterable[str], what: str) -> None:
+        self._table, self._what = sparse.csc_array(table), what
+        self._columns = {name: column for column, name in enumerate(names)}
+
+    def having(self, names: Iterable[str]) -> Mask:
+        """The items that have any of these."""
+        table, found = self._table, np.zeros(self._table.shape[0], bool)
+        for column in (self._columns[match] for name in names for match in self._named(name)):
+            found[table.indices[table.indptr[column] : table.indptr[column + 1]]] = True
+        return found
+
+    def _named(self, name: str) -> list[str]:
+        """The label that is spelled so, or else those that differ from it only in case."""
+        if name in self._columns:
+            return [name]
+        if matches := [other for other in self._columns if other.casefold() == name.strip().casefold()]:
+            return matches
+        likeliest = sorted(self._columns, key=lambda other: (name.casefold() not in other.casefold(), other))
+        raise InputError(f"Unknown {self._what} {name!r}. The {self._what}s are {listing(likeliest)}.")
 
 
-def _named(name: str, labels: Iterable[str], what: str) -> list[str]:
-    """The label that is spelled so, or else those that differ from it only in case."""
-    known = sorted(labels)
-    matches = [name] if name in known else [other for other in known if other.casefold() == name.strip().casefold()]
-    if not matches:
-        likeliest = sorted(known, key=lambda other: name.casefold() not in other.casefold())
-        raise InputError(f"Unknown {what} {name!r}. The {what}s are {listing(likeliest)}.")
-    return matches
+class _Catalogue:
+    """What filters read of the items' attributes, each worked out once."""
+
+    def __init__(self, attributes: pd.DataFrame) -> None:
+        self._attributes = attributes
+
+    @cached_property
+    def tags(self) -> _Labels:
+        return _Labels(*item_tags(self._columns("tags", "tags")), "tag")
+
+    @cached_property
+    def regions(self) -> _Labels:
+        codes, names = pd.factorize(self._columns("regions", "region")["region"])
+        (placed,) = np.nonzero(codes >= 0)
+        table = sparse.coo_array((np.ones(len(placed)), (placed, codes[placed])), (len(codes), len(names)))
+        return _Labels(table, map(str, names), "region")
+
+    @cached_property
+    def points(self) -> Floats:
+        return points_at(self._columns("coordinates", "lat", "lon"))
+
+    def _columns(self, what: str, *names: str) -> pd.DataFrame:
+        if not all(name in self._attributes for name in names):
+            columns = " and ".join(f"a column {name}" for name in names)
+            raise InputError(f"The items have no {what}. Fit with an items table (--items) that has {columns}.")
+        return self._attributes[list(names)]
 
 
-def _require_attributes(counts: Counts, what: str, *names: str) -> None:
-    if not all(name in counts.item_attributes for name in names):
-        columns = " and ".join(f"a column {name}" for name in names)
-        raise InputError(f"The items have no {what}. Fit with an items table (--items) that has {columns}.")
+_CATALOGUES: WeakKeyDictionary[Counts, _Catalogue] = WeakKeyDictionary()
+
+
+def _catalogue(counts: Counts) -> _Catalogue:
+    return _CATALOGUES.setdefault(counts, _Catalogue(counts.item_attributes))

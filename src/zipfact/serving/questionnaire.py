@@ -13,10 +13,11 @@ from scipy.special import entr, softmax
 
 from zipfact.counts.ids import find
 from zipfact.counts.table import Counts
+from zipfact.counts.withheld import stored_pairs
 from zipfact.errors import InputError, listing, require_choice, require_whole
 from zipfact.inference.fit import Fit
 from zipfact.models.core.cells import Floats
-from zipfact.serving.filters import positions, stored_pairs
+from zipfact.serving.filters import positions
 from zipfact.serving.hierarchy import EPSILON, MAX_TAGS, TagHierarchy, tag_hierarchy
 from zipfact.serving.labels import ids_at, titles
 from zipfact.serving.user_types import Types, item_names

@@ -71,3 +71,17 @@ def _best_of_block(
     filled = best_columns >= 0
     at, ranks = np.nonzero(filled)
     return Ranking(places[at], ranks + 1, best_columns[filled], best_scores[filled])
+
+
+def best_of_one(scores: Floats, columns: Positions, barred: Positions, n: int) -> tuple[Positions, Floats]:
+    """`best` for one row of scores, shape (1, n_columns). `columns` and `barred` ascend."""
+    best_scores, best_columns = np.empty((1, min(n, len(columns)))), np.empty((1, min(n, len(columns))), int)
+    if not len(columns):
+        return best_columns[0], best_scores[0]
+    best_scores.fill(-np.inf)
+    best_columns.fill(-1)
+    cursors = np.array([0, len(barred)], barred.dtype)
+    offer(scores, columns, cursors[:1], cursors[1:], barred, best_scores, best_columns)
+    sort_heaps(best_scores, best_columns)
+    filled = slice(None) if best_columns[0, -1] >= 0 else best_columns[0] >= 0
+    return best_columns[0, filled], best_scores[0, filled]

@@ -1,15 +1,16 @@
 """Top-N lists."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 
-from zipfact.errors import InputError, require_whole
-from zipfact.inference.fit import Fit, require_servable, served_inputs
-from zipfact.inference.posterior.families import Point
-from zipfact.inference.posterior.kinds import Factorised, Posterior
-from zipfact.inference.posterior.quantities import restricted
-from zipfact.models.core.base import Model
-from zipfact.models.core.cells import Sites
+from zipfact.counts.frames import is_frame
+from zipfact.counts.ids import find
+from zipfact.counts.withheld import seen_pairs
+from zipfact.errors import require_whole
+from zipfact.inference.cold_start.grown import parts_of
+from zipfact.inference.fit import Fit, require_servable
 from zipfact.serving.filters import (
     Block,
     Ids,
@@ -19,11 +20,11 @@ from zipfact.serving.filters import (
     by_destination,
     eligible_items,
     positions,
-    stored_pairs,
+    several,
 )
 from zipfact.serving.labels import labelled
 from zipfact.serving.ranking import best
-from zipfact.serving.scoring import scorer
+from zipfact.serving.scores import scores_of
 
 
 def recommend(
@@ -46,6 +47,7 @@ def recommend(
     """The best items for each user, as columns user, rank, item, score, and title if the items have one.
 
     A user with fewer than `n` eligible items gets a shorter list. Tied items keep the order of the catalogue.
+    For one list at a time, as in a server, `Ranker` is far quicker.
 
     Args:
         users: one id, several, or None for everyone.
@@ -66,9 +68,10 @@ def recommend(
     require_whole("n", n)
     if seed is not None:
         require_whole("seed", seed, least=0)
-    model, counts, posterior = fit.model, fit.counts, fit.posterior
-    quantity = model.quantity(by)
-    inputs: Sites = served_inputs(fit)
+    users, newcomers = None if users is None else several(users), parts_of(fit)[1]
+    if newcomers and users is not None and not is_by_user(block) and (find(newcomers.counts.users, users) >= 0).all():
+        fit = newcomers
+    counts = fit.counts
     rows = positions(counts.users, users, "user")
     eligible = eligible_items(counts, pool, tags)
     for_all, barred = blocked(counts, block)
@@ -76,24 +79,14 @@ def recommend(
 
     # Only the users who were asked for take part from here on.
     asked, among_asked = np.unique(rows, return_inverse=True)
-    if len(asked) < counts.shape[0]:
-        posterior, inputs = restricted(model, posterior, inputs, user=asked)
-    barred = barred[asked] if include_seen else barred[asked] + stored_pairs(counts.matrix[asked])
-    if explore:
-        posterior = _drawn(model, posterior, np.random.default_rng(seed))
-
+    barred = barred[asked] if include_seen else barred[asked] + seen_pairs(counts, asked)
+    scorer = scores_of(fit).scorer(by, asked, np.random.default_rng(seed) if explore else None)
     groups = by_destination(counts, len(rows), eligible, region, near, radius)
-    found = best(scorer(model, posterior, inputs, quantity), among_asked, groups, barred, n, threads)
+    found = best(scorer, among_asked, groups, barred, n, threads)
     result = labelled(counts, rows[found.places], found.columns, score=found.scores)
     result.insert(1, "rank", found.ranks)
     return result
 
 
-def _drawn(model: Model, posterior: Posterior, rng: np.random.Generator) -> Posterior:
-    if posterior.is_point:
-        raise InputError("A point estimate has no uncertainty to explore. Fit a posterior, such as by cavi.")
-    sites = dict(posterior.one_draw(rng))
-    # A shut gate would tie a whole region at zero, so gates stay at their mean.
-    for gate in sites.keys() & model.conditional_on.values():
-        sites[gate] = np.mean([values[gate] for values in posterior.for_means()], axis=0)
-    return Factorised({site: Point(values) for site, values in sites.items()})
+def is_by_user(block: Block) -> bool:
+    return isinstance(block, Mapping) or is_frame(block)

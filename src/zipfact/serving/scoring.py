@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from zipfact.counts.table import Positions
 from zipfact.inference.fit import Fit, served_inputs
 from zipfact.inference.kernels.selection import weigh, weigh_by_match, weigh_by_presence
+from zipfact.inference.kernels.single_rows import dots
 from zipfact.inference.posterior.kinds import Factorised, Posterior
 from zipfact.inference.posterior.quantities import CellPosterior, Quantity
 from zipfact.models.core.base import Model
@@ -63,7 +64,15 @@ def fast_scorer(model: Model, sites: Sites, quantity: Quantity) -> Scorer | None
         is_expected = getattr(quantity, "__func__", None) is Model.expected_at
         if is_expected and type(hurdle := model.predictive(sites, _Tracer())) is Hurdle:
             return partial(_hurdle_among, _whole(hurdle.rate), _whole(hurdle.presence_rate), hurdle.offset)
-        return _whole(quantity(sites, _Tracer())).among
+    except _NotAProductError:
+        return None
+    product = product_of(quantity, sites)
+    return None if product is None else product.among
+
+
+def product_of(quantity: Quantity, sites: Sites) -> "Product | None":
+    try:
+        return _whole(quantity(sites, _Tracer()))
     except _NotAProductError:
         return None
 
@@ -134,7 +143,10 @@ class Product(NDArrayOperatorsMixin):
         return _scaled(self.dots[0][0], self.of_users, rows, self._dtype)
 
     def _right(self, columns: Positions) -> Floats:
-        right = _scaled(self.dots[0][1], self.of_items, columns, self._dtype)
+        right = self.dots[0][1]
+        if len(columns) == len(right) and not (self.of_items or self.constants) and (columns[:-1] < columns[1:]).all():
+            return np.ascontiguousarray(right, self._dtype)  # all of them, as they are
+        right = _scaled(right, self.of_items, columns, self._dtype)
         right *= math.prod(self.constants)
         return right
 
@@ -158,7 +170,7 @@ class Product(NDArrayOperatorsMixin):
                 weights *= per_user[rows].take(column_of_item[members], axis=1)
 
             def tile(run: slice) -> Floats:
-                scores: Floats = left @ right[run].T
+                scores: Floats = dots(left[0], right[run]) if len(left) == 1 else left @ right[run].T
                 if self.picks:
                     weigh(scores, weights, group[run])
                 for by_row, row in mixed:
