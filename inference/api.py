@@ -26,6 +26,8 @@ from zipfact.inference.kernels.threads import thread_count, thread_pool
 from zipfact.inference.methods import CAVI, MCMC, Method
 from zipfact.inference.placement import for_cluster, kept, spread
 from zipfact.inference.posterior.families import Factor
+from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.mixing import how_it_ended
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
 from zipfact.inference.registry import adjustment_of, as_method, closed_forms, driver_of
@@ -132,7 +134,9 @@ def fit(
         fitted = replace(as_fit(best), affinity=affinity, rescale=rescale_for(model, counts, best.posterior))
         checkpointer.keep(fitted, runner.record)
     if not fitted.converged:
-        cause = "its chains do not agree" if isinstance(method, MCMC) else "it was still changing when it stopped"
+        cause = "it was still changing when it stopped"
+        if isinstance(method, MCMC) and isinstance(fitted.posterior, Draws):
+            cause = how_it_ended(model, counts, fitted.posterior)
         advice = (updates or Updates).if_not_converged
         message = f"The fit of {model.name} by {method.name} has not converged: {cause}. {advice}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from zipfact.errors import InputError
-from zipfact.inference.posterior.kinds import Fitted
+from zipfact.inference.posterior.kinds import Draws, Fitted
 from zipfact.inference.storage import saving
 from zipfact.inference.storage.archive import File
 
@@ -21,7 +21,7 @@ class Fit(Fitted):
         method: the method's name.
         objective: its value as the fit went on. `objective_name` is "elbo" or "log_likelihood", which never fall;
             "elbo_estimate", which is noisy; or "log_joint", the mean over the chains at each draw.
-        converged: the objective and the lists had settled or, for MCMC, the chains agree (R-hat at most 1.05).
+        converged: the objective and the lists had settled or, for MCMC, the chains agree (by R-hat).
         seconds: time taken, compiling included.
         params: the values that generic SVI learnt for the `param` statements of a `Custom` program.
         affinity: what the model learnt after the fit, if anything: for `Regional`, each user's liking for tags.
@@ -56,6 +56,9 @@ class Fit(Fitted):
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
+        if isinstance(self.posterior, Draws) and "sweeps" in self.posterior.monitor:
+            _, length, budget = self.posterior.monitor["sweeps"]
+            state += f" in {'its budget of ' * int(length == budget and not self.converged)}{length:,} sweeps a chain"
         return f"Fit({self.model.name} by {self.method}, {self.objective_name} {self.objective[-1]:.6g}, {state})"
 
 

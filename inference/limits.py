@@ -22,6 +22,11 @@ def latent_size(model: Model, counts: Counts) -> int:
     return sum(math.prod(shape) for shape in model.site_shapes(counts).values())
 
 
+def sweep_size(model: Model, counts: Counts) -> int:
+    """The terms and the latent values that a sweep goes through."""
+    return model.likelihood_terms(counts) + latent_size(model, counts)
+
+
 def draws_that_fit(model: Model, counts: Counts, wanted: int, chains: int = 1) -> int:
     """How many draws of each chain to keep."""
     return min(wanted, max(MAX_STORED_VALUES // (latent_size(model, counts) * chains), _MIN_DRAWS))

@@ -1,12 +1,13 @@
 """The ways to fit a model, each with its own options."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self, get_args
 
-from zipfact.errors import require_between, require_choice, require_whole
+from zipfact.errors import InputError, require_between, require_choice, require_whole
 
 MAX_STEPS = 10_000_000  # of a chain's warm-up, and of its draws
 _MAX_CELLS = 50_000_000
+_LARGE_SWEEP = 50_000  # terms and latent values
 
 Guide = Literal["mean-field", "low-rank", "full-rank", "point"]
 
@@ -143,7 +144,8 @@ class MCMC(Method):
 
     def __post_init__(self) -> None:
         require_whole("size_limit", self.size_limit)
-        require_whole("chains", self.chains, most=1000)
+        if self.chains is not None or type(self).chains is not None:
+            require_whole("chains", self.chains, most=1000)
         if self.draws is not None:
             require_whole("draws", self.draws, most=MAX_STEPS)
         if self.warmup is not None:
@@ -157,12 +159,35 @@ class MCMC(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class Gibbs(MCMC):
-    """Gibbs sampling from the closed-form blocks, for whole counts. `size_limit` is as for `CAVI`."""
+    """Gibbs sampling from the closed-form blocks, for whole counts. Each chain starts from its own short CAVI fit.
+
+    The chains run until they have mixed or their budget ends, unless `draws` or the fit's `sweeps` sets their length.
+
+    Attributes:
+        chains: by default 4; or 2 from about 40,000 pairs, unless their length is set.
+        budget: the most sweeps of a chain. By default 140 for each of the model's sites, or on small data up to 10,000.
+        warmup: per chain. By default until the chains' log joints agree, or half of a set length.
+        size_limit: as for `CAVI`.
+    """
 
     name = updates = "gibbs"
     sweeps: ClassVar[int] = 2000
+    sweeps_per_site: ClassVar[int] = 140  # of the budget, since more blocks mix more slowly
 
+    chains: int = None  # type: ignore[assignment]  # None until `for_size`
+    budget: int | None = None
     size_limit: int = _MAX_CELLS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.budget is not None:
+            require_whole("budget", self.budget, least=(self.warmup or 1) + 1, most=MAX_STEPS)
+
+    def for_size(self, size: int, sweeps: int | None) -> Self:
+        """With its number of chains, given the size of a sweep. Each must warm up, so where that is dear, two do."""
+        if self.budget and (self.draws or sweeps):
+            raise InputError("draws or sweeps set the chains' length, so they have no use for a budget. Give only one.")
+        return replace(self, chains=self.chains or (2 if size >= _LARGE_SWEEP and not (self.draws or sweeps) else 4))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,7 @@ ZOO: dict[type[Model], ClosedForms] = {
     HPF: dict.fromkeys(("cavi", "svi", "gibbs"), HPFUpdates),
     GRZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), GRZIPFUpdates),
     ZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), ZIPFUpdates),
-    AMPZIPF: dict.fromkeys(("cavi", "svi"), AMPZIPFUpdates),
+    AMPZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), AMPZIPFUpdates),
     Regional: dict.fromkeys(("cavi", "svi", "gibbs"), RegionalUpdates),
     NMF: {"em": NMFUpdates},
     NNM: {"em": NNMLeastSquares, **dict.fromkeys(("cavi", "svi", "gibbs"), NNMUpdates)},

@@ -4,7 +4,7 @@ from typing import Any
 
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing, require_between, require_choice, require_whole
-from zipfact.inference.limits import draws_that_fit, latent_size, require_memory
+from zipfact.inference.limits import draws_that_fit, latent_size, require_memory, sweep_size
 from zipfact.inference.methods import (
     CAVI,
     MAX_STEPS,
@@ -43,6 +43,8 @@ def completed_request(
     if isinstance(method, PyroSVI | PyroNUTS):
         require_pyro()
     counts = model.completed(counts)
+    if isinstance(method, Gibbs):
+        method = method.for_size(sweep_size(model, counts), sweeps)
     require_room(model, counts, method, sweeps)
     return model, counts, method
 

@@ -213,7 +213,9 @@ def _tabulated(
             "worst_ratio": np.exp(max(log_ratios, key=abs)),
             "held_out_lpd": scores.get(name, np.nan),
             "seconds": one.seconds,
-            **(mixing(one.model, one.counts, chains)._asdict() if chains else dict.fromkeys(Mixing._fields, np.nan)),
+            **dict(
+                zip(Mixing._fields[:3], mixing(one.model, one.counts, chains) if chains else [np.nan] * 3, strict=False)
+            ),
         }
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
     methods, doubted = doubts(table)

@@ -115,7 +115,7 @@ def _reordered(fit: Fit, axis: str, orders: Positions) -> Fit:
         for site, place in places.items():
             others = [2 + at for at in range(sites[site].ndim - 2) if at != place]
             sites[site] = np.take_along_axis(sites[site], np.expand_dims(orders, others), 2 + place)
-        return replace(fit, posterior=replace(posterior, sites=sites))
+        return replace(fit, posterior=posterior.with_sites(sites))
     assert isinstance(posterior, Factorised)
     factors = dict(posterior.factors)
     for site, place in places.items():

@@ -15,12 +15,13 @@ from numpyro.infer.util import log_density
 from zipfact.inference.backends.generic import Site, initialiser, start_of, with_indicators
 from zipfact.inference.backends.guides import BETAS, DECAY, GradientStep, GuideDriver, family_on
 from zipfact.inference.drivers.base import Driver
-from zipfact.inference.drivers.chains import LOG_JOINT, chains_result
+from zipfact.inference.drivers.chains import chains_result
 from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.drivers.records import Position, RunResult
 from zipfact.inference.drivers.stopping import ChainsAgree
 from zipfact.inference.methods import NUTS
 from zipfact.inference.posterior.families import Factor
+from zipfact.inference.posterior.mixing import LOG_JOINT
 from zipfact.models.core.cells import Sites
 from zipfact.models.core.namespace import Array, bind
 

@@ -17,11 +17,12 @@ from pyro.infer import autoguide
 from zipfact.inference.backends.generic import initialiser, start_of, with_indicators
 from zipfact.inference.backends.guides import BETAS, DECAY, GradientStep, GuideDriver, family_on
 from zipfact.inference.drivers.base import Driver
-from zipfact.inference.drivers.chains import LOG_JOINT, ChainDriver, Link
+from zipfact.inference.drivers.chains import ChainDriver, Link
 from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.drivers.records import Position, RunResult
 from zipfact.inference.methods import NUTS
 from zipfact.inference.posterior.families import Factor, as_floats
+from zipfact.inference.posterior.mixing import LOG_JOINT
 from zipfact.models.core.cells import Sites
 from zipfact.models.core.namespace import Array, bind
 
@@ -131,7 +132,7 @@ class NUTSDriver(_Isolated, ChainDriver[NUTS]):
         sites = {site: np.empty((*kept, *shape)) for site, shape in shapes.items()}
         return {**sites, LOG_JOINT: np.empty(kept), "diverging": np.empty(kept, bool)}
 
-    def chain(self, rng: np.random.Generator, position: Position) -> Iterator[Link]:
+    def chain(self, rng: np.random.Generator) -> Iterator[Link]:
         # Pyro's own MCMC gives no state until it ends, and starts a process for each chain, which fails in notebooks.
         torch.default_generator.manual_seed(int(rng.integers(2**32)))
         kernel = infer.NUTS(
@@ -155,7 +156,7 @@ class NUTSDriver(_Isolated, ChainDriver[NUTS]):
         while True:
             divergences = len(kernel._divergences)  # the public diagnostics() divides by the draws so far
             unconstrained = kernel.sample(unconstrained)
-            yield Link(partial(draw, unconstrained, len(kernel._divergences) > divergences))
+            yield partial(draw, unconstrained, len(kernel._divergences) > divergences)
 
     def kept(self, chains: slice, draws: slice) -> RunResult:
         return with_indicators(super().kept(chains, draws), self.context)

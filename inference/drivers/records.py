@@ -74,8 +74,9 @@ class Record:
     restarts: int = 0  # that have ended
     best: RunResult | None = None  # of those
     chains: RunResult | None = None  # that have ended
-    trials: list[Position] = field(default_factory=list)  # of the search for the present start
+    trials: list[Position] = field(default_factory=list)  # of the searches for the present starts, one after another
     position: Position | None = None  # of the main loop
+    searched: list[Position] = field(default_factory=list)  # the trials of those searches that have ended in this run
 
     def take_position(self) -> Position:
         """Where the main loop begins. It is handed over once, so that its arrays can be freed."""

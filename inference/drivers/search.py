@@ -24,18 +24,17 @@ def searched_start(
     chains: RunResult | None = None,
 ) -> State:
     """A search asks for the same trials in the same order each time, so those on record need no second run."""
-    known, record.trials = record.trials, []
     ended: list[Position] = []
 
     def snapshot(ascent: CoordinateAscent, sweep: int, state: State) -> Snapshot:
         trials = [*ended, _trial(ascent, sweep, ascent.objective(state), ascent.gathered(state))]
         best, model = max(trials, key=lambda trial: trial.objective[-1]), ascent.updates.model
         result = RunResult(factorised(State.of(best.sites), model), np.array(best.objective), "elbo")
-        return Snapshot(result, replace(record, chains=chains, trials=trials), model)
+        return Snapshot(result, replace(record, chains=chains, trials=record.searched + trials), model)
 
     def kept(ascent: CoordinateAscent) -> Settle:
         def settle(start: State, sweeps: int) -> tuple[float, State]:
-            trial = known.pop(0) if known else Position()
+            trial = record.trials.pop(0) if record.trials else Position()
             state, kernels = trial.restored(start), ascent.updates.kernels
             if trial.sweep >= sweeps:
                 ended.append(trial)
@@ -55,7 +54,9 @@ def searched_start(
         # A trial of another kind of model could not be served as the fit so far.
         return kept(ascent) if type(tried.model) is type(context.model) else ascent.settled
 
-    return updates.best_start(context.counts, rng, trials_of)
+    start = updates.best_start(context.counts, rng, trials_of)
+    record.searched += ended
+    return start
 
 
 def _trial(ascent: CoordinateAscent, sweep: int, objective: float, state: State) -> Position:

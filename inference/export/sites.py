@@ -24,7 +24,7 @@ def to_frames(fit: Fitted) -> dict[str, pd.DataFrame]:
     posterior = fit.posterior
     if isinstance(posterior, Draws):
         chains = slice(1) if isinstance(fit.model, FactorModel) else slice(None)
-        means = {site: values[chains].mean(axis=(0, 1), dtype=float) for site, values in posterior.sites.items()}
+        means = {site: posterior.moments(site, chains)[0] for site in posterior.sites}
     else:
         means = dict(next(posterior.for_means()))
     labels = _labels(fit)

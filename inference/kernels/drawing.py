@@ -9,10 +9,13 @@ import numpy as np
 
 from zipfact.inference.kernels import randomness, splitting
 from zipfact.inference.kernels.blocks import long_blocks, row_blocks
-from zipfact.inference.kernels.compiled import CompiledKernels, width_for
+from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Pairs, Runs
 from zipfact.inference.kernels.reference import Count
 from zipfact.models.core.namespace import Array
+
+# Lanes are compiled once for each multiple of their number, and a sampler makes many sweeps, so they pay early.
+_LANES_FROM_PAIRS, _LANES_UP_TO_FACTORS = 3_000, 128
 
 
 class DrawingKernels(CompiledKernels):
@@ -37,13 +40,17 @@ class DrawingKernels(CompiledKernels):
         runs = [(rates[rows], rng) for (rows,), rng in zip(blocks, self.streams(len(blocks)), strict=True)]
         return np.concatenate(self.each(randomness.positive_counts, runs))
 
-    def gamma_draws(self, shape: Array, rate: Array) -> Array:
-        """`rate` broadcasts against `shape`."""
+    def gamma_draws(self, shape: Array, rate: Array, before: Array = None) -> Array:
+        """`rate` broadcasts against `shape`. Given the values `before`, the draws are over-relaxed."""
         out, blocks = self.empty(shape.shape), row_blocks(shape)
 
         def fill(rows: slice, rng: np.random.Generator) -> None:
             own_shape, own_rate = self._flat(rows, shape, shape, rate)
-            randomness.gammas(own_shape, own_rate, out[rows].reshape(-1), randomness.seeds_from(rng), rng)
+            drawn = out[rows].reshape(-1)
+            randomness.gammas(own_shape, own_rate, drawn, randomness.seeds_from(rng), rng)
+            if before is not None:
+                (old,) = self._flat(rows, shape, before)
+                randomness.overrelax(own_shape, own_rate, old, drawn, randomness.seeds_from(rng))
 
         self.each(fill, [(*rows, rng) for rows, rng in zip(blocks, self.streams(len(blocks)), strict=True)])
         return out
@@ -58,8 +65,8 @@ class DrawingKernels(CompiledKernels):
                 if count == Count.ONE
                 else self.positive_counts(self.rates(pairs, own, other))
             )
-        out = self.empty(own.shape)
-        split = self._splitting(units, self.dense(own), self.dense(other), out, bool(width_for(pairs, other)))
+        out, in_lanes = self.empty(own.shape), len(units) >= _LANES_FROM_PAIRS and own.shape[1] <= _LANES_UP_TO_FACTORS
+        split = self._splitting(units, self.dense(own), self.dense(other), out, in_lanes)
         for blocks in pairs.tiles:
             self.each(split, list(zip(starmap(pairs.runs, blocks), self.streams(len(blocks)), strict=True)))
         return out

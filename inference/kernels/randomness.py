@@ -10,6 +10,9 @@ from zipfact.inference.kernels.scalar import exp, log, sine_and_cosine
 from zipfact.models.core.namespace import Array
 
 _SIDE_BY_SIDE = 128
+_OVERRELAXATION = 0.8
+_MAX_INVERTED_RATE = 12.0
+_CUT = 0.64  # where a Pólya-Gamma's two series meet
 _EXPONENT_OF_ONE = np.float64(1).view(np.uint64)
 
 
@@ -89,7 +92,66 @@ def gammas(shape: Array, rate: Array, out: Array, seeds: Array, rng: np.random.G
 
 
 @compiled
+def overrelax(shape: Array, rate: Array, before: Array, out: Array, seeds: Array) -> None:
+    """Replace most of the Gamma draws in `out` by a move from `before` to the far side of the same Gamma.
+
+    The cube root of a Gamma is nearly Normal, so Adler's (1981) step on it is a Metropolis proposal that nearly always
+    passes. It cannot leave the far upper tail, so one entry in eight keeps its fresh draw, as do shapes below 1.
+    """
+    size = len(out)
+    words = random_words(seeds, 2 * size + size % 2)
+    slack, noise = exponentials(words[:size]), normals(words[size:])
+    for at in range(size):
+        centre = max(shape[at], 1.0) - 1 / 3
+        width, cube = math.sqrt(9 * centre), before[at] * rate[at] / centre
+        log_cube = log(cube)
+        old = (exp(log_cube / 3) - 1) * width
+        new = math.sqrt(1 - _OVERRELAXATION**2) * noise[at] - _OVERRELAXATION * old
+        root = max(1 + new / width, 1e-100)
+        gain = (new * new - old * old) / 2 + centre * (3 * log(root) - root**3 - log_cube + cube)
+        moved = centre * root**3 / rate[at] if (gain + slack[at] > 0) & (root > 1e-100) else before[at]
+        out[at] = moved if (shape[at] >= 1) & (words[at] & np.uint64(7) > 0) else out[at]
+
+
+@compiled
 def positive_counts(rates: Array, rng: np.random.Generator) -> Array:
-    """Draw the time of the first event, given that there is one, then count those in the time that is left."""
-    left = rates + np.log1p(rng.random(len(rates)) * np.expm1(-rates))
-    return np.array([1.0 + rng.poisson(max(time, 0.0)) for time in left])
+    """Poisson counts, given that each is at least 1."""
+    out = np.ones(len(rates))
+    for at, rate in enumerate(rates):
+        if rate > _MAX_INVERTED_RATE:  # the time of the first event, and then those in the time that is left
+            out[at] += rng.poisson(max(rate + math.log1p(rng.random() * math.expm1(-rate)), 0.0))
+            continue
+        left, term = rng.random() * math.expm1(rate), rate
+        while left > term > 0:
+            out[at] += 1
+            left, term = left - term, term * rate / out[at]
+    return out
+
+
+@inlined
+def polya_gamma(logit: float, rng: np.random.Generator) -> float:
+    """A draw of PG(1, logit), by Devroye's alternating series (Polson, Scott and Windle, 2013).
+
+    The envelope's inverse Gaussian is left whole, and a draw beyond the cut is rejected. That spares its normaliser.
+    """
+    z = abs(logit) / 2
+    decay = math.pi**2 / 8 + z * z / 2
+    odds_of_tail = math.pi / (4 * decay) * math.exp(z - decay * _CUT)
+    while True:
+        if rng.random() * (1 + odds_of_tail) < odds_of_tail:
+            x = _CUT + rng.standard_exponential() / decay
+            steepness = math.pi**2 * x / 2
+        else:
+            square = rng.standard_normal() ** 2
+            x = 2 / (2 * z + square + math.sqrt(square * (square + 4 * z)))
+            x = 1 / (z * z * x) if rng.random() * (1 + z * x) > 1 else x
+            if x > _CUT:
+                continue
+            steepness = 2 / x
+        point = rng.random()
+        # The series' second term is under 0.006, and its fifth under 1e-26.
+        if point < 0.994:
+            return x / 4
+        ratio = math.exp(-2 * steepness)
+        if not point > 1 - 3 * ratio + 5 * ratio**3 - 7 * ratio**6:  # NaN passes, to show in the log joint
+            return x / 4

@@ -358,6 +358,14 @@ class Point(Factor):
     def divergence_from_beta(self, yes: float, no: float) -> float:
         return float(np.sum(betaln(yes, no) - xlogy(yes - 1, self.value) - xlog1py(no - 1, -self.value)))
 
+    def divergence_from_dirichlet(self, concentration: float) -> float:
+        size = self.value.shape[-1]
+        normaliser = gammaln(concentration) - gammaln(size * concentration) / size
+        return float(np.sum(normaliser - xlogy(concentration - 1, self.value)))
+
+    def divergence_from_normal(self, location: float, scale: float) -> float:
+        return float(np.sum(((self.value - location) / scale) ** 2 + np.log(2 * np.pi * scale**2)) / 2)
+
 
 @dataclass(eq=False)
 class Moments(Point):

@@ -74,10 +74,17 @@ class Factorised(Posterior):
 
 @dataclass(frozen=True, eq=False)
 class Draws(Posterior):
-    """Each array has the shape (n_chains, n_draws, ...). Only Markov chains have `statistics`."""
+    """Each array has the shape (n_chains, n_draws, ...). Only Markov chains have `statistics`.
+
+    Attributes:
+        monitor: what a Gibbs run noted of all its sweeps. "sweeps" has each chain's warm-up, its length, and its budget
+            or 0 for a set length. If the draws may have been thinned there is also "trace", the monitored quantities
+            of every draw, and for each site the running "mean/SITE" and "variance/SITE" of each chain.
+    """
 
     sites: Mapping[str, Floats]
     statistics: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    monitor: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def chains(self) -> int:
@@ -109,11 +116,23 @@ class Draws(Posterior):
 
     def take(self, rows: Mapping[str, NDArray[Any]]) -> Self:
         taken = {site: values[:, :, rows[site]] if site in rows else values for site, values in self.sites.items()}
-        return type(self)(taken, self.statistics)
+        return self.with_sites(taken)
 
     def extended(self, more: Self) -> Self:
         joined = {site: _appended(self.sites[site], values, axis=2) for site, values in more.sites.items()}
-        return type(self)({**self.sites, **joined}, self.statistics)
+        return self.with_sites({**self.sites, **joined})
+
+    def with_sites(self, sites: Mapping[str, Floats]) -> Self:
+        """The same run with other rows or labels, which its running moments would not match."""
+        return type(self)(sites, self.statistics, {name: one for name, one in self.monitor.items() if "/" not in name})
+
+    def moments(self, site: str, chains: slice = slice(None)) -> tuple[Floats, Floats]:
+        """The mean and the variance over these chains, counting the draws that were thinned out."""
+        if f"mean/{site}" not in self.monitor:
+            values = self.sites[site][chains]
+            return values.mean(axis=(0, 1), dtype=float), values.var(axis=(0, 1), dtype=float)
+        means, variances = (self.monitor[f"{name}/{site}"][chains].astype(float) for name in ("mean", "variance"))
+        return means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)
 
 
 def _appended(old: Floats, new: Floats, axis: int) -> Floats:

@@ -187,7 +187,8 @@ def pack_result(result: RunResult | Fitted, arrays: Arrays, folder: str = "") ->
     if isinstance(posterior, Draws):
         arrays.update({f"{folder}draws/{site}": values for site, values in posterior.sites.items()})
         arrays.update({f"{folder}statistics/{name}": values for name, values in posterior.statistics.items()})
-        form: Manifest = {"form": "draws", "statistics": list(posterior.statistics)}
+        arrays.update({f"{folder}monitor/{name}": values for name, values in posterior.monitor.items()})
+        form: Manifest = {"form": "draws", "statistics": list(posterior.statistics), "monitor": list(posterior.monitor)}
     else:
         assert isinstance(posterior, Factorised)
         for site, factor in posterior.factors.items():
@@ -228,7 +229,12 @@ def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder
     require(all(sites[site].shape == (chains, length, *shape) for site, shape in shapes.items()))
     require(all(_within(values, -np.inf, np.inf) for values in sites.values()))
     require(all(values.shape == (chains, length) for values in statistics.values()))
-    return Draws(sites, statistics)
+    monitor = {name: archive.array(f"{folder}monitor/{name}") for name in packed.get("monitor", ())}
+    moments = {f"{name}/{site}": (chains, *shape) for name in ("mean", "variance") for site, shape in shapes.items()}
+    wanted = {"sweeps": (3,), "trace": (chains, *np.shape(monitor.get("trace"))[1:3]), **moments}
+    require(all(values.shape == wanted[name] and _within(values, -np.inf, np.inf) for name, values in monitor.items()))
+    require(len(moments.keys() & monitor.keys()) in (0, len(moments)) and np.ndim(monitor.get("trace", [[[]]])) == 3)
+    return Draws(sites, statistics, monitor)
 
 
 def _within(values: NDArray[Any], low: float, high: float) -> bool:

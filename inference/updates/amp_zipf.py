@@ -9,9 +9,11 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions
-from zipfact.inference.kernels.communities import Nodes, Sums, community_sums
+from zipfact.inference.kernels.communities import Nodes, community_sums
+from zipfact.inference.kernels.community_draws import drawn_sums
+from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import Pairs
-from zipfact.inference.posterior.families import Dirichlet, Gamma, Normal
+from zipfact.inference.posterior.families import Dirichlet, Gamma, Normal, Point
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.regional.updates import RegionalUpdates
@@ -24,6 +26,7 @@ from zipfact.models.regional.places import has
 from zipfact.models.regional.regions import item_regions
 
 _START_SD = 0.1
+_NO_SD = 1e-9  # not 0, which the bound's curvature would divide by at a logit of 0
 _EXPOSURE_SHAPE = 0.1
 _FINDER_STARTS = 4
 _TRIAL_SWEEPS = 80
@@ -42,18 +45,25 @@ class CommunityUpdates(PlugIn[Communities]):
         strength = Normal(np.full(exposure.size, float(exposure.strength[0])), _START_SD)
         return State(one_side(counts.shape[0]), one_side(counts.shape[1]), {"community_strength": strength})
 
-    def _sums(self, pairs: Pairs, own: Blocks, other: Blocks, shared: Blocks) -> Sums:
-        xp, strength = self.kernels.xp, shared["community_strength"]
+    def _moments(self, block: Normal | Point) -> tuple[Array, Array]:
+        """The bound on softplus is tight without variance, so at Points the ELBO is the log joint."""
+        mean, sd = self.kernels.xp.broadcast_arrays(block.mean, _NO_SD if isinstance(block, Point) else block.scale)
+        return mean, sd**2
 
-        def nodes(blocks: Blocks) -> Nodes:
-            mean, sd = xp.broadcast_arrays(blocks["propensity"].location, blocks["propensity"].scale)
-            return Nodes(blocks["taste"].mean, blocks["community"].geometric_mean, mean, sd**2)
-
-        mean, sd = (xp.append(0.0, part) for part in xp.broadcast_arrays(strength.location, strength.scale))
-        return community_sums(self.kernels, pairs, nodes(own), nodes(other), mean, sd**2)
+    def _given(self, own: Blocks, other: Blocks, shared: Blocks) -> tuple[Nodes, Nodes, Array, Array]:
+        """Both sides, and the mean and the variance of ψ by class."""
+        mine, theirs = (
+            Nodes(side["taste"].mean, side["community"].geometric_mean, *self._moments(side["propensity"]))
+            for side in (own, other)
+        )
+        mean, variance = (self.kernels.xp.append(0.0, part) for part in self._moments(shared["community_strength"]))
+        return mine, theirs, mean, variance
 
     def gather(self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, shared: Blocks) -> Statistics:
-        return self._sums(pairs, own, other, shared)._asdict()
+        given = self._given(own, other, shared)
+        if isinstance(self.kernels, DrawingKernels):
+            return drawn_sums(self.kernels, pairs, *given[:3])._asdict()
+        return community_sums(self.kernels, pairs, *given)._asdict()
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         curvature = statistics["curvature"]
@@ -72,7 +82,7 @@ class CommunityUpdates(PlugIn[Communities]):
         return {"community_strength": step("community_strength", _posterior(self.exposure.strength, **pooled))}
 
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
-        return self._sums(pairs, users, items, shared).log_normaliser.sum()
+        return community_sums(self.kernels, pairs, *self._given(users, items, shared)).log_normaliser.sum()
 
     def divergence(self, side: Side | None, blocks: Blocks) -> Array:
         if side is None:

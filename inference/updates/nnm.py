@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy.special import gammaln, xlogy
 
 from zipfact.counts.table import Counts
 from zipfact.inference.kernels.pairs import Pairs, Shard
@@ -91,12 +90,7 @@ class NNMUpdates(_OverOutcomes):
         return self.kernels.sum_terms(self.outcomes("user", pairs), *tastes, lambda _, chances: np.log(chances))
 
     def divergence(self, side: Side, own: Blocks) -> Array:
-        (concentration,), block = self.prior(side, "concentration"), own["taste"]
-        if not isinstance(block, Point):
-            return block.divergence_from_dirichlet(concentration)
-        size = block.value.shape[-1]
-        normaliser = gammaln(concentration) - gammaln(size * concentration) / size
-        return np.sum(normaliser - xlogy(concentration - 1, block.value))
+        return own["taste"].divergence_from_dirichlet(*self.prior(side, "concentration"))
 
 
 class NNMLeastSquares(_OverOutcomes):

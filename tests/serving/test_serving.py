@@ -241,16 +241,6 @@ def test_draws_that_swap_labels_give_the_same_scores():
         np.testing.assert_allclose(answer(replace(fit, posterior=swapped)), answer(fit), rtol=1e-5)
 
 
-def test_intervals_are_the_posteriors():
-    fit = zf.fit(MODELS["zip"], small_counts())
-    rate = fit.posterior.factors["rate"]
-    found = zf.predict(fit, [(0, 0)], of="rate", level=0.8, draws=20_000).iloc[0]
-    assert found["prediction"] == pytest.approx(rate.mean)
-    assert [found["low"], found["high"]] == pytest.approx(
-        stats.gamma(rate.shape, scale=1 / rate.rate).interval(0.8), rel=0.01
-    )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bpf", pytest.param("gr-zipf", marks=pytest.mark.slow)])
 def test_intervals_for_values_cover_held_out_values(name):

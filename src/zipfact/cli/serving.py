@@ -80,7 +80,8 @@ def predict(
     pairs: Annotated[Path, Argument(metavar="PAIRS", help="A file with a user and an item on each row.")],
     opening: o.Opening,
     of: Annotated[str, Option(help="value for the count itself, or rate, expected, taste, ...")] = "value",
-    level: Annotated[float, Option(help="The probability of the credible or predictive interval.")] = 0.9,
+    level: Annotated[float | None, Option(help="The probability of the interval, by default 0.9.")] = None,
+    intervals: Annotated[bool | None, Option(help="Give them at any cost, or none. By default where quick.")] = None,
     seed: o.Seed = 0,
     output: Output = None,
     as_json: o.AsJson = False,
@@ -92,7 +93,8 @@ def predict(
     table: Any = opened(pairs, opening, *fitted.counts.columns.values(), *covariates)
     if "user" not in fitted.counts.columns:
         table.report({"covariates": list(covariates)} if covariates else {})
-    write_rows(zf.predict(fitted, table, of=of, level=level, seed=seed), "predictions", as_json, output)
+    found = zf.predict(fitted, table, of=of, level=level, intervals=intervals, seed=seed)
+    write_rows(found, "predictions", as_json, output)
 
 
 def explain(
