@@ -13,6 +13,8 @@ from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
 from zipfact.inference.updates.hpf import HPFUpdates
+from zipfact.inference.updates.hurdle import HurdleUpdates
+from zipfact.inference.updates.nbf import NBFUpdates
 from zipfact.inference.updates.nmf import NMFUpdates
 from zipfact.inference.updates.nnm import NNMLeastSquares, NNMUpdates
 from zipfact.inference.updates.regional.affinity import Affinity
@@ -20,7 +22,7 @@ from zipfact.inference.updates.regional.updates import RegionalUpdates
 from zipfact.inference.updates.zip import ZIPMaximumLikelihood, ZIPUpdates
 from zipfact.inference.updates.zip_regression import ZIPRegressionUpdates
 from zipfact.inference.updates.zipf import ZIPFUpdates
-from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NMF, NNM, ZIP, ZIPF, Regional, ZIPRegression
+from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NBF, NMF, NNM, ZIP, ZIPF, Hurdle, Regional, ZIPRegression
 from zipfact.models.core.base import Model
 
 ClosedForms = dict[str, type[Updates[Any]]]
@@ -30,6 +32,8 @@ ZOO: dict[type[Model], ClosedForms] = {
     ZIP: {"cavi": ZIPUpdates, "em": ZIPMaximumLikelihood, "gibbs": ZIPUpdates},
     BPF: dict.fromkeys(("cavi", "svi", "gibbs"), BPFUpdates),
     HPF: dict.fromkeys(("cavi", "svi", "gibbs"), HPFUpdates),
+    NBF: dict.fromkeys(("cavi", "svi", "gibbs"), NBFUpdates),
+    Hurdle: dict.fromkeys(("cavi", "svi", "gibbs"), HurdleUpdates),
     GRZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), GRZIPFUpdates),
     ZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), ZIPFUpdates),
     AMPZIPF: dict.fromkeys(("cavi", "svi", "gibbs"), AMPZIPFUpdates),

@@ -4,6 +4,8 @@ from zipfact.models.amp_zipf import AMPZIPF
 from zipfact.models.bpf import BPF
 from zipfact.models.gr_zipf import GRZIPF
 from zipfact.models.hpf import HPF
+from zipfact.models.hurdle import Hurdle
+from zipfact.models.nbf import NBF
 from zipfact.models.nmf import NMF
 from zipfact.models.nnm import NNM
 from zipfact.models.regional.model import Regional
@@ -11,4 +13,4 @@ from zipfact.models.zip import ZIP
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.models.zipf import ZIPF
 
-__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NMF", "NNM", "ZIP", "ZIPF", "Regional", "ZIPRegression"]
+__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NBF", "NMF", "NNM", "ZIP", "ZIPF", "Hurdle", "Regional", "ZIPRegression"]

@@ -1,5 +1,7 @@
 """HPF: BPF's updates with E[b_u] for the prior rate, then b_u ← Gamma(a' + K a, a'/b' + Σ_k E[θ_uk])."""
 
+from typing import TypeVar
+
 import numpy as np
 
 from zipfact.counts.table import Counts
@@ -7,10 +9,12 @@ from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.models.core.namespace import Array
-from zipfact.models.hpf import HPF
+from zipfact.models.hpf import HierarchicalFactors
+
+M = TypeVar("M", bound=HierarchicalFactors)
 
 
-class HPFUpdates(BPFUpdates[HPF]):
+class HPFUpdates(BPFUpdates[M]):
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         state = super().start(counts, rng)
         state.users["rate"] = Gamma(np.ones(counts.shape[0]), 1 / self.model.user_rate_mean)

@@ -51,6 +51,9 @@ class Namespace(ABC):
         """Numbers as floats of the framework."""
 
     @abstractmethod
+    def log_gamma(self, values: Array) -> Array: ...
+
+    @abstractmethod
     def take(self, array: Array, positions: Any) -> Array:
         """Rows of an array at NumPy positions."""
 
@@ -68,6 +71,11 @@ class _NumPyro(Namespace):
 
     def array(self, value: Any) -> Array:
         return self.xp.asarray(value, dtype=float)
+
+    def log_gamma(self, values: Array) -> Array:
+        from jax.scipy.special import gammaln
+
+        return gammaln(values)
 
     def take(self, array: Array, positions: Any) -> Array:
         return array[positions]
@@ -89,6 +97,9 @@ class _Pyro(Namespace):
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             value = value.copy()
         return self.xp.as_tensor(value, dtype=self.xp.float64)
+
+    def log_gamma(self, values: Array) -> Array:
+        return self.xp.lgamma(values)
 
     def take(self, array: Array, positions: Any) -> Array:
         return array.index_select(0, self.xp.from_numpy(np.asarray(positions, dtype=np.int64)))

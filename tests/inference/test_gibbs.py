@@ -40,6 +40,10 @@ def from_prior(model, rng):
             sites[site] = 1.0 * (rng.random(shape) < sites["gate_chance"])
         elif site == "gate":
             sites[site] = rng.beta(model.gate_shape, model.open_shape)
+        elif site == "user_dispersion":
+            sites[site] = rng.beta(model.repeat_shape, model.stop_shape, shape)
+        elif site.endswith("_size"):
+            sites[site] = rng.gamma(getattr(model, f"{site}_shape"), 1 / getattr(model, f"{site}_shape"), shape)
         elif model.name == "nnm":
             sites[site] = rng.dirichlet([getattr(model, f"{side}_concentration")] * shape[-1], shape[:-1])
         elif model.name == "zipf" and site.endswith("exposure"):
@@ -47,7 +51,7 @@ def from_prior(model, rng):
         else:
             prefix = side if site.endswith("_taste") else site
             prior_shape = getattr(model, f"{prefix}_shape")
-            if model.name != "hpf":
+            if "user_rate" not in model.sites or site == "hazard":
                 rate = getattr(model, f"{prefix}_rate")
             else:
                 rate = (

@@ -99,6 +99,14 @@ def latent_states(model):
     elif model.name == "gr-zipf":
         for meetings in (way for total in range(9) for way in ways(total, 2)):
             yield {"presence_allocation": np.array([[meetings, (0, 0)]], float), "allocation": np.array([[[1.0], [0]]])}
+    elif model.name == "nbf":
+        yield from ({"seat": np.array(seats)} for seats in itertools.product(range(3), repeat=2))
+    elif model.name == "hurdle":
+        for meetings, events in itertools.product(range(7), repeat=2):
+            yield {
+                "presence_allocation": np.array([[[meetings], [0]]], float),
+                "level_events": np.array([[events]], float),
+            }
     elif model.name == "nnm":
         yield from ({"pair_type": np.array([chosen])} for chosen in range(model.factors))
     elif model.name in ("zipf", "amp-zipf"):
@@ -115,7 +123,7 @@ def latent_states(model):
 @FRAMEWORKS
 def test_summing_out_the_augmented_program_gives_the_marginalised_one(model, framework):
     counts = as_counts(np.array([[2, 0]]))
-    settings = {"gr-zipf": {"factors": 1, "communities": 1}, "nnm": {"answers": (1, 2, 3)}}
+    settings = {"gr-zipf": {"factors": 1, "communities": 1}, "nnm": {"answers": (1, 2, 3)}, "hurdle": {"factors": 1}}
     model = replace(model, **settings.get(model.name, {})).for_counts(counts)
     sites = some_sites(model, counts, scale=0.5)
     terms = [program_log_joint(model, framework, sites | state, counts, "augmented") for state in latent_states(model)]

@@ -14,6 +14,24 @@ PUBLIC_MODULES = (zf, zf.models, zf.methods, zf.diagnostics, zf.plots, zf.studie
 
 # No two priors are equal, so that a formula with the wrong one cannot pass.
 TASTES = {"factors": 2, "user_shape": 0.7, "user_rate": 0.4, "item_shape": 1.3, "item_rate": 0.9}
+HIERARCHY = {
+    "factors": 2,
+    "user_shape": 0.7,
+    "user_rate_shape": 5.0,
+    "user_rate_mean": 0.8,
+    "item_shape": 1.3,
+    "item_rate_shape": 6.0,
+    "item_rate_mean": 1.5,
+}
+SIZES = {
+    "user_size_shape": 2.2,
+    "item_size_shape": 3.1,
+    "hazard_shape": 1.6,
+    "hazard_rate": 2.4,
+    "edges": (1, 2, 3, 5),
+    "unit": 1.0,
+    "tail_index": 4.0,
+}
 PRESENCE = {
     "communities": 3,
     "user_community_shape": 0.5,
@@ -37,15 +55,9 @@ REGIONAL = {
 MODELS = {
     "zip": zf.models.ZIP(gate_shape=1.5, open_shape=2.5, rate_shape=2.0, rate_rate=0.7),
     "bpf": zf.models.BPF(**TASTES),
-    "hpf": zf.models.HPF(
-        factors=2,
-        user_shape=0.7,
-        user_rate_shape=5.0,
-        user_rate_mean=0.8,
-        item_shape=1.3,
-        item_rate_shape=6.0,
-        item_rate_mean=1.5,
-    ),
+    "hpf": zf.models.HPF(**HIERARCHY),
+    "nbf": zf.models.NBF(**HIERARCHY, repeat_shape=4.5, stop_shape=9.0),
+    "hurdle": zf.models.Hurdle(**HIERARCHY, **SIZES),
     "gr-zipf": zf.models.GRZIPF(**TASTES, **PRESENCE),
     "gr-zipf-poisson": zf.models.GRZIPF(**TASTES, **PRESENCE, link="poisson"),
     **{

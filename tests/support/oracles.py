@@ -17,13 +17,20 @@ def dirichlet(value, concentration):
 def log_prior(m, s):
     if m.name == "zip":
         return stats.beta.logpdf(s["gate"], m.gate_shape, m.open_shape) + gamma(s["rate"], m.rate_shape, m.rate_rate)
-    if m.name == "hpf":
-        return (
+    if m.name in ("hpf", "nbf", "hurdle"):
+        total = (
             gamma(s["user_rate"], m.user_rate_shape, m.user_rate_shape / m.user_rate_mean)
             + gamma(s["item_rate"], m.item_rate_shape, m.item_rate_shape / m.item_rate_mean)
             + gamma(s["user_taste"], m.user_shape, s["user_rate"][:, None])
             + gamma(s["item_taste"], m.item_shape, s["item_rate"][:, None])
         )
+        if m.name == "nbf":
+            total += stats.beta.logpdf(s["user_dispersion"], m.repeat_shape, m.stop_shape).sum()
+        if m.name == "hurdle":
+            total += gamma(s["user_size"], m.user_size_shape, m.user_size_shape)
+            total += gamma(s["item_size"], m.item_size_shape, m.item_size_shape)
+            total += gamma(s["hazard"], m.hazard_shape, m.hazard_rate)
+        return total
     if m.name == "nnm":
         return dirichlet(s["user_taste"], m.user_concentration) + dirichlet(s["item_taste"], m.item_concentration)
     total = gamma(s["user_taste"], m.user_shape, m.user_rate) + gamma(s["item_taste"], m.item_shape, m.item_rate)
@@ -62,6 +69,19 @@ def zero_inflated(values, exposure, rate):
     return np.log(exposure * stats.poisson.pmf(values, rate) + (1 - exposure) * (values == 0))
 
 
+def size_up_to(m, s, size):
+    """The hurdle model's distribution function of a present pair's size."""
+    scale, total, below = np.outer(s["user_size"], s["item_size"]), 0, 0
+    for level, edge in enumerate(m.edges):
+        if level + 1 < len(m.edges):
+            within = stats.randint.cdf(size, edge, m.edges[level + 1])
+        else:
+            within = stats.pareto.cdf(size + 1, m.tail_index, scale=edge)
+        up_to = np.exp(-scale * s["hazard"][level:].sum())
+        total, below = total + (up_to - below) * within, up_to
+    return total
+
+
 def cell_log_likelihoods(m, s, counts):
     """Shape (n_users, n_items)."""
     values = counts.matrix.toarray()
@@ -71,6 +91,11 @@ def cell_log_likelihoods(m, s, counts):
         chances = np.einsum("ud,idz,uiz->ui", s["user_taste"], s["item_taste"], values[..., None] == m.answers)
         return np.log(np.where(values > 0, chances, 1))
     taste = s["user_taste"] @ s["item_taste"].T
+    if m.name == "nbf":
+        return stats.nbinom.logpmf(values, taste, 1 - s["user_dispersion"][:, None])
+    if m.name == "hurdle":
+        size = size_up_to(m, s, values) - size_up_to(m, s, values - 1)
+        return np.log(np.where(values > 0, (1 - np.exp(-taste)) * size, np.exp(-taste)))
     if m.name == "gr-zipf":
         present = values > 0
         rate = np.outer(s["user_weight"], s["item_weight"]) * taste + s["user_community"] @ s["item_community"].T
