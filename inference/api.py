@@ -31,7 +31,8 @@ from zipfact.inference.posterior.mixing import how_it_ended
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
 from zipfact.inference.registry import adjustment_of, as_method, closed_forms, driver_of
-from zipfact.inference.request import completed_request, require_device, require_options
+from zipfact.inference.request import completed_request, require_counts, require_device, require_options
+from zipfact.inference.stack.fitting import fit_stack, require_for_stack
 from zipfact.inference.storage.archive import Arrays, File, damaged
 from zipfact.inference.storage.checkpoints import (
     describe_request,
@@ -41,6 +42,7 @@ from zipfact.inference.storage.checkpoints import (
 )
 from zipfact.inference.storage.saving import read_fit
 from zipfact.models.core.base import Model
+from zipfact.models.stack import Stack
 from zipfact.writing import FilePath, require_writable
 
 
@@ -92,6 +94,13 @@ def fit(
     began = time.perf_counter()
     options = {"sweeps": sweeps, "tol": tol, "restarts": restarts, "objective_every": objective_every, "seed": seed}
     require_options(**options)
+    is_shown = sys.stderr.isatty() if progress is None else progress
+    if isinstance(model, Stack):
+        unsuited = {"tol": tol, "restarts": restarts > 1, "init": init, "checkpoint": checkpoint or resume}
+        require_for_stack(method, **unsuited, device=device != "cpu", client=client)
+        table = for_cluster(None, model, counts, method, device)
+        require_counts(table)
+        return Fit(**vars(fit_stack(model, table, fit, sweeps=sweeps, seed=int(seed), threads=threads, shown=is_shown)))
     threads, path = thread_count(threads), _checkpoint_path(checkpoint, checkpoint_every, resume)
     resumed = path if resume and path and path.exists() else None
     given = for_cluster(client, model, counts, method, device)
@@ -115,7 +124,6 @@ def fit(
     for doubt in model.doubts(placed):
         warnings.warn(doubt, FitWarning, stacklevel=2)
 
-    is_shown = sys.stderr.isatty() if progress is None else progress
     runner = Runner(record, checkpointer, f"{model.name} by {method.name}" if is_shown else None)
     placed, updates = spread(placed, client), closed_forms(model).get(method.updates or "cavi")
     with thread_pool(threads) as pool, checkpointer.watching():

@@ -1,5 +1,6 @@
 """`Fit`: what every method returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,11 @@ class Fit(Fitted):
         from zipfact.inference.export import sites
 
         return sites.to_arviz(self, draws, pointwise, seed)
+
+    @property
+    def report(self) -> Mapping[str, Any]:
+        """For a stack: its members' weights and validation scores, what it chose, and what it left out. Else empty."""
+        return getattr(self.affinity, "report", {})
 
     def save(self, path: File) -> None:
         """Write one file, by its path or to a binary file object. A failure leaves any earlier file whole."""

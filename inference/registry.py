@@ -9,6 +9,7 @@ from zipfact.inference.drivers.base import Driver
 from zipfact.inference.methods import Method
 from zipfact.inference.posterior.kinds import Adjustment
 from zipfact.inference.protocol import Updates
+from zipfact.inference.stack.blend import Blend
 from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
@@ -22,7 +23,7 @@ from zipfact.inference.updates.regional.updates import RegionalUpdates
 from zipfact.inference.updates.zip import ZIPMaximumLikelihood, ZIPUpdates
 from zipfact.inference.updates.zip_regression import ZIPRegressionUpdates
 from zipfact.inference.updates.zipf import ZIPFUpdates
-from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NBF, NMF, NNM, ZIP, ZIPF, Hurdle, Regional, ZIPRegression
+from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NBF, NMF, NNM, ZIP, ZIPF, Hurdle, Regional, Stack, ZIPRegression
 from zipfact.models.core.base import Model
 
 ClosedForms = dict[str, type[Updates[Any]]]
@@ -47,7 +48,7 @@ ON_GPU: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional, AMPZIPF)
 # Those whose cavi a Dask cluster can run, with the users sharded.
 ON_CLUSTER: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional)
 # What is learnt after the last sweep, by whatever method.
-AFTER_FIT: dict[type[Model], type[Adjustment]] = {Regional: Affinity}
+AFTER_FIT: dict[type[Model], type[Adjustment]] = {Regional: Affinity, Stack: Blend}
 _REGISTERED: dict[type[Model], ClosedForms] = {}
 
 # Drivers go by name, so that JAX and PyTorch load only when they are needed.
@@ -100,6 +101,6 @@ def adjustment_of(model: Model) -> type[Adjustment] | None:
 
 
 def model_named(name: str) -> type[Model]:
-    models = {model.name: model for model in ZOO}
+    models = {model.name: model for model in (*ZOO, Stack)}
     require_choice("model", name, models)
     return models[name]

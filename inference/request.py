@@ -20,6 +20,7 @@ from zipfact.inference.registry import ON_GPU, as_method, closed_forms, methods_
 from zipfact.models.core.base import Model, require_model
 from zipfact.models.core.namespace import require_pyro
 from zipfact.models.core.simulation import MAX_SEED
+from zipfact.models.stack import Stack
 
 MAX_LATENT_VALUES = 2_000_000_000
 MAX_SWEEPS = 1_000_000_000
@@ -36,6 +37,8 @@ def completed_request(
     """With whatever was left to the data or to the defaults filled in."""
     require_model(model)
     require_counts(counts)
+    if isinstance(model, Stack):
+        model.program()  # which refuses
     model = model.for_counts(counts)
     method, methods = as_method(methods_of(model)[0] if method is None else method), methods_of(model)
     if method.name not in methods:

@@ -9,8 +9,9 @@ from zipfact.models.nbf import NBF
 from zipfact.models.nmf import NMF
 from zipfact.models.nnm import NNM
 from zipfact.models.regional.model import Regional
+from zipfact.models.stack import Stack
 from zipfact.models.zip import ZIP
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.models.zipf import ZIPF
 
-__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NBF", "NMF", "NNM", "ZIP", "ZIPF", "Hurdle", "Regional", "ZIPRegression"]
+__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NBF", "NMF", "NNM", "ZIP", "ZIPF", "Hurdle", "Regional", "Stack", "ZIPRegression"]

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
 
 from zipfact.comparisons.evaluation.lists import Recommender
 from zipfact.comparisons.evaluation.tasks import Task
 from zipfact.counts.table import Counts, Positions
 from zipfact.errors import InputError
+from zipfact.inference.stack.links import ridge_inverse
 from zipfact.models.core.cells import Floats
 
 MAX_EASE_ROWS = 20_000  # its dense inverse then takes 1.6 GB
@@ -54,29 +54,13 @@ def ease(task: Task, *, penalty: float) -> Recommender:
     """
     stored = _indicator(task.train)
     if stored.shape[1] <= stored.shape[0]:
-        precision = _ridge_inverse(stored.T.tocsr(), penalty)
+        precision = ridge_inverse(stored.T.tocsr(), penalty)
         diagonal = precision.diagonal()
         return _recommender(lambda items, users: -((stored[users] @ precision) / diagonal)[:, items])
-    inverse, by_item = _ridge_inverse(stored, penalty), stored.T.tocsr()
+    inverse, by_item = ridge_inverse(stored, penalty), stored.T.tocsr()
     blocks = (by_item[first : first + _BLOCK] for first in range(0, stored.shape[1], _BLOCK))
     diagonal = (1 - np.concatenate([block.multiply(block @ inverse).sum(axis=1) for block in blocks])) / penalty
     return _recommender(lambda items, users: -(by_item[items] @ inverse[users].T).T / diagonal[items])
-
-
-def _ridge_inverse(rows: sparse.csr_array, penalty: float) -> Floats:
-    """(R Rᵀ + penalty I)⁻¹, worked out in the memory of one dense matrix."""
-    size = rows.shape[0]
-    gram, columns = np.empty((size, size), np.float32), rows.T.tocsr()
-    for first in range(0, size, _BLOCK):
-        gram[first : first + _BLOCK] = (rows[first : first + _BLOCK] @ columns).toarray()
-    gram[np.diag_indices(size)] += penalty
-    factor, failed = lapack.spotrf(gram.T, overwrite_a=True)
-    if failed:
-        raise InputError("This table is too dense for ease, which works in single precision. Leave it out.")
-    inverse: Floats = lapack.spotri(factor, overwrite_c=True)[0].T  # only its lower triangle is filled
-    for first in range(0, size, _BLOCK):
-        inverse[first : first + _BLOCK] += np.triu(inverse[:, first : first + _BLOCK].T, first + 1)
-    return inverse
 
 
 def als(task: Task, *, factors: int, penalty: float, confidence: float) -> Recommender:

@@ -16,7 +16,7 @@ from zipfact.errors import InputError, listing
 from zipfact.inference.drivers.records import RunResult
 from zipfact.inference.posterior.families import FAMILIES, Categorical, Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted, Posterior
-from zipfact.inference.registry import ZOO, adjustment_of
+from zipfact.inference.registry import AFTER_FIT, ZOO, adjustment_of
 from zipfact.inference.storage.archive import (
     Archive,
     Arrays,
@@ -106,7 +106,7 @@ def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: F
         raise InputError(f"{path} is the checkpoint of a Custom program. Give it to fit, with resume=True.")
     if given is not None and not isinstance(given, Model | type):
         require_model(given)
-    model = given or next((member for member in ZOO if member.name == name), None)
+    model = given or next((member for member in (*ZOO, *AFTER_FIT) if member.name == name), None)
     if model is None:
         raise InputError(f"{path} holds the model {name[:80]!r}, which this zipfact lacks. Pass it to load as model=.")
     if model.name != name:

@@ -17,8 +17,8 @@ from zipfact.counts.roles import identified
 from zipfact.errors import InputError, InputWarning, listing
 
 _DEGREES = {"lat": 90, "lon": 360}
-# In a long table a district or a neighbourhood may as well be the user's, so only an items table gives them.
-_LISTED = (*ATTRIBUTES, "district", "neighbourhood")
+# In a long table the last four may as well be the user's or the row's, so only an items table gives them.
+_LISTED = (*ATTRIBUTES, "district", "neighbourhood", "text", "price")
 # The last columns of MovieLens's u.item.
 _GENRES = (
     *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime", "Documentary", "Drama"),
@@ -37,7 +37,7 @@ def item_attributes(
     for table, wanted in ((listed, _LISTED), (tags, ("tags",))):
         if table is not None:
             sources.append(side_table(_named_as_movielens(table), "item", *wanted, needs="tags" * (table is tags)))
-            items = _with_listed(items, *sources[-1], "item")
+            items = with_listed(items, *sources[-1], "item")
 
     attributes = pd.DataFrame(index=items)
     for name in _LISTED:
@@ -60,7 +60,7 @@ def listed_items(listed: Table, tags: Table | None = None) -> pd.DataFrame:
 def user_attributes(users: pd.Index, listed: Table) -> pd.DataFrame:
     """The home of each of `users`, and then of those found only in `listed`."""
     listed, roles = side_table(listed, "user", "home", needs="home")
-    users = _with_listed(users, listed, roles, "user")
+    users = with_listed(users, listed, roles, "user")
     homes = _one_each(_by_id(listed, roles, "user", "home", users), "user", "home", users)
     warn_of_twins(homes.dropna().unique(), "home")
     return homes.to_frame("home")
@@ -76,7 +76,7 @@ def side_table(
     roles = table.roles(dict.fromkeys((side, *wanted)) | dict(zip(["tags"], single, strict=False)) | given)
     is_numbered = plain(names[0]) in ("", "unnamed0") and len(names) > 1 and has_word(names[1], "id")
     roles = {side: table.column(names[is_numbered]), **roles}
-    if needs == "tags" and len(names) == 2:
+    if needs in ("tags", "friend") and len(names) == 2:
         roles.setdefault(needs, names[names[0] == roles[side]])
     if needs and needs not in roles:
         raise InputError(f"There is no column {needs} in {table.source}. {table.sample()} Give one that name.")
@@ -99,7 +99,7 @@ def _named_as_movielens(table: Table) -> Table:
     return table
 
 
-def _with_listed(known: pd.Index, listed: Table, roles: Mapping[str, Hashable], side: str) -> pd.Index:
+def with_listed(known: pd.Index, listed: Table, roles: Mapping[str, Hashable], side: str) -> pd.Index:
     ids = read_ids(listed, roles[side], side)[1]
     new = (places := find(known, ids)) < 0
     # Either table may well cover only a part of the other, so the smaller sets the bar.
@@ -110,7 +110,7 @@ def _with_listed(known: pd.Index, listed: Table, roles: Mapping[str, Hashable], 
             f"{listing(known.delete(places[~new]), most=3)}. Check that both use the same ids."
         )
     if len(roles) == 1 and listed.frame.shape[1] > 1:
-        message = f"No column of {listed.source} is named as an attribute: {listing(ATTRIBUTES)}."
+        message = f"No column of {listed.source} is named as an attribute: {listing(_LISTED)}."
         warnings.warn(message, InputWarning, stacklevel=2)
     warn_of_footer(listed, roles[side], ids[new], side)
     return as_index([*known, *in_order(ids[new])])
@@ -133,7 +133,9 @@ def _by_id(table: Table, roles: Mapping[str, Hashable], side: str, name: str, kn
 
 def _one_each(pairs: pd.DataFrame, side: str, name: str, known: pd.Index) -> pd.Series:
     pairs = pairs.drop_duplicates()
-    if name == "tags" and pairs["position"].duplicated().any():
+    if name == "price":
+        pairs = pairs.drop_duplicates("position", keep="last")
+    if name in ("tags", "text") and pairs["position"].duplicated().any():
         pairs = pairs.sort_values("value").groupby("position", as_index=False).agg("|".join)
     clashes = pairs[pairs["position"].duplicated(keep=False)]
     if len(clashes):

@@ -28,6 +28,9 @@ _RANKS = {
     "title": ("title", "name"),
     "neighbourhood": ("neighbourhood", "neighborhood"),
     "district": ("district",),
+    "text": ("text", "description", "abstract", "summary", "overview", "plot"),
+    "price": ("price", "priceband", "pricerange", "unitprice"),
+    "friend": ("friend", "friendid", "friends"),
     "home": ("home", "homeregion", "homecity", "region", "city"),
 }
 _ENDINGS = {"user": ("id", "", "s"), "item": ("id", "", "s")}
@@ -35,7 +38,9 @@ NAMES = {
     role: [noun + end for noun in " ".join(ranks).split() for end in _ENDINGS.get(role, ("",))]
     for role, ranks in _RANKS.items()
 }
-USUAL_NAMES = frozenset(name for names in NAMES.values() for name in names)
+# These are read only from a table of items or of friends, and say nothing of how the counts are laid out.
+_SIDE_ROLES = ("text", "price", "friend")
+USUAL_NAMES = frozenset(name for role, names in NAMES.items() if role not in _SIDE_ROLES for name in names)
 _TIME_WORDS = "time|timestamp|ts|date|dat|datetime|day|week|month|year|at|when|hour|epoch|created|updated"
 # Dates written as 20240131 and seconds since 1970 both lie above this; a column of counts never does throughout.
 SMALLEST_TIME = 1e7

@@ -15,6 +15,7 @@ from zipfact.counts.cells import read_amounts, read_covariate, read_ids, read_va
 from zipfact.counts.columns import Table, is_rating_name
 from zipfact.counts.files import FilePath
 from zipfact.counts.frames import is_frame
+from zipfact.counts.friends import with_friends
 from zipfact.counts.ids import find, in_order, joined, locate, matrix_ids
 from zipfact.counts.matrices import ANNDATA_AXES, entries_of, is_matrix
 from zipfact.counts.roles import NO_VALUE, identified, long_table_roles, time_columns
@@ -76,6 +77,7 @@ class Counts:
         items: Source | None = None,
         tags: Source | None = None,
         users: Source | None = None,
+        friends: Source | None = None,
         kind: Kind = "counts",
         repeats: Repeats = "error",
     ) -> "Counts":
@@ -93,7 +95,7 @@ class Counts:
                 "Counts and ratings are finite and not negative."
             )
         counts = assemble(entries.row, entries.col, values, people, catalogue, kind, repeats)
-        return with_attributes(replace(counts, has_user_ids=user_ids is not None), items, tags, users)
+        return with_attributes(replace(counts, has_user_ids=user_ids is not None), items, tags, users, friends)
 
     @classmethod
     def from_values(cls, values: Any) -> "Counts":
@@ -197,6 +199,7 @@ def read(
     items: Source | None = None,
     tags: Source | None = None,
     users: Source | None = None,
+    friends: Source | None = None,
     kind: Kind | None = None,
     user_column: Hashable | None = None,
     item_column: Hashable | None = None,
@@ -218,6 +221,7 @@ def read(
         items: a table of item attributes. An item that appears only there joins the catalogue.
         tags: a table of items and their tags, with one tag a row.
         users: a table with a column home, the region where each user lives. A user who appears only there joins too.
+        friends: a table of pairs of users, with the columns user and friend.
         kind: by default "ratings" if the value column is named like a rating, else "counts".
         user_column, item_column, value: name the columns. With `value="none"` each row counts 1. For AnnData and 10x,
             `value` names the layer, the feature type or the genome.
@@ -249,7 +253,7 @@ def read(
     taken |= {} if value is None or "value" in taken else {"value": NO_VALUE}
     counts = replace(counts, columns=taken, has_user_ids=not (layout and layout.is_numbered), opened_with=opening)
     report(table, counts)
-    counts = with_attributes(counts, items, tags, users, inline=(table, roles))
+    counts = with_attributes(counts, items, tags, users, friends, inline=(table, roles))
     if layout is not None and "item" in layout.titles and "title" not in counts.item_attributes:
         counts.item_attributes["title"] = layout.titles["item"]
     return counts
@@ -283,11 +287,12 @@ def _opened_like(source: object, fitted: Counts, given: dict[str, Any], **hints:
 
 
 def with_attributes(counts: Counts, *sources: Source | None, inline: Any = None) -> Counts:
-    """Fresh counts, grown by what the `sources` have: a table of items, one of tags and one of users, or None."""
-    hints = {"names": [counts.columns.get("user"), counts.columns.get("item"), "tag"], **counts.opened_with}
-    listed, tags, homes = (None if source is None else as_table(source, **hints) for source in sources)
+    """Fresh counts, grown by what the `sources` have: tables of items, tags, users and friends, or None."""
+    hints = {"names": [counts.columns.get("user"), counts.columns.get("item"), "tag", "friend"], **counts.opened_with}
+    listed, tags, homes, friends = (None if source is None else as_table(source, **hints) for source in sources)
     catalogue, attributes = item_attributes(counts.items, listed, inline, tags)
     of_people = counts.user_attributes if homes is None else user_attributes(counts.users, homes)
+    of_people = of_people if friends is None else with_friends(of_people, friends)
     for part in (counts.matrix, counts.unknown):
         part.resize((len(of_people), len(catalogue)))
     return replace(
@@ -336,6 +341,13 @@ def subtable(counts: Counts, rows: Positions, columns: Positions) -> Counts:
         user_attributes=counts.user_attributes.iloc[rows],
         item_attributes=counts.item_attributes.iloc[columns],
     )
+
+
+def as_binary(counts: Counts) -> Counts:
+    """Each stored pair counts 1, a rating of zero included."""
+    matrix = counts.matrix
+    ones = sparse.csr_array((np.ones(matrix.nnz), matrix.indices, matrix.indptr), shape=matrix.shape)
+    return replace(counts, matrix=ones, kind="binary")
 
 
 def cell_numbers(matrix: sparse.csr_array) -> NDArray[np.int64]:

@@ -1,0 +1,39 @@
+"""The product of two sparse tables as a dense one, which SciPy reaches only through a sparse result."""
+
+import numpy as np
+from scipy import sparse
+
+from zipfact.inference.kernels.jit import compiled
+from zipfact.models.core.namespace import Array
+
+
+def narrow(table: sparse.sparray) -> sparse.csr_array:
+    """In the types that `dense_product` takes without a copy."""
+    table = table.tocsr()
+    indices, starts = (part.astype(np.int32, copy=False) for part in (table.indices, table.indptr))
+    return sparse.csr_array((table.data.astype(np.float32, copy=False), indices, starts), table.shape)
+
+
+def dense_product(left: sparse.csr_array, right: sparse.csr_array, width: int = 0) -> Array:
+    """In float32, with columns of zeros added up to `width`. Columns of `left` beyond the rows of `right` add 0."""
+    out = np.zeros((left.shape[0], max(right.shape[1], width)), np.float32)
+    _add_products(_parts(left), _parts(right), out)
+    return out
+
+
+def _parts(table: sparse.csr_array) -> tuple[Array, Array, Array]:
+    """Unsigned indices spare the loop a test for negative ones."""
+    starts, indices = (part.astype(np.int32, copy=False).view(np.uint32) for part in (table.indptr, table.indices))
+    return starts, indices, table.data.astype(np.float32, copy=False)
+
+
+@compiled
+def _add_products(left: tuple[Array, Array, Array], right: tuple[Array, Array, Array], out: Array) -> None:
+    (starts, middles, weights), (right_starts, columns, values) = left, right
+    for row in range(len(out)):
+        sums = out[row]
+        for entry in range(starts[row], starts[row + 1]):
+            middle, weight = middles[entry], weights[entry]
+            if middle + 1 < len(right_starts):
+                for at in range(np.uint64(right_starts[middle]), np.uint64(right_starts[middle + 1])):
+                    sums[columns[at]] += weight * values[at]

@@ -1,0 +1,1 @@
+"""The stack: its members, the weights that held-out pairs give them, and the blend that is served."""
