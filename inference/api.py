@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from zipfact.counts.table import Counts
+from zipfact.counts.withheld import History
 from zipfact.errors import ConvergenceWarning, FitWarning, InputError, require_between
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.drivers.checkpointer import Checkpointer
@@ -30,8 +31,8 @@ from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.mixing import how_it_ended
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
-from zipfact.inference.registry import adjustment_of, as_method, closed_forms, driver_of
-from zipfact.inference.request import completed_request, require_counts, require_device, require_options
+from zipfact.inference.registry import CONDENSERS, adjustment_of, as_method, closed_forms, driver_of
+from zipfact.inference.request import completed_request, require_device, require_options
 from zipfact.inference.stack.fitting import fit_stack, require_for_stack
 from zipfact.inference.storage.archive import Arrays, File, damaged
 from zipfact.inference.storage.checkpoints import (
@@ -40,7 +41,7 @@ from zipfact.inference.storage.checkpoints import (
     with_saved_defaults,
     write_checkpoint,
 )
-from zipfact.inference.storage.saving import read_fit
+from zipfact.inference.storage.saving import read_fit, with_history
 from zipfact.models.core.base import Model
 from zipfact.models.stack import Stack
 from zipfact.writing import FilePath, require_writable
@@ -48,7 +49,7 @@ from zipfact.writing import FilePath, require_writable
 
 def fit(
     model: Model | Custom,
-    counts: Counts | Mapping[str, Any] | FilePath,
+    counts: Any,
     *,
     method: str | Method | None = None,
     sweeps: int | None = None,
@@ -68,6 +69,7 @@ def fit(
     """Fit a model to counts, or a `Custom` program to a dict of its arguments.
 
     Args:
+        counts: `Counts`, an array with users as rows, or whatever `read` takes: a frame, a sparse matrix, a file.
         method: a name such as "cavi", or an object of `zipfact.methods` with its options. By default the model's best.
         sweeps: the most passes over the data, by default 500 for most factor models. For generic SVI, the gradient
             steps; for MCMC, the length of each chain, half of which is warm-up.
@@ -137,6 +139,8 @@ def fit(
             raise damaged(str(path)) from None
         best = runner.record.best
         assert best
+        if condenser := CONDENSERS.get(type(model)):
+            best = best._replace(posterior=condenser.condensed(model, placed, best.posterior))
         adjustment = adjustment_of(model)
         affinity = adjustment.learnt(model, placed, best.posterior) if adjustment else None
         fitted = replace(as_fit(best), affinity=affinity, rescale=rescale_for(model, counts, best.posterior))
@@ -191,12 +195,13 @@ def _checkpoint_path(checkpoint: FilePath | None, every: float | None, resume: b
     return Path(checkpoint)
 
 
-def load(path: File, *, model: Model | type[Model] | None = None) -> Fit:
+def load(path: File, *, model: Model | type[Model] | None = None, history: History = "all") -> Fit:
     """Open a saved fit, or the fit so far in a checkpoint. Nothing in the file is run.
 
     Args:
         path: the file, or a binary file object. One that is damaged, foreign or from a newer release is refused.
         model: for a model from outside the zoo, its class or an instance. Settings come from the file, except those
             that are objects, such as an exposure model of your own: these need the instance.
+        history: how much of the counts to keep, as for `Fit.save`.
     """
-    return Fit(**vars(read_fit(path, model)))
+    return Fit(**vars(with_history(read_fit(path, model), history)))

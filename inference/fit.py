@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from zipfact.counts.withheld import History
 from zipfact.errors import InputError
 from zipfact.inference.posterior.kinds import Draws, Fitted
 from zipfact.inference.storage import saving
@@ -55,10 +56,14 @@ class Fit(Fitted):
         """For a stack: its members' weights and validation scores, what it chose, and what it left out. Else empty."""
         return getattr(self.affinity, "report", {})
 
-    def save(self, path: File) -> None:
-        """Write one file, by its path or to a binary file object. A failure leaves any earlier file whole."""
+    def save(self, path: File, *, history: History = "all") -> None:
+        """Write one file, by its path or to a binary file object. A failure leaves any earlier file whole.
+
+        Args:
+            history: "all" of the counts; for a server, only which items each user has "seen"; or "none".
+        """
         self.model.require_savable()
-        saving.save(self, path)
+        saving.save(self, path, history)
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"

@@ -13,6 +13,7 @@ from zipfact.inference.kernels.pairs import Pairs, Shard, make_shards
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.tiles import tiled
 from zipfact.inference.posterior.families import Factor
+from zipfact.inference.posterior.kinds import Fitted, Posterior
 from zipfact.models.core.base import FactorModel, Model
 from zipfact.models.core.namespace import Array
 
@@ -199,6 +200,27 @@ class TwoSided(Updates[M]):
         if len(shards) == 1:
             return state
         return state._replace(users=rows_of(state.users, shard.users, self.kernels))
+
+
+class Condenser(ABC):
+    """Keeps out of a model's files the arrays that follow from the rest, where they would outgrow the data."""
+
+    @staticmethod
+    @abstractmethod
+    def condensed(model: Model, counts: Counts, posterior: Posterior) -> Posterior:
+        """At the end of a fit, with such arrays set to what the rest implies."""
+
+    @staticmethod
+    @abstractmethod
+    def shrink(fit: Fitted, arrays: dict[str, Array]) -> list[str]:
+        """Replace some of a file's arrays by smaller ones, and name them for the manifest's "implied"."""
+
+    @staticmethod
+    @abstractmethod
+    def restored(
+        model: Model, counts: Counts, manifest: Mapping[str, Any], read: Callable[[str], Array]
+    ) -> dict[str, Array]:
+        """Those arrays again, exactly."""
 
 
 def on_side(side: Side, step: Step) -> Step:

@@ -8,7 +8,7 @@ from zipfact.inference import methods
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.methods import Method
 from zipfact.inference.posterior.kinds import Adjustment
-from zipfact.inference.protocol import Updates
+from zipfact.inference.protocol import Condenser, Updates
 from zipfact.inference.stack.blend import Blend
 from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 from zipfact.inference.updates.bpf import BPFUpdates
@@ -19,6 +19,7 @@ from zipfact.inference.updates.nbf import NBFUpdates
 from zipfact.inference.updates.nmf import NMFUpdates
 from zipfact.inference.updates.nnm import NNMLeastSquares, NNMUpdates
 from zipfact.inference.updates.regional.affinity import Affinity
+from zipfact.inference.updates.regional.condensing import RegionalCondenser
 from zipfact.inference.updates.regional.updates import RegionalUpdates
 from zipfact.inference.updates.zip import ZIPMaximumLikelihood, ZIPUpdates
 from zipfact.inference.updates.zip_regression import ZIPRegressionUpdates
@@ -49,6 +50,8 @@ ON_GPU: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional, AMPZIPF)
 ON_CLUSTER: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional)
 # What is learnt after the last sweep, by whatever method.
 AFTER_FIT: dict[type[Model], type[Adjustment]] = {Regional: Affinity, Stack: Blend}
+# Those whose files would otherwise grow faster than their data.
+CONDENSERS: dict[type[Model], type[Condenser]] = {Regional: RegionalCondenser}
 _REGISTERED: dict[type[Model], ClosedForms] = {}
 
 # Drivers go by name, so that JAX and PyTorch load only when they are needed.

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from zipfact.counts.table import Counts
+import numpy as np
+
+from zipfact.counts.sources import is_table
+from zipfact.counts.table import Counts, read
 from zipfact.errors import InputError, listing, require_between, require_choice, require_whole
 from zipfact.inference.limits import draws_that_fit, latent_size, require_memory, sweep_size
 from zipfact.inference.methods import (
@@ -17,7 +20,7 @@ from zipfact.inference.methods import (
     PyroSVI,
 )
 from zipfact.inference.registry import ON_GPU, as_method, closed_forms, methods_of
-from zipfact.models.core.base import Model, require_model
+from zipfact.models.core.base import Model, RegressionModel, require_model
 from zipfact.models.core.namespace import require_pyro
 from zipfact.models.core.simulation import MAX_SEED
 from zipfact.models.stack import Stack
@@ -36,6 +39,7 @@ def completed_request(
 ) -> tuple[Model, Counts, Method]:
     """With whatever was left to the data or to the defaults filled in."""
     require_model(model)
+    counts = counts if isinstance(model, RegressionModel) else as_counts(counts)
     require_counts(counts)
     if isinstance(model, Stack):
         model.program()  # which refuses
@@ -50,6 +54,13 @@ def completed_request(
         method = method.for_size(sweep_size(model, counts), sweeps)
     require_room(model, counts, method, sweeps)
     return model, counts, method
+
+
+def as_counts(data: Any) -> Any:
+    """A table or a matrix read with no options, and anything else as it is."""
+    if isinstance(data, np.ndarray) and data.ndim == 2:
+        return Counts.from_sparse(data)
+    return read(data) if is_table(data) else data
 
 
 def require_counts(counts: object) -> None:

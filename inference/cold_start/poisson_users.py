@@ -30,6 +30,7 @@ class PoissonUsers:
             prior, rate = (pooled_shape, model.user_rate_shape / model.user_rate_mean), factors["user_rate"]
             typical_rate = np.divide(*(part.mean(dtype=float) for part in rate.parameters.values()))
         else:
+            assert model.user_rate
             prior, typical_rate = (0, model.user_rate), model.user_rate
         self._prior = np.array([model.user_shape, *prior], dtype)
         shapes = factors["user_taste"].parameters["shape"].mean(axis=0, dtype=float)
@@ -47,8 +48,8 @@ class PoissonUsers:
     def taste(self, columns: Positions, values: Floats) -> Floats:
         """E[θ] of one user, shape (1, K)."""
         found = self._settled(columns, values, self._reach)
+        require_finite(float(found.sum()), HUGE_VALUE)
         taste: Floats = found[None, :-1] / (found[-1] + self._reach)
-        require_finite(taste, HUGE_VALUE)
         return taste
 
     def posterior(self, counts: Counts, pool: Executor | None) -> Factorised:

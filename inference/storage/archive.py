@@ -70,10 +70,13 @@ class Archive:
         # zipfile's other codecs unpack without bound, whatever size is asked for.
         require(all(entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries))
         self._members = members
+        self.implied: Arrays = {}  # worked out from the members, and read as if they were among them
         with members.open(_MANIFEST) as member:
             self.manifest: Manifest = json.loads(member.read(members.getinfo(_MANIFEST).file_size))
 
     def array(self, name: str) -> NDArray[Any]:
+        if name in self.implied:
+            return self.implied[name]
         entry = self._members.getinfo(f"{name}.npy")
         with self._members.open(entry) as member:
             require(npy.read_magic(member) == (1, 0))

@@ -12,11 +12,12 @@ from zipfact.counts.files import FilePath
 from zipfact.counts.ids import as_index
 from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts, Kind
+from zipfact.counts.withheld import History, Withheld, withheld
 from zipfact.errors import InputError, listing
 from zipfact.inference.drivers.records import RunResult
 from zipfact.inference.posterior.families import FAMILIES, Categorical, Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted, Posterior
-from zipfact.inference.registry import AFTER_FIT, ZOO, adjustment_of
+from zipfact.inference.registry import AFTER_FIT, CONDENSERS, ZOO, adjustment_of
 from zipfact.inference.storage.archive import (
     Archive,
     Arrays,
@@ -32,7 +33,7 @@ from zipfact.inference.storage.archive import (
 )
 from zipfact.models.core.base import Model, require_model
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _SETTING_TYPES = (str, int, float, tuple, list, dict, np.generic, type(None))
 _ID_TYPES: set[type] = {str, int, float, bool}
 # Of the attributes that models and filters read.
@@ -51,9 +52,16 @@ _RANGES = {**dict.fromkeys(_POSITIVE, (np.nextafter(0, 1), np.inf)), "scale": (0
 Shapes = dict[str, tuple[int, ...]]
 
 
-def save(fit: Fitted, path: File) -> None:
+def save(fit: Fitted, path: File, history: History = "all") -> None:
     arrays: Arrays = {}
-    write_archive(path, pack_fit(fit, arrays), arrays)
+    manifest = pack_fit(with_history(fit, history), arrays)
+    if condenser := CONDENSERS.get(type(fit.model)):
+        manifest["implied"] = condenser.shrink(fit, arrays)
+    write_archive(path, manifest, arrays)
+
+
+def with_history(fit: Fitted, history: History) -> Fitted:
+    return fit if history == "all" else replace(fit, counts=withheld(fit.model.without_pairs(fit.counts), history))
 
 
 def read_fit(file: File, model: Model | type[Model] | None) -> Fitted:
@@ -64,6 +72,8 @@ def read_fit(file: File, model: Model | type[Model] | None) -> Fitted:
             manifest |= {"rescale": 1.0, "on_scale": False}
             manifest["counts"]["hidden_pairs"] = 0
         fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
+        if manifest.get("implied"):
+            archive.implied = CONDENSERS[type(fitted)].restored(fitted, counts, manifest, archive.array)
         result = unpack_result(manifest, archive, fitted.site_shapes(counts))
         method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
         require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
@@ -123,9 +133,14 @@ def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: F
 
 
 def pack_counts(counts: Counts, arrays: Arrays) -> Manifest:
-    elsewhere = {"files": counts.matrix.packed(arrays)} if isinstance(counts.matrix, FileRows) else {}
-    for name in ("unknown",) if elsewhere else ("matrix", "unknown"):
-        arrays.update({f"{name}/{part}": getattr(getattr(counts, name), part) for part in _CSR_PARTS})
+    matrix, elsewhere = counts.matrix, {}
+    tables = {"matrix": matrix, "unknown": counts.unknown}
+    if isinstance(matrix, FileRows):
+        elsewhere["files"] = tables.pop("matrix").packed(arrays)
+    elif isinstance(matrix, Withheld):
+        tables = {"unknown": counts.unknown} | ({} if matrix.seen is None else {"seen": matrix.seen})
+        elsewhere["withheld"] = {"seen": "seen" in tables, "sums": [matrix.nnz, matrix.sum(), *matrix.sums.extremes]}
+    arrays.update({f"{name}/{part}": getattr(table, part) for name, table in tables.items() for part in _CSR_PARTS})
     users, items = counts.users.tolist(), counts.items.tolist()
     for id_ in (*users, *items):
         if not isinstance(id_, str | int | float | np.generic):
@@ -165,12 +180,22 @@ def _unpack_counts(packed: Manifest, archive: Archive) -> Counts:
             require(allowed is None or set(map(type, column)) <= {*allowed, type(None)})
         return pd.DataFrame(packed[name], index=index)
 
+    def pairs() -> Any:
+        if "files" in packed:
+            return FileRows.unpacked(packed["files"], archive.array, users, items)
+        if "withheld" not in packed:
+            return matrix("matrix", float)
+        nnz, total, least, most = map(float, packed["withheld"]["sums"])
+        require(min(nnz, total, least, most) >= 0 and np.isfinite(total + most))
+        seen = matrix("seen", bool) if packed["withheld"]["seen"] else None
+        return Withheld(unknown.shape, seen, int(nnz), total, (least, most))
+
     users, items = ids("users"), ids("items")
     require(packed["kind"] in get_args(Kind) and isinstance(packed["columns"], dict))
-    files, unknown = packed.get("files"), matrix("unknown", bool)
+    unknown = matrix("unknown", bool)
     require(isinstance(packed["hidden_pairs"], int) and 0 <= packed["hidden_pairs"] <= unknown.nnz)
     return Counts(
-        matrix=matrix("matrix", float) if files is None else FileRows.unpacked(files, archive.array, users, items),
+        matrix=pairs(),
         unknown=unknown,
         hidden_pairs=packed["hidden_pairs"],
         users=users,

@@ -211,6 +211,9 @@ class RegressionModel(Model):
     def designs(self, table: Table) -> dict[str, NDArray[Any]]:
         """The inputs for any rows that have the model's columns."""
 
+    def without_pairs(self, counts: Counts) -> Counts:
+        raise InputError(f"{self.name} has rows, and no users whose history could be left out. Keep the whole fit.")
+
 
 def mean_count(counts: Counts) -> float:
     """Over the known cells. It is 0 for the blank table of a simulation."""

@@ -4,6 +4,7 @@ from . import experimental as experimental
 from . import methods as methods
 from . import models as models
 from . import plots as plots
+from . import single_cell as single_cell
 from . import studies as studies
 from .comparisons.checking.gibbs import check_gibbs as check_gibbs
 from .comparisons.checking.minibatch import check_minibatch as check_minibatch
@@ -39,6 +40,8 @@ from .inference.posterior.families import Normal as Normal
 from .models.core.base import Model as Model
 from .models.core.simulation import simulate as simulate
 from .models.core.simulation import simulate_cities as simulate_cities
+from .serving.embeddings import Vectors as Vectors
+from .serving.embeddings import vectors as vectors
 from .serving.explaining import explain as explain
 from .serving.hierarchy import TagHierarchy as TagHierarchy
 from .serving.hierarchy import tag_hierarchy as tag_hierarchy

@@ -13,12 +13,14 @@ from zipfact.comparisons.diagnostics.charts import (
     scores,
     zeros,
 )
+from zipfact.single_cell.picture import factor_choice
 
 __all__ = [
     "agreement",
     "calibration",
     "coverage",
     "degrees",
+    "factor_choice",
     "factors",
     "loo",
     "matching",

@@ -67,7 +67,7 @@ def test_each_factor_is_shared_out_over_the_items(fit):
     items = found[found["kind"] == "item"]
     assert items["share"].sum() / 8 == pytest.approx(1)
     assert items.groupby("factor")["weight"].sum().tolist() == pytest.approx([1, 1])
-    assert (items.groupby("factor")["weight"].diff().dropna() <= 0).all()
+    assert ((items["weight"] * np.log(items["lift"])).groupby(items["factor"]).diff().dropna() <= 1e-9).all()
     assert np.isfinite(found["lift"]).all()
     jazz = items[items["name"].isin([3, 5, 7])].groupby("factor")["weight"].sum()
     assert found[found["name"] == "jazz"]["weight"].tolist() == pytest.approx(jazz.tolist())

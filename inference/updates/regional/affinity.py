@@ -55,12 +55,16 @@ class Affinity(Adjustment):
 
     @classmethod
     def unpacked(cls, plain: dict[str, Any], values: Floats, model: Model, counts: Counts) -> Self:
-        shape, tags = float(plain["shape"]), pd.Index(plain["tags"], dtype=object)
+        shape, tags = (found := cls.of(plain, values)).shape, found.tags
         has_tags = tags.is_unique and tags.isin(model.axes(counts)["tag"]).all()
         has_values = values.shape == (counts.shape[0], len(tags) + 1) and (np.isfinite(values) & (values >= 0)).all()
         if not (0 < shape < np.inf and has_tags and has_values):
             raise ValueError("the affinity does not suit the fit")
-        return cls(shape, tags, values)
+        return found
+
+    @classmethod
+    def of(cls, plain: dict[str, Any], values: Floats) -> Self:
+        return cls(float(plain["shape"]), pd.Index(plain["tags"], dtype=object), values)
 
     def inputs(self, counts: Counts) -> dict[str, Any]:
         """For `Cells.mix`. Items that have the same tags share a row of weights."""

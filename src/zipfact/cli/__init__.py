@@ -25,6 +25,7 @@ app = typer.Typer(
 for commands in (
     (demo.demo, fitting.describe, fitting.fit),
     (serving.recommend, serving.predict, serving.explain, serving.similar, serving.factors),
+    (serving.vectors, serving.strip),
     (cold_start.fold_in, cold_start.add_items, questionnaire.tags, questionnaire.ask),
     (evaluating.evaluate, evaluating.study, fitting.compare, checking.check),
 ):

@@ -1,14 +1,15 @@
 """The commands that answer from a saved fit."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
 import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.inputs import load_fit, opened, require_output
-from zipfact.cli.output import write_rows
+from zipfact.cli.output import print_facts, print_json, write_rows
+from zipfact.errors import require_choice
 
 Output = Annotated[Path | None, Option("-o", "--output", help="Write to this file instead of printing.")]
 MoreIds = Annotated[list[str] | None, Argument(metavar="", hidden=True)]
@@ -161,6 +162,38 @@ def factors(
     output: Output = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Print each latent factor's top items and tags as CSV: factor, share, kind, rank, name, weight, lift."""
+    """Print each latent factor's top items and tags as CSV: factor, share, kind, rank, name, weight, lift, flag."""
     require_output(output, saved)
     write_rows(zf.describe_factors(load_fit(saved, output), n=n), "factors", as_json, output)
+
+
+def vectors(
+    saved: o.Saved,
+    output: Annotated[Path, Option("-o", "--output", help="A file whose name ends in .npz or .parquet.")],
+    by: By = "expected",
+    region: Region = None,
+    max_width: Annotated[int | None, Option(help="The most columns. By default as many as fit in 256 MB.")] = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Save user and item vectors whose dot product is the score, with their ids."""
+    from zipfact.serving.embeddings import vector_format
+
+    require_output(output, saved)
+    vector_format(output)
+    found = zf.vectors(load_fit(saved, output), by=by, region=region, max_width=max_width)
+    found.save(output)
+    facts = {"users": len(found.users), "items": len(found.items), "width": found.items.shape[1]}
+    (print_json if as_json else print_facts)({**facts, "left_out": list(found.left_out), "saved": str(output)})
+
+
+def strip(
+    saved: o.Saved,
+    output: Annotated[Path, Option("-o", "--output", help="Save the copy here.")],
+    history: Annotated[str, Option(help="What to keep: seen, to skip each user's own items; or none.")] = "seen",
+    as_json: o.AsJson = False,
+) -> None:
+    """Save a copy of a fit for a server, without the counts."""
+    require_choice("--history", history, ("seen", "none"))
+    require_output(output, saved)
+    load_fit(saved, output).save(output, history=cast(Any, history))
+    (print_json if as_json else print_facts)({"history": history, "saved": str(output)})

@@ -33,7 +33,6 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
         raise InputError("explain takes the ids of one user and one item.")
     model, counts, quantity = fit.model, fit.counts, fit.model.quantity(by)
     (row,), (column,) = locate(counts.users, [user], "user"), locate(counts.items, [item], "item")
-    past = counts.matrix[[row]].indices
     terms, inputs = [], served_inputs(fit)
     if into == "factors":
         for sites, _, order in aligned(fit, fit.posterior.for_means()):
@@ -41,6 +40,7 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
             terms.append(np.append(by_factor[order], other))
         labels: list[tuple[str, Hashable]] = [("factor", factor) for factor in range(len(terms[0]) - 1)]
     else:
+        past = counts.matrix[[row]].indices
         for sites, evidence in zip(fit.posterior.for_means(), evidence_by_pair(fit, row), strict=True):
             by_factor, other = _by_factor(model, quantity, {**sites, **inputs}, row, column)
             terms.append(np.append(shares(evidence, axis=0) @ by_factor, other))

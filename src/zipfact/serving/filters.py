@@ -41,9 +41,9 @@ def eligible_items(counts: Counts, pool: Ids | None, tags: Ids | None) -> Mask:
     eligible = np.full(counts.shape[1], pool is None)
     if pool is not None:
         eligible[positions(counts.items, pool, "item")] = True
-    if tags is None:
-        return eligible
-    return eligible & _catalogue(counts).tags.having(tag for given in several(tags) for tag in tags_in(str(given)))
+    if tags is not None:
+        eligible &= _catalogue(counts).tags.having(tag for given in several(tags) for tag in tags_in(str(given)))
+    return eligible
 
 
 def blocked(counts: Counts, block: Block) -> tuple[Positions, sparse.csr_array]:

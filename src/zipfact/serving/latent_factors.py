@@ -9,7 +9,7 @@ from zipfact.counts.table import Positions
 from zipfact.counts.tags import item_tags
 from zipfact.errors import InputError, require_whole
 from zipfact.inference.fit import Fit, require_servable
-from zipfact.inference.posterior.families import Point
+from zipfact.inference.posterior.families import Gamma, Point
 from zipfact.inference.posterior.kinds import Draws, Factorised
 from zipfact.inference.posterior.quantities import restricted
 from zipfact.models.core.base import FactorModel, Model
@@ -18,36 +18,86 @@ from zipfact.serving.labels import titles
 
 _MAX_DRAWS = 100
 _TINY = 1e-300
+_DEAD = 0.01  # of an even share of the counts
+_DUPLICATE = 0.9  # the cosine between two signatures
 
 
 def describe_factors(fit: Fit, *, n: int = 10) -> pd.DataFrame:
-    """Each factor's `n` top items and `n` top tags, as columns factor, share, kind, rank, name, weight and lift.
+    """Each factor's `n` top items and `n` top tags, as columns factor, share, kind, rank, name, weight, lift and flag.
 
     share is the factor's part of the whole, and kind is "item" or "tag". weight is the part of the factor that falls
-    on the item, or on the items with the tag, and lift is that over the same part of the whole. Items rank by weight.
-    Tags rank by weight × log(lift), which passes over those that every factor has. Titles follow if there are any.
+    on the item, or on the items with the tag, and lift is that over the same part of the whole. Both rank by
+    weight × log(lift), which passes over those that every factor has. flag is "dead", "duplicate of 3" or empty.
+    Titles follow if there are any.
     """
     require_whole("n", n)
-    require_factors(fit)
-    counts = fit.counts
-    on_items: Floats = np.zeros(())
-    mass: Floats = np.zeros(())
-    for sites, loadings, order in aligned(fit, some_values(fit)):
-        on_items = on_items + shares(loadings, axis=0)[:, order]
-        mass = mass + shares(sites["user_taste"].sum(axis=0) * loadings.sum(axis=0), axis=0)[order]
-    on_items, share = shares(on_items, axis=0), shares(mass, axis=0)
+    (on_items, share), health, counts = factor_weights(fit), factor_health(fit), fit.counts
+    flags = np.where(health["dead"], "dead", [f"duplicate of {of}" * (of >= 0) for of in health["duplicate_of"]])
     tagged, tags = item_tags(counts.item_attributes)
     parts = []
     for kind, names, weight in (("item", counts.items, on_items), ("tag", tags, tagged.T @ on_items)):
-        lift = (weight + _TINY) / (weight @ share + _TINY)[:, None]
-        merit = weight if kind == "item" else (weight * np.log(lift)).round(9)
+        lift, merit = merits(weight, share)
         top = np.lexsort((-weight, -merit), axis=0)[:n]
         ranks, factors = np.indices(top.shape).reshape(2, -1)
         at = top.ravel(), factors
         columns = {"factor": factors, "share": share[factors], "kind": kind, "rank": ranks + 1, "name": names[at[0]]}
         named = titles(counts, at[0]) if kind == "item" else {}
-        parts.append(pd.DataFrame({**columns, "weight": weight[at], "lift": lift[at], **named}))
+        parts.append(pd.DataFrame({**columns, "weight": weight[at], "lift": lift[at], "flag": flags[factors], **named}))
     return pd.concat(parts).sort_values(["factor", "kind", "rank"], ignore_index=True)
+
+
+def factor_weights(fit: Fit, values: Iterable[Sites] | None = None) -> tuple[Floats, Floats]:
+    """Each factor's distribution over the items, shape (n_items, K), and its share of the whole, shape (K,)."""
+    require_factors(fit)
+    on_items: Floats = np.zeros(())
+    mass: Floats = np.zeros(())
+    for sites, loadings, order in aligned(fit, values or some_values(fit)):
+        on_items = on_items + shares(loadings, axis=0)[:, order]
+        mass = mass + shares(sites["user_taste"].sum(axis=0) * loadings.sum(axis=0), axis=0)[order]
+    return shares(on_items, axis=0), shares(mass, axis=0)
+
+
+def merits(weight: Floats, share: Floats) -> tuple[Floats, Floats]:
+    """Lift, and weight × log lift."""
+    lift = (weight + _TINY) / (weight @ share + _TINY)[:, None]
+    return lift, (weight * np.log(lift)).round(9)
+
+
+def signatures(weight: Floats, share: Floats) -> Floats:
+    """How each factor departs from the whole, in units of Poisson noise. The columns have length 1."""
+    whole = (weight @ share + _TINY)[:, None]
+    departures = (weight - whole) / np.sqrt(whole)
+    unit: Floats = departures / np.maximum(np.linalg.norm(departures, axis=0), _TINY)
+    return unit
+
+
+def matched_orders(centre: Floats, runs: Floats) -> Positions:
+    """Shape (n_runs, K): the factor of each run that belongs in each of the centre's places. Both are `signatures`."""
+    from scipy.optimize import linear_sum_assignment
+
+    return np.array([linear_sum_assignment(centre.T @ run, maximize=True)[1] for run in runs])
+
+
+def factor_stability(fit: Fit, runs: Iterable[Fit]) -> Floats:
+    """For each factor of `fit`, the mean cosine between its matches in two of the runs, which share its items."""
+    found = np.array([signatures(*factor_weights(run)) for run in runs])
+    matched = np.take_along_axis(found, matched_orders(signatures(*factor_weights(fit)), found)[:, None], axis=2)
+    between_runs: Floats = (matched.sum(axis=0) ** 2).sum(axis=0) - (matched**2).sum(axis=(0, 1))
+    return between_runs / (len(found) * (len(found) - 1))
+
+
+def factor_health(fit: Fit) -> pd.DataFrame:
+    """A row for each factor: its share, whether it is dead, and the larger one that it is a duplicate_of, or −1."""
+    (weight, share), posterior = factor_weights(fit), fit.posterior
+    earned = share
+    if isinstance(posterior, Factorised):
+        # The prior alone gives a dead factor some of the mean, but none of the counts, which geometric means split.
+        split = {site: q.geometric_mean if isinstance(q, Gamma) else q.mean for site, q in posterior.factors.items()}
+        earned = factor_weights(fit, [split])[1]
+    dead, directions, size = earned < _DEAD / len(share), signatures(weight, share), np.argsort(np.argsort(share))
+    alike = np.where((size > size[:, None]) & ~dead & ~dead[:, None], directions.T @ directions, 0)
+    duplicate_of = np.where(alike.max(axis=1) > _DUPLICATE, alike.argmax(axis=1), -1)
+    return pd.DataFrame({"share": share, "dead": dead, "duplicate_of": duplicate_of}).rename_axis("factor")
 
 
 def require_factors(fit: Fit) -> None:

@@ -146,7 +146,7 @@ class Ranker:
         self, region: Region, near: Near, radius: float | None, tags: Ids | None, pool: Ids | None, block: Any
     ) -> Positions:
         is_open = block is None or (isinstance(block, tuple | list) and not block)
-        if is_open and region is near is radius is tags is pool is None:
+        if is_open and region is None and near is None and radius is None and tags is None and pool is None:
             return self._all
         eligible = eligible_items(self._counts, None, tags)
         if pool is not None:

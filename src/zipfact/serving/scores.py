@@ -51,8 +51,8 @@ class Scores:
             users=someone,
             user_attributes=pd.DataFrame(index=someone),
         )
-        scores = Scores(self._newcomers.fitted(new)).scorer(by)(np.arange(shape[1]))(np.arange(1))(slice(None))[0]
-        return scores
+        tile = Scores(self._newcomers.fitted(new)).scorer(by)(np.arange(shape[1]))(np.arange(1))
+        return tile(slice(None)).reshape(-1)
 
     def warm_up(self) -> None:
         """Have the loop for newcomers compiled, if there is one."""

@@ -132,17 +132,17 @@ class Product(NDArrayOperatorsMixin):
         if any(term.picks or term.mixes or term.eithers for term in map(_whole, terms)):
             _not_a_product()
         users, items = (np.arange(len(factors)) for factors in one.dots[0])
-        left, right = np.hstack([one._left(users), other._left(users)]), [one._right(items), other._right(items)]
+        left, right = np.hstack([one.left(users), other.left(users)]), [one.right(items), other.right(items)]
         return Product(dots=((left, np.hstack(right)),))
 
     @property
     def _dtype(self) -> np.dtype[Any]:
         return np.result_type(*self.dots[0], np.float32)
 
-    def _left(self, rows: Positions) -> Floats:
+    def left(self, rows: Positions) -> Floats:
         return _scaled(self.dots[0][0], self.of_users, rows, self._dtype)
 
-    def _right(self, columns: Positions) -> Floats:
+    def right(self, columns: Positions) -> Floats:
         right = self.dots[0][1]
         if len(columns) == len(right) and not (self.of_items or self.constants) and (columns[:-1] < columns[1:]).all():
             return np.ascontiguousarray(right, self._dtype)  # all of them, as they are
@@ -151,7 +151,7 @@ class Product(NDArrayOperatorsMixin):
         return right
 
     def among(self, columns: Positions) -> BlockScores:
-        right, dtype = self._right(columns), self._dtype
+        right, dtype = self.right(columns), self._dtype
         # Items that pick the same columns share one weight for each user.
         group, members = _groups([column_of_item[columns] for _, column_of_item in self.picks], columns)
         eithers = [
@@ -165,7 +165,7 @@ class Product(NDArrayOperatorsMixin):
 
         def block(rows: Positions) -> TileScores:
             mixed = [(np.ascontiguousarray(per_user[rows] @ shares.T, dtype), row) for per_user, row, shares in mixes]
-            left, weights = self._left(rows), np.ones((len(rows), len(members)), dtype)
+            left, weights = self.left(rows), np.ones((len(rows), len(members)), dtype)
             for per_user, column_of_item in self.picks:
                 weights *= per_user[rows].take(column_of_item[members], axis=1)
 
