@@ -32,7 +32,7 @@ from zipfact.inference.posterior.mixing import how_it_ended
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
 from zipfact.inference.registry import CONDENSERS, adjustment_of, as_method, closed_forms, driver_of
-from zipfact.inference.request import completed_request, require_device, require_options
+from zipfact.inference.request import completed_request, require_counts, require_device, require_options
 from zipfact.inference.stack.fitting import fit_stack, require_for_stack
 from zipfact.inference.storage.archive import Arrays, File, damaged
 from zipfact.inference.storage.checkpoints import (
