@@ -26,7 +26,7 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.limits import latent_size
 from zipfact.inference.posterior.mixing import mixing
 from zipfact.models.core.cells import Floats, Sites
-from zipfact.serving.regression import coefficients
+from zipfact.serving.regression import summarise_regression
 
 # Beyond these, Pareto k takes long to say what is already known.
 _MAX_LATENT_VALUES, _MAX_TERMS = 5_000, 100_000
@@ -228,10 +228,11 @@ def factors(fit: Fit) -> Section:
 
 
 def regression(fit: Fit) -> Section:
-    table = coefficients(fit).set_axis(["Estimate", "Standard error"], axis="columns")
+    table = (summary := summarise_regression(fit)).table[["estimate", "standard_error", "low", "high", "p_value"]]
+    table = table.set_axis(["Estimate", "Standard error", "Low", "High", "p"], axis="columns")
     table.index = pd.Index([f"{part}: {term}" for part, term in table.index], name="Parameter")
-    text = "The coefficients of the log rate and of the log odds of a structural zero, in the units of the table."
-    return Section("Estimates", text, tables=[Table("", table.map(number))])
+    text, *advice = summary.notes
+    return Section("Estimates", text, [Finding("caution", note) for note in advice], tables=[Table("", table.map(number))])
 
 
 def estimates(fit: Fit) -> Section:

@@ -29,13 +29,13 @@ def to_frames(fit: Fitted) -> dict[str, pd.DataFrame]:
         means = dict(next(posterior.for_means()))
     labels = _labels(fit)
     frames = {}
-    for site, axes in fit.model.sites.items():
+    for site, (axes, mean) in fit.model.reported(means).items():
         index = labels[axes[0]] if axes else pd.Index([site])
         levels = [labels[axis] for axis in axes[1:]]
-        if np.ndim(means[site]) > len(axes):  # a Categorical factor's mean has one number for each category
-            levels.append(pd.RangeIndex(means[site].shape[-1], name="category"))
+        if np.ndim(mean) > len(axes):  # a Categorical factor's mean has one number for each category
+            levels.append(pd.RangeIndex(mean.shape[-1], name="category"))
         columns = pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0] if levels else ["mean"]
-        frames[site] = pd.DataFrame(np.reshape(means[site], (len(index), -1)), index=index, columns=columns, copy=True)
+        frames[site] = pd.DataFrame(np.reshape(mean, (len(index), -1)), index=index, columns=columns, copy=True)
     return frames
 
 
@@ -52,7 +52,7 @@ def to_arviz(fit: Fitted, draws: int | None, pointwise: bool, seed: int) -> Any:
         )
     rng, labels = np.random.default_rng(seed), _labels(fit)
     drawn = _draws(fit, draws, rng)
-    sites = {site: ((*SAMPLE_DIMS, *axes), drawn.sites[site]) for site, axes in fit.model.sites.items()}
+    sites = {site: ((*SAMPLE_DIMS, *axes), values) for site, (axes, values) in fit.model.reported(drawn.sites).items()}
     coords = {axis: labels[axis].to_numpy() for axes in fit.model.sites.values() for axis in axes}
     about = {"inference_library": "zipfact", "model": fit.model.name, "method": fit.method}
     groups = {"posterior": xr.Dataset(sites, coords, about)}

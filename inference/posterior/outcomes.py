@@ -96,13 +96,6 @@ def draw_cells(
 
 def draw_stored(observation: Observation, outcome: Outcome, rng: np.random.Generator) -> tuple[Floats, Floats]:
     """A value for each pair given that it is stored, and a weight whose mean is the probability of that."""
-    if type(observation) in (Poisson, ZeroInflated):
-        # Most rates are so low that plain draws would all be 0. The first event's time leaves the rest a Poisson.
-        rate = observation.rate.astype(float)
-        left = rate + np.log1p(rng.random(rate.shape) * np.expm1(-rate))
-        values = 1 + Poisson(np.maximum(left, 0)).draw(rng)
-    else:
-        values = observation.draw(rng)
-        if outcome is Outcome.COUNT:
-            return values, (values > 0).astype(float)
+    # Most rates are so low that plain draws would all be 0.
+    values = observation.draw_positive(rng) if outcome is Outcome.COUNT else observation.draw(rng)
     return values, np.broadcast_to(presence(observation, outcome), values.shape)

@@ -95,6 +95,10 @@ class Model(ABC):
         """What a fit to these counts should warn of."""
         return []
 
+    def reported(self, sites: Sites) -> dict[str, tuple[tuple[str, ...], Floats]]:
+        """What an export shows of the sites, which may have leading axes: by name, its own axes and its values."""
+        return {site: (axes, sites[site]) for site, axes in self.sites.items()}
+
     def require_savable(self) -> None:  # noqa: B027
         """Refuse, if a fit of this model cannot be written to a file."""
 
@@ -126,6 +130,10 @@ class Model(ABC):
     def value_at(self, sites: Sites, cells: Cells) -> Floats:
         """The mean of the value that `predict` is asked for."""
         return self.predictive(sites, cells).mean
+
+    def positive_at(self, sites: Sites, cells: Cells) -> Floats:
+        """The mean of the value, given that it is not zero."""
+        return self.predictive(sites, cells).positive_mean
 
     def quantity(self, name: str) -> Callable[[Sites, Cells], Floats]:
         require_choice(f"A quantity of {self.name}", name, self.quantities)
@@ -208,7 +216,11 @@ class RegressionModel(Model):
         """Those that it reads."""
 
     @abstractmethod
-    def designs(self, table: Table) -> dict[str, NDArray[Any]]:
+    def read(self, table: Any, value: str | None = None) -> Counts:
+        """The rows of a frame or a file. `value` names the column of counts, unless the model does."""
+
+    @abstractmethod
+    def designs(self, fitted: Counts, table: Table) -> dict[str, NDArray[Any]]:
         """The inputs for any rows that have the model's columns."""
 
     def without_pairs(self, counts: Counts) -> Counts:

@@ -81,13 +81,13 @@ class NegativeBinomial(Poisson):
         return _above_zero(self.rate / _above_zero(self.shape))
 
     @property
-    def _bursts(self) -> Floats:
+    def bursts(self) -> Floats:
         """The count is a Poisson number of logarithmic bursts, and this is their rate: −log P(0)."""
         return _above_zero(self.shape * np.log1p(self._odds))
 
     @property
     def positive_mean(self) -> Floats:
-        mean: Floats = self._odds / np.log1p(self._odds) * Poisson(self._bursts).positive_mean
+        mean: Floats = self._odds / np.log1p(self._odds) * Poisson(self.bursts).positive_mean
         return mean
 
     def rescaled(self, times: float) -> Self:
@@ -99,17 +99,17 @@ class NegativeBinomial(Poisson):
     def draw_positive(self, rng: np.random.Generator) -> Floats:
         odds = self._odds
         first = rng.logseries(np.minimum(odds / (1 + odds), 1 - 1e-15))
-        drawn: Floats = Poisson(rng.gamma(_after_first_event(self._bursts, rng) / np.log1p(odds), odds)).draw(rng)
+        drawn: Floats = Poisson(rng.gamma(_after_first_event(self.bursts, rng) / np.log1p(odds), odds)).draw(rng)
         return first + drawn
 
     def log_probability(self, values: Floats, stored: NDArray[np.bool_]) -> Floats:
         shape, odds = _above_zero(self.shape), self._odds
         ways = np.where(values > 0, -np.log(values + shape) - betaln(values + 1, shape), 0)
-        log_probability: Floats = ways - values * np.log1p(1 / odds) - self._bursts
+        log_probability: Floats = ways - values * np.log1p(1 / odds) - self.bursts
         return log_probability
 
     def log_positive(self, values: Floats) -> Floats:
-        log_probability: Floats = self.log_probability(values, values > 0) - np.log(-np.expm1(-self._bursts))
+        log_probability: Floats = self.log_probability(values, values > 0) - np.log(-np.expm1(-self.bursts))
         return log_probability
 
 

@@ -24,13 +24,20 @@ def model_and_counts(
 
     settings = settings_of(choice)
     source: Any = data
+    if choice.formula is not None:
+        if (choice.model or "zip").lower() not in ("zip", "zip-regression"):
+            raise InputError(f"--formula is for a regression, not {choice.model}. Leave out --model.")
+        regression = build_model(zf.models.ZIPRegression, settings)
+        assert isinstance(regression, zf.models.ZIPRegression)
+        return regression, regression.read(opened_data(data, reading, *regression.columns), reading.value)
     if choice.model is None:
         counts = read_counts(data, reading, client=client)
         if not has_place(counts):
             raise InputError(f"Choose a model with --model ({MODEL_NAMES}), or give the items' places with --items.")
         return build_model(zf.models.Regional, settings), counts
     if choice.model.lower() in ("zip", "zip-regression"):
-        covariates = [name for option in (*_COLUMN_LISTS, "offset") for name in names_in(getattr(choice, option))]
+        options = (*_COLUMN_LISTS, "offset", "weights")
+        covariates = [name for option in options for name in names_in(getattr(choice, option))]
         source = opened_data(data, reading, *covariates)
         has_pairs = reading.user_column or reading.item_column or reading.items or source.layout
         is_plain = reading.value not in (None, "none") and not (
@@ -40,7 +47,7 @@ def model_and_counts(
             if reading.value is None:
                 raise InputError("Name the column of counts with --value.")
             # With no covariates this is the plain ZIP, which has more closed-form methods.
-            is_zip = not covariates and {"cavi", "gibbs"} & set(methods)
+            is_zip = not (covariates or choice.family or choice.zeros) and {"cavi", "gibbs"} & set(methods)
             model = build_model(zf.models.ZIP if is_zip else zf.models.ZIPRegression, settings)
             return model, zf.Counts.from_rows(source, value=reading.value, covariates=getattr(model, "columns", ()))
     model = build_model(model_named(choice.model.lower()), settings)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-MODEL_NAMES = "zip, nmf, bpf, hpf, zipf, amp-zipf, gr-zipf, regional or nnm"
+MODEL_NAMES = "zip, nmf, bpf, hpf, nbf, hurdle, zipf, amp-zipf, gr-zipf, regional or nnm"
 
 _FORMS = "CSV or the like, JSON lines, xlsx, Parquet, Matrix Market, npz, h5ad, 10x, LDA-C or UCI bag of words"
 Data = Annotated[Path, Argument(metavar="DATA", help=f"A table of counts: {_FORMS}.")]
@@ -18,6 +18,9 @@ Saved = Annotated[Path, Argument(metavar="MODEL", help="A file saved by `zipfact
 Tags = Annotated[Path | None, Option(help="A table item,tag with one tag a row.")]
 Threads = Annotated[int | None, Option(help="By default one per core.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
+Zeros = Annotated[
+    str | None, Option(help="Of a regression: inflated, hurdle or none. For svi: how many of a row's to sample, or all.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -61,7 +64,7 @@ class Reading(Rows):
 @dataclass(frozen=True)
 class Settings:
     communities: Annotated[int | None, Option(help="The number of communities, for gr-zipf and amp-zipf.")] = None
-    link: Annotated[str | None, Option(help="bernoulli or poisson, for gr-zipf.  [default: bernoulli]")] = None
+    link: Annotated[str | None, Option(help="For gr-zipf, bernoulli or poisson; for a hurdle, logit or cloglog.")] = None
     loss: Annotated[str | None, Option(help="kl or l2, for nmf.  [default: kl]")] = None
     exposure: Annotated[str | None, Option(help="item, user or constant, for zipf.  [default: item]")] = None
     others: Annotated[
@@ -73,20 +76,35 @@ class Settings:
 class ModelChoice(Settings):
     model: Annotated[str | None, Option(help=f"{MODEL_NAMES}. By default regional, if the items have places.")] = None
     factors: Annotated[int | None, Option(help="The number of latent factors, or for nnm of types.")] = None
-    rate_on: Annotated[str | None, Option(metavar="A,B", help="For zip regression: covariates of the rate.")] = None
+    formula: Annotated[str | None, Option(help='A regression, such as "count ~ a * b + (1 | group) | c".')] = None
+    family: Annotated[str | None, Option(help="Its counts: poisson or negbin.  [default: poisson]")] = None
+    zeros: Zeros = None
+    weights: Annotated[str | None, Option(help="A column with the number of observations in each row.")] = None
+    rate_on: Annotated[str | None, Option(metavar="A,B", help="In place of a formula: the rate's covariates.")] = None
     zero_on: Annotated[str | None, Option(metavar="A,B", help="Covariates of the chance of a structural zero.")] = None
     offset: Annotated[str | None, Option(help="A column that is added to the log rate.")] = None
     categorical: Annotated[str | None, Option(metavar="A,B", help="Numeric columns to take as categories.")] = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "zeros", None if _is_for_svi(self.zeros) else self.zeros)
 
 
 @dataclass(frozen=True)
 class MethodOptions:
     batch: Annotated[int | None, Option(help="For svi: the users or items in a minibatch.")] = None
-    zeros: Annotated[str | None, Option(help="For svi: how many of a user's or item's zeros to sample, or all.")] = None
+    zeros: Zeros = None
     guide: Annotated[str | None, Option(help="For generic SVI: mean-field, low-rank, full-rank or point.")] = None
     chains: Annotated[int | None, Option(help="For MCMC: the number of chains.")] = None
     draws: Annotated[int | None, Option(help="For MCMC: the draws of each chain.")] = None
     warmup: Annotated[int | None, Option(help="For MCMC: the warm-up of each chain.")] = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "zeros", self.zeros if _is_for_svi(self.zeros) else None)
+
+
+def _is_for_svi(zeros: str | None) -> bool:
+    """Two records share the flag --zeros, and its value says which is meant."""
+    return zeros is not None and (zeros == "all" or not zeros[:1].isalpha())
 
 
 def given(record: Any = None, **more: Any) -> dict[str, Any]:
@@ -103,10 +121,12 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**values: Any) -> None:
-        built = {name: record(**{flag: values.pop(flag) for flag in flags[name]}) for name, record in records.items()}
-        copy_context().run(command, **values, **built)  # so that `stay_as_private_as` ends with the command
+        built = {name: record(**{flag: values[flag] for flag in flags[name]}) for name, record in records.items()}
+        plain = {name: values[name] for name in own if name not in records}
+        copy_context().run(command, **plain, **built)  # so that `stay_as_private_as` ends with the command
 
-    spread = [flag.replace(kind=Parameter.KEYWORD_ONLY) for group in flags.values() for flag in group.values()]
+    distinct = {name: flag for group in flags.values() for name, flag in group.items()}
+    spread = [flag.replace(kind=Parameter.KEYWORD_ONLY) for flag in distinct.values()]
     run.__signature__ = signature(command).replace(parameters=spread)  # type: ignore[attr-defined]
     run.__annotations__ = {flag.name: flag.annotation for flag in spread}
     return run

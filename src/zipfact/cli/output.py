@@ -29,28 +29,33 @@ def print_facts(facts: Mapping[str, object]) -> None:
 
 
 def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
-    from zipfact.counts.ids import printable
+    from zipfact.serving.dispersion import overdispersion
 
-    is_regression = isinstance(fitted.model, zf.models.ZIPRegression)
     facts = {"model": fitted.model.name, "method": fitted.method, "converged": fitted.converged}
     figures = {fitted.objective_name: float(fitted.objective[-1])}
+    summary = zf.summarise_regression(fitted) if isinstance(fitted.model, zf.models.ZIPRegression) else None
     figures |= {site: fitted.to_frames()[site].iloc[0, 0] for site, axes in fitted.model.sites.items() if not axes}
-    table: Any = zf.coefficients(fitted) if is_regression else None
+    notes = [*map(str, filter(None, [] if summary else [_ending(fitted), overdispersion(fitted)]))]
     if as_json:
-        parts = {}
-        if is_regression:
-            plain = table.astype(object).where(table.notna(), None)
-            for key, column in (("coefficients", "estimate"), ("standard_errors", "standard_error")):
-                parts[key] = {part: plain[column][part].to_dict() for part in ("rate", "zero")}
         objective = {"objective_name": fitted.objective_name, "objective": fitted.objective.tolist()}
-        print_json({**facts, **figures, **parts, "seconds": fitted.seconds, **objective})
+        parts = summary.to_dict() if summary else {"notes": notes}
+        print_json({**facts, **parts, **figures, "seconds": fitted.seconds, **objective})
         return
     shown = {name: f"{figure:.8g}" for name, figure in figures.items()}
     print_facts(
         {**facts, **shown, "seconds": f"{fitted.seconds:.1f}", "saved": output or "no: give -o FILE to keep it"}
     )
-    if is_regression:
-        print("\n" + table.rename(index=printable).to_string(float_format="{:.5g}".format))
+    if summary or notes:
+        print("", summary or "\n".join(notes), sep="\n")
+
+
+def _ending(fitted: "zf.Fit") -> str | None:
+    from zipfact.inference.posterior.kinds import Draws
+    from zipfact.inference.posterior.mixing import how_it_ended
+
+    if not (isinstance(fitted.posterior, Draws) and fitted.posterior.statistics and fitted.converged):
+        return None  # a warning has said why not
+    return f"The fit has converged: {how_it_ended(fitted.model, fitted.counts, fitted.posterior)}."
 
 
 def write_rows(frame: Any, key: str, as_json: bool, output: Path | None) -> None:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -19,14 +20,18 @@ from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import RegressionModel
 from zipfact.models.core.cells import Cells, Floats, Sites
+from zipfact.serving.dispersion import overdispersion
 from zipfact.serving.labels import labelled
 from zipfact.serving.ratings import has_ratings, ratings_at
+from zipfact.serving.regression import draws_for_rows
+from zipfact.serving.scoring import in_chunks, posterior_means
 from zipfact.serving.sampled import MAX_SECONDS, is_mostly_noise, sampled, why_no_sampler
 
 # Draws are held for about this many (draw, pair) combinations at a time.
 _CHUNK_VALUES = 10_000_000
 _CHUNK_PAIRS = 20_000
 MAX_PAIRS = 250_000  # that get intervals unasked
+_VALUES = ("value", "positive")
 
 
 def predict(
@@ -51,16 +56,17 @@ def predict(
         pairs: a file or DataFrame with a user and an item column, or a sequence of (user, item). For
             `ZIPRegression`, new rows with its covariates; the result then has the column row for user and item.
         of: "value" for the count itself, with its posterior predictive interval (for GR-ZIPF, the value given that
-            the pair is present); or "rate" or another of the model's `quantities`, with its credible interval, which
-            is NaN for a point estimate.
+            the pair is present); "positive" for the value given that it is not zero; or "rate" or another of the
+            model's `quantities`, with its credible interval. Of point estimates only a regression has that.
         level: the probability that the interval holds, by default 0.9. Giving it asks for them on any number of pairs.
         intervals: False leaves them out, and True pays whatever they cost. By default they are NaN, with a warning,
-            for over 250,000 pairs or where the Gibbs run would take over three minutes.
+            for over 250,000 pairs or where the Gibbs run would take over three minutes. A fit to overdispersed counts
+            gives none of a value, and those of a quantity only if this is True.
         draws: the most posterior draws that the interval is read from. One draw gives no interval.
     """
     require_servable(fit)
     model = fit.model
-    require_choice("of", of, ("value", *model.quantities))
+    require_choice("of", of, (*_VALUES, *model.quantities))
     if level is not None:
         require_between("level", level, high=1)
     if intervals not in (None, True, False):
@@ -71,10 +77,14 @@ def predict(
 
     def summarise(inputs: Sites, rows: Positions, columns: Positions) -> dict[str, Floats]:
         asked = _Asked(fit, of, inputs, rows, columns)
-        found = {"prediction": asked.means(fit.posterior)}
+        found = {"prediction": asked.means()}
         if intervals is False:
             return found
         posterior = _for_intervals(fit, of, len(rows), level, intervals) if draws > 1 and len(rows) else None
+        if posterior and isinstance(model, RegressionModel):
+            posterior = draws_for_rows(fit, posterior, draws, np.random.default_rng(seed))
+        if posterior and posterior.is_point and of not in _VALUES:
+            posterior = None
         ends = asked.interval(posterior, tails, draws, seed, found["prediction"]) if posterior else (np.nan, np.nan)
         return found | {"low": ends[0], "high": ends[1]}
 
@@ -82,9 +92,9 @@ def predict(
         table = as_table(pairs, names=model.columns) if is_table(pairs) else Table(pd.DataFrame(pairs))
         rows: Positions = np.arange(len(table.frame))
         labels = table.frame.index if table.separator is None else rows + 1
-        return pd.DataFrame({"row": labels, **summarise(model.designs(table), rows, np.zeros_like(rows))})
+        return pd.DataFrame({"row": labels, **summarise(model.designs(fit.counts, table), rows, np.zeros_like(rows))})
     rows, columns = locate_pairs(fit.counts, pairs)
-    if of == "value" and has_ratings(fit):
+    if of in _VALUES and has_ratings(fit):
         average, (median, low, high), chances = ratings_at(fit, rows, columns, [0.5, *tails])
         ends = {} if intervals is False else {"low": low, "high": high}
         each = {f"p_{answer:.15g}": chance for answer, chance in chances.items()}
@@ -93,16 +103,18 @@ def predict(
 
 
 def _for_intervals(fit: Fit, of: str, n_pairs: int, level: float | None, insists: bool | None) -> Posterior | None:
-    """A posterior whose intervals hold what they claim; or None, with a warning unless the fit is a point estimate."""
-    is_of_values = of not in fit.model.quantities
-    if fit.posterior.is_point and not is_of_values:
+    """A posterior whose intervals hold what they claim, or the fit's point estimate; or None, with a warning."""
+    is_of_values, is_point = of in _VALUES, fit.posterior.is_point
+    if is_point and not is_of_values and not isinstance(fit.model, RegressionModel):
         return None
     if n_pairs > MAX_PAIRS and not (insists or level):
         reason: str | None = (
             f"They are slow for over {MAX_PAIRS:,} pairs. Ask for them with zipfact predict --intervals "
             "(intervals=True in Python), or drop their columns with --no-intervals."
         )
-    elif fit.posterior.is_point or (is_of_values and is_mostly_noise(fit)):
+    elif (is_of_values or not insists) and (too_wide := overdispersion(fit)):
+        reason = str(too_wide)
+    elif is_point or (is_of_values and is_mostly_noise(fit, of == "positive")):
         return fit.posterior
     elif not (reason := why_no_sampler(fit, math.inf if insists else MAX_SECONDS)):
         return sampled(fit).posterior
@@ -117,24 +129,30 @@ class _Asked:
 
     def __init__(self, fit: Fit, of: str, inputs: Sites, rows: Positions, columns: Positions) -> None:
         self.fit, self.of, self.inputs, self.rows, self.columns = fit, of, inputs, rows, columns
-        self.mean = fit.model.value_at if of == "value" else fit.model.quantity(of)
-        self._by_user = np.argsort(rows, kind="stable")
+        values = {"value": fit.model.value_at, "positive": fit.model.positive_at}
+        self.mean = values.get(of) or fit.model.quantity(of)
 
     def _views(self, posterior: Posterior, size: int) -> Iterator[tuple[Positions, CellPosterior]]:
+        by_user = np.argsort(self.rows, kind="stable")
         for first in range(0, len(self.rows), size):
-            at = self._by_user[first : first + size]
+            at = by_user[first : first + size]
             yield at, CellPosterior.of_pairs(self.fit.model, posterior, self.inputs, self.rows[at], self.columns[at])
 
-    def means(self, posterior: Posterior) -> Floats:
-        means = np.empty(len(self.rows))
-        for at, view in self._views(posterior, _CHUNK_PAIRS):
-            means[at] = view.mean(self.mean)
-        return means
+    def means(self) -> Floats:
+        cells = Cells(self.rows, self.columns)
+        if not len(self.rows):
+            return np.zeros(0)
+        if isinstance(self.fit.model, RegressionModel):  # whose inputs are of these rows alone
+            return CellPosterior(self.fit.posterior, self.inputs, cells).mean(self.mean).astype(float)
+        if len(self.rows) < sum(self.fit.counts.shape):
+            return posterior_means(self.fit, self.mean, self.rows, self.columns).astype(float)
+        view = CellPosterior(self.fit.posterior, self.inputs, cells)
+        return view.mean(lambda sites, cells: in_chunks(partial(self.mean, sites), cells)).astype(float)
 
     def interval(self, posterior: Posterior, tails: list[float], draws: int, seed: int, prediction: Floats) -> Floats:
         """Shape (2, n_pairs)."""
         model, rng, ends = self.fit.model, np.random.default_rng(seed), np.empty((2, len(self.rows)))
-        is_of_values = self.of not in model.quantities
+        is_of_values = self.of in _VALUES
         held = posterior.chains * posterior.length if isinstance(posterior, Draws) else draws
         if not is_of_values and (held + 1) * tails[0] < 1 - 1e-9:
             message = (
@@ -144,14 +162,15 @@ class _Asked:
 
         def values_at(sites: Sites, cells: Cells) -> Floats:
             observation = model.predictive(sites, cells)
-            return np.array([observation.draw(rng) for _ in range(max(draws // held, 1))])
+            draw = observation.draw_positive if self.of == "positive" else observation.draw
+            return np.array([draw(rng) for _ in range(max(draws // held, 1))])
 
         # Weibull's positions hold the level on average, however few the draws. Counts keep to whole numbers.
         method: Literal["inverted_cdf", "weibull"] = "inverted_cdf" if is_of_values else "weibull"
         for at, view in self._views(posterior, max(min(_CHUNK_VALUES // draws, _CHUNK_PAIRS), 1)):
             drawn = np.vstack([*picking(model, view).each_draw(values_at if is_of_values else self.mean, draws, rng)])
             low, high = np.quantile(drawn, tails, axis=0, method=method)
-            if not is_of_values and posterior is not self.fit.posterior:
+            if not is_of_values and posterior is not self.fit.posterior and not self.fit.posterior.is_point:
                 # An interval that holds the sampler's mean is stretched to hold the fit's own too.
                 centre = drawn.mean(axis=0)
                 held_too = np.where((low <= centre) & (centre <= high), prediction[at], low)

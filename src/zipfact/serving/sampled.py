@@ -76,24 +76,24 @@ def estimated_seconds(fit: Fit) -> float:
     return short_run(fit).chains * Gibbs.sweeps_per_site * len(fit.model.sites) * sweep_seconds(fit)
 
 
-def sampled(fit: Fit) -> Fit:
+def sampled(fit: Fit, threads: int | None = None) -> Fit:
     """The fit itself if it holds chains; else a Gibbs run on its model and table, which is made once."""
     if is_sampled(fit):
         return fit
     with _ONE_AT_A_TIME:
         if fit not in _SAMPLED:
-            _SAMPLED[fit] = gibbs_run(fit, short_run(fit), fit.seed)
+            _SAMPLED[fit] = gibbs_run(fit, short_run(fit), fit.seed, threads)
         return _SAMPLED[fit]
 
 
-def gibbs_run(fit: Fit, method: Gibbs, seed: int) -> Fit:
+def gibbs_run(fit: Fit, method: Gibbs, seed: int, threads: int | None = None) -> Fit:
     """On the fit's model and table."""
     from zipfact.inference import api  # which loads the drivers
 
     # A model's search for a start takes longer than the run, and the fit has made one.
     init = fit if closed_forms(fit.model)["gibbs"].needs_search else None
     with warnings.catch_warnings(action="ignore", category=FitWarning):
-        return _thinned(api.fit(fit.model, fit.counts, method=method, init=init, seed=seed))
+        return _thinned(api.fit(fit.model, fit.counts, method=method, init=init, seed=seed, threads=threads))
 
 
 def _thinned(fit: Fit) -> Fit:
@@ -108,7 +108,7 @@ def _thinned(fit: Fit) -> Fit:
     return replace(fit, posterior=Draws(next(parts), next(parts), drawn.monitor))
 
 
-def is_mostly_noise(fit: Fit) -> bool:
+def is_mostly_noise(fit: Fit, is_positive: bool) -> bool:
     """Whether doubt about the sites adds so little to a stored value's own noise that any posterior will do."""
     model, matrix, rng = fit.model, fit.counts.matrix, np.random.default_rng(0)
     if isinstance(matrix, sparse.csr_array) and matrix.nnz:
@@ -123,6 +123,8 @@ def is_mostly_noise(fit: Fit) -> bool:
 
     def mean_and_value(*at: Any) -> Any:
         observation = model.predictive(*at)
+        if is_positive:
+            return np.stack([observation.positive_mean, observation.draw_positive(rng)])
         return np.stack([observation.mean, observation.draw(rng)])
 
     drawn = np.array([*view.each_draw(mean_and_value, _PROBED_DRAWS, rng)])
