@@ -14,4 +14,18 @@ from zipfact.models.zip import ZIP
 from zipfact.models.zip_regression import ZIPRegression
 from zipfact.models.zipf import ZIPF
 
-__all__ = ["AMPZIPF", "BPF", "GRZIPF", "HPF", "NBF", "NMF", "NNM", "ZIP", "ZIPF", "Hurdle", "Regional", "Stack", "ZIPRegression"]
+__all__ = [
+    "AMPZIPF",
+    "BPF",
+    "GRZIPF",
+    "HPF",
+    "NBF",
+    "NMF",
+    "NNM",
+    "ZIP",
+    "ZIPF",
+    "Hurdle",
+    "Regional",
+    "Stack",
+    "ZIPRegression",
+]

@@ -157,7 +157,7 @@ def _size_shapes(level: Positions, cells: CellList) -> list[float]:
     shares[1] = min(shares[1], _covariance_within(scores - means, cells.columns) / weakening + 0.01)
     shares = shares.clip(1e-4, 0.9)
     # The noise is Gumbel, of variance π² / 6, and the logarithm of a Gamma(a) has about 1 / a + 1 / (2 a²).
-    variances = np.pi**2 / 6 * shares / max(1 - shares.sum(), 0.1)
+    variances = np.pi**2 / 6 * shares / max(1 - float(shares.sum()), 0.1)
     return list(map(float, np.clip((1 + np.sqrt(1 + 2 * variances)) / (2 * variances), *_SIZE_SHAPES)))
 
 

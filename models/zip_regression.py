@@ -171,7 +171,7 @@ class ZIPRegression(RegressionModel):
         designs = {part: model._design(counts, part) for part in model.parts}
         if (largest := np.abs(designs["rate"].offset).max()) > _MAX_OFFSET:
             raise InputError(f"The offset {model._offset_name!r} reaches {largest:g}. {model._log_scale_advice}")
-        if self.group is not None and not 1 < len(self._groups(counts)[1]):
+        if self.group is not None and len(self._groups(counts)[1]) < 2:
             raise InputError(f"Column {self.group!r} has one group, and a random intercept needs several.")
         return replace(model, rate_terms=designs["rate"].terms, zero_terms=getattr(designs.get("zero"), "terms", ()))
 
@@ -227,7 +227,7 @@ class ZIPRegression(RegressionModel):
     def row_weights(self, counts: Counts) -> Floats:
         """0 for a hidden row. Shape (n_rows,)."""
         table, known = Table(counts.user_attributes), ~counts.unknown.toarray()[:, 0]
-        return known * (1.0 if self.weights is None else read_amounts(table, table.column(self.weights)))
+        return np.where(known, 1.0 if self.weights is None else read_amounts(table, table.column(self.weights)), 0.0)
 
     def inputs(self, counts: Counts) -> dict[str, NDArray[Any]]:
         inputs = {} if self.group is None else {"user_group": self._groups(counts)[0]}

@@ -1,4 +1,4 @@
-"""Regressions of the same counts, side by side: likelihood ratios where one contains another, and Vuong's test if not."""
+"""Regressions of the same counts, side by side: likelihood ratios where they are nested, and else Vuong's test."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ def _tested(both: Mapping[str, Estimate]) -> tuple[dict[str, Any], str]:
     if (units := _differences(first, second)) is None:
         return {}, f"{earlier} and {later} group the rows differently, so no test applies. Go by AIC."
     differences, weights = units
-    spread = np.sqrt(weights @ (differences - np.average(differences, weights=weights)) ** 2)
+    spread = float(np.sqrt(weights @ (differences - np.average(differences, weights=weights)) ** 2))
     statistic = float((weights @ differences - second.rows.size + first.rows.size) / max(spread, 1e-9))
     p_value, (worse, better) = float(2 * ndtr(-abs(statistic))), (earlier, later)[:: 1 if statistic > 0 else -1]
     verdict = f"{better} fits better than {worse}" if p_value < SIGNIFICANT else f"{earlier} and {later} fit alike"
@@ -124,7 +124,7 @@ def _differences(first: Estimate, second: Estimate) -> tuple[Floats, Floats] | N
         return None
     grouped = max(first.rows, second.rows, key=lambda rows: rows.n_groups)
 
-    def of_units(estimate: Estimate) -> Floats:
+    def of_units(estimate: Estimate) -> Any:
         if estimate.rows.groups is not None:
             return estimate.rows.groups_given(estimate.point).log_likelihoods
         each = estimate.rows.pointwise(estimate.point)

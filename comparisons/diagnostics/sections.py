@@ -232,7 +232,9 @@ def regression(fit: Fit) -> Section:
     table = table.set_axis(["Estimate", "Standard error", "Low", "High", "p"], axis="columns")
     table.index = pd.Index([f"{part}: {term}" for part, term in table.index], name="Parameter")
     text, *advice = summary.notes
-    return Section("Estimates", text, [Finding("caution", note) for note in advice], tables=[Table("", table.map(number))])
+    return Section(
+        "Estimates", text, [Finding("caution", note) for note in advice], tables=[Table("", table.map(number))]
+    )
 
 
 def estimates(fit: Fit) -> Section:

@@ -225,7 +225,7 @@ class GibbsDriver(Driver[Gibbs, None]):
 
     def position(self, sweep: int, state: None) -> Position:
         sweeps = np.array([chain.sweep for chain in self._chains])
-        sites, arrays = {}, {"plan": np.array(self._plan), "sweeps": sweeps}
+        sites, arrays = dict[str, Factor](), {"plan": np.array(self._plan), "sweeps": sweeps}
         for at, chain in enumerate(self._chains):
             sites |= {f"{at}/{site}": block for site, block in chain.state.sites().items()}
             arrays |= {f"{at}/{name}": one for name, one in self._kept.arrays(at, self._made(chain.sweep)).items()}

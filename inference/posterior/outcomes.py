@@ -14,7 +14,7 @@ from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Floats
-from zipfact.models.core.observations import Answers, Hurdle, Poisson, UnitNormal, ZeroInflated
+from zipfact.models.core.observations import Answers, Hurdle, UnitNormal
 
 Observation = Any  # what `Model.observation` returns
 

@@ -32,8 +32,8 @@ class RowTerms(NamedTuple):
     """Each row's log probability, and its derivatives in its log rate, its zero predictor and the log dispersion."""
 
     value: Floats
-    first: dict[str, Floats]
-    second: dict[tuple[str, str], Floats]
+    first: dict[str, Any]
+    second: dict[tuple[str, str], Any]
 
 
 class Evaluation(NamedTuple):
@@ -107,22 +107,21 @@ class Rows:
         if self.groups is not None:
             return self._integrated(point)[0]
         parts = [self._summed(point, chunk, chunk.terms(point), chunk.weights) for chunk in self._chunks]
-        value, gradient, information = (sum(part) for part in zip(*parts, strict=True))
-        return self._with_constants(point, Evaluation(value, gradient, information))
+        return self._with_constants(point, Evaluation(*(np.sum(part, axis=0) for part in zip(*parts, strict=True))))
 
     def groups_given(self, point: Floats) -> Groups:
         return self._integrated(point)[1]
 
     def pointwise(self, point: Floats) -> Floats:
         """The log probability of each row, if they have no groups."""
-        return self.terms(point).value + self._constants(point)[0][self._distinct[1]]
+        return np.asarray(self.terms(point).value + self._constants(point)[0][self._distinct[1]])
 
     @cached_property
     def _chunks(self) -> list[Self]:
         return [self.take(slice(first, first + _CHUNK_ROWS)) for first in range(0, len(self.values), _CHUNK_ROWS)]
 
     @cached_property
-    def _distinct(self) -> tuple[Floats, NDArray[Any], Floats]:
+    def _distinct(self) -> tuple[Floats, NDArray[Any], NDArray[Any]]:
         """The distinct values, each row's place among them, and their weights."""
         codes, values = pd.factorize(self.values)
         return values, codes, np.bincount(codes, self.weights)
@@ -130,7 +129,7 @@ class Rows:
     def _constants(self, point: Floats) -> Floats:
         """What depends on a distinct value and the dispersion alone, with its two derivatives. Shape (3, n_values)."""
         values = self._distinct[0]
-        terms = np.zeros((3, len(values)))
+        terms: Floats = np.zeros((3, len(values)))
         if DISPERSION in self.places:
             terms = _log_rising(values, np.exp(point[self.places[DISPERSION].start]))
         terms[0] -= gammaln(values + 1)
@@ -173,12 +172,14 @@ class Rows:
             if (second := terms.second.get((mine, theirs), terms.second.get((theirs, mine)))) is not None:
                 information[places[one], places[other]] = part = -left.T @ ((weights * second)[:, None] * right)
                 information[places[other], places[one]] = part.T
-        return Evaluation(weights @ terms.value, gradient, information)
+        return Evaluation(float(weights @ terms.value), gradient, information)
 
     @cached_property
     def _by_group(self) -> sparse.csr_array:
         """Weighted sums over each group's rows. Shape (n_groups, n_rows)."""
-        return sparse.csr_array((self.weights, (self.groups, np.arange(len(self.values)))), (self.n_groups, len(self.values)))
+        return sparse.csr_array(
+            (self.weights, (self.groups, np.arange(len(self.values)))), (self.n_groups, len(self.values))
+        )
 
     def _modes(self, point: Floats) -> tuple[Floats, Floats]:
         """Of the groups' scores, with the sds of the Normals that have the same curvature there."""

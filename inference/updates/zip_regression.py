@@ -86,7 +86,9 @@ class Estimate(NamedTuple):
         covariance, flat = self.covariance()
         for block in self.vanished():
             flat[self.rows.places[block]] = 0
-        return bool(np.abs(flat).max(initial=0) < _LONG_STEP and self.at.gradient @ covariance @ self.at.gradient < 1e-3)
+        return bool(
+            np.abs(flat).max(initial=0) < _LONG_STEP and self.at.gradient @ covariance @ self.at.gradient < 1e-3
+        )
 
 
 def starting_point(rows: Rows) -> Floats:
@@ -118,7 +120,7 @@ def _guesses(rows: Rows) -> list[Floats]:
     if rows.model.zero_model != "inflated":
         return [point]
     level = np.linalg.lstsq(rows.designs[ZERO], np.ones(len(positive)))[0]
-    zeros, guesses = ((~positive).sum() + 0.5) / (len(positive) + 1), []
+    zeros, guesses = ((~positive).sum() + 0.5) / (len(positive) + 1), list[Floats]()
     for share in (0.5, 0.05, 0.95):  # of the zeros that are structural
         point[rows.places[ZERO]] = level * (logit(share * zeros) - rows.offsets[ZERO].mean())
         guesses.append(point.copy())

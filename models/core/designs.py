@@ -119,7 +119,7 @@ def filled(table: Table, column: str) -> NDArray[Any]:
         read = read_covariate(Table(pd.DataFrame({column: distinct})), column)
         cells, blank = read[codes], pd.isna(read)[codes]
     else:
-        blank = pd.isna(cells := read_covariate(table, column))
+        blank = pd.isna(cells := read_covariate(table, table.column(column)))
     if blank.any():
         where = table.row(int(blank.argmax()))
         raise InputError(f"Column {column!r} is blank in {where}. Fill it in or remove the row.")

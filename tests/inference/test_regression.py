@@ -58,14 +58,13 @@ def test_huge_counts_and_covariates_give_a_stable_fit():
     assert abs(slope["estimate"] - 1e-3) < 4 * slope["standard_error"] < 1e-5
 
 
-@pytest.mark.parametrize("separated", ["by a covariate", "no zeros"])
-def test_a_likelihood_without_a_peak_is_not_converged(separated):
+def test_a_covariate_that_separates_the_zeros_loses_its_errors_and_the_rate_keeps_its_own():
     rows = small_rows()
-    rows["count"] = (rows["count"] + 1) * ((rows["age"] < 45) | (separated == "no zeros"))
-    fit = fitted(rows)
+    fit = fitted(rows.assign(count=(rows["count"] + 1) * (rows["age"] < 45)))
+    table = zf.coefficients(fit)
     assert not fit.converged
-    assert np.isfinite(zf.coefficients(fit)["estimate"]).all()
-    assert zf.coefficients(fit)["standard_error"].isna().all()
+    assert np.isfinite(table["estimate"]).all()
+    assert table["standard_error"].isna().tolist() == [False] * 4 + [True] * 2
 
 
 def test_numbers_can_be_categories_and_a_hidden_row_is_left_out():

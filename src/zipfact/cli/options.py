@@ -19,7 +19,8 @@ Tags = Annotated[Path | None, Option(help="A table item,tag with one tag a row."
 Threads = Annotated[int | None, Option(help="By default one per core.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 Zeros = Annotated[
-    str | None, Option(help="Of a regression: inflated, hurdle or none. For svi: how many of a row's to sample, or all.")
+    str | None,
+    Option(help="Of a regression: inflated, hurdle or none. For svi: how many of a row's to sample, or all."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -64,7 +65,9 @@ class Reading(Rows):
 @dataclass(frozen=True)
 class Settings:
     communities: Annotated[int | None, Option(help="The number of communities, for gr-zipf and amp-zipf.")] = None
-    link: Annotated[str | None, Option(help="For gr-zipf, bernoulli or poisson; for a hurdle, logit or cloglog.")] = None
+    link: Annotated[str | None, Option(help="For gr-zipf, bernoulli or poisson; for a hurdle, logit or cloglog.")] = (
+        None
+    )
     loss: Annotated[str | None, Option(help="kl or l2, for nmf.  [default: kl]")] = None
     exposure: Annotated[str | None, Option(help="item, user or constant, for zipf.  [default: item]")] = None
     others: Annotated[

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -24,8 +24,8 @@ from zipfact.serving.dispersion import overdispersion
 from zipfact.serving.labels import labelled
 from zipfact.serving.ratings import has_ratings, ratings_at
 from zipfact.serving.regression import draws_for_rows
-from zipfact.serving.scoring import in_chunks, posterior_means
 from zipfact.serving.sampled import MAX_SECONDS, is_mostly_noise, sampled, why_no_sampler
+from zipfact.serving.scoring import in_chunks, posterior_means
 
 # Draws are held for about this many (draw, pair) combinations at a time.
 _CHUNK_VALUES = 10_000_000
@@ -75,7 +75,7 @@ def predict(
     require_whole("seed", seed, least=0)
     tails = [(1 - (level or 0.9)) / 2, (1 + (level or 0.9)) / 2]
 
-    def summarise(inputs: Sites, rows: Positions, columns: Positions) -> dict[str, Floats]:
+    def summarise(inputs: Sites, rows: Positions, columns: Positions) -> dict[str, Any]:
         asked = _Asked(fit, of, inputs, rows, columns)
         found = {"prediction": asked.means()}
         if intervals is False:
