@@ -39,7 +39,7 @@ def completed_request(
 ) -> tuple[Model, Counts, Method]:
     """With whatever was left to the data or to the defaults filled in."""
     require_model(model)
-    counts = counts if isinstance(model, RegressionModel) else as_counts(counts)
+    counts = model.read(counts) if isinstance(model, RegressionModel) else as_counts(counts)
     require_counts(counts)
     if isinstance(model, Stack):
         model.program()  # which refuses

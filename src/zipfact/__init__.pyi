@@ -14,6 +14,7 @@ from .comparisons.checking.updates import check_updates as check_updates
 from .comparisons.checking.updates import derive as derive
 from .comparisons.diagnostics.comparing import Comparison as Comparison
 from .comparisons.diagnostics.comparing import compare as compare
+from .comparisons.diagnostics.regressions import compare_regressions as compare_regressions
 from .comparisons.evaluation.evaluating import evaluate as evaluate
 from .comparisons.evaluation.result import Evaluation as Evaluation
 from .counts.shards import read_shards as read_shards
@@ -53,6 +54,7 @@ from .serving.ranker import Ranker as Ranker
 from .serving.ranker import Top as Top
 from .serving.recommending import recommend as recommend
 from .serving.regression import coefficients as coefficients
+from .serving.regression import summarise_regression as summarise_regression
 from .serving.similarity import similar_items as similar_items
 from .serving.similarity import similar_users as similar_users
 from .serving.user_types import describe_types as describe_types

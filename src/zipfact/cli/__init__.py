@@ -8,7 +8,7 @@ import warnings
 import typer
 
 import zipfact
-from zipfact.cli import checking, cold_start, demo, evaluating, fitting, questionnaire, serving
+from zipfact.cli import auditing, checking, cold_start, demo, evaluating, fitting, questionnaire, serving
 from zipfact.cli.inputs import LOG, ReadingLog
 from zipfact.cli.options import with_flags
 
@@ -28,6 +28,7 @@ for commands in (
     (serving.vectors, serving.strip),
     (cold_start.fold_in, cold_start.add_items, questionnaire.tags, questionnaire.ask),
     (evaluating.evaluate, evaluating.study, fitting.compare, checking.check),
+    (auditing.compare_regressions,),
 ):
     for command in commands:
         app.command()(with_flags(command))
