@@ -32,7 +32,7 @@ from zipfact.inference.posterior.mixing import how_it_ended
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
 from zipfact.inference.registry import CONDENSERS, adjustment_of, as_method, closed_forms, driver_of
-from zipfact.inference.request import completed_request, require_counts, require_device, require_options
+from zipfact.inference.request import as_counts, completed_request, require_counts, require_device, require_options
 from zipfact.inference.stack.fitting import fit_stack, require_for_stack
 from zipfact.inference.storage.archive import Arrays, File, damaged
 from zipfact.inference.storage.checkpoints import (
@@ -98,9 +98,10 @@ def fit(
     require_options(**options)
     is_shown = sys.stderr.isatty() if progress is None else progress
     if isinstance(model, Stack):
-        unsuited = {"tol": tol, "restarts": restarts > 1, "init": init, "checkpoint": checkpoint or resume}
-        require_for_stack(method, **unsuited, device=device != "cpu", client=client)
-        table = for_cluster(None, model, counts, method, device)
+        unsuited = {"tol": tol, "restarts": restarts > 1, "checkpoint": checkpoint or resume}
+        require_for_stack(method, init, **unsuited, device=device != "cpu", client=client)
+        model = model.sized_like(init.model) if init else model
+        table = for_cluster(None, model, as_counts(counts), method, device)
         require_counts(table)
         return Fit(**vars(fit_stack(model, table, fit, sweeps=sweeps, seed=int(seed), threads=threads, shown=is_shown)))
     threads, path = thread_count(threads), _checkpoint_path(checkpoint, checkpoint_every, resume)

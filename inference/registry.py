@@ -104,6 +104,6 @@ def adjustment_of(model: Model) -> type[Adjustment] | None:
 
 
 def model_named(name: str) -> type[Model]:
-    models = {model.name: model for model in (*ZOO, Stack)}
+    models = {model.name: model for model in (*ZOO, *AFTER_FIT)}
     require_choice("model", name, models)
     return models[name]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-MODEL_NAMES = "zip, nmf, bpf, hpf, nbf, hurdle, zipf, amp-zipf, gr-zipf, regional or nnm"
+MODEL_NAMES = "stack, zip, nmf, bpf, hpf, nbf, hurdle, zipf, amp-zipf, gr-zipf, regional or nnm"
 
 _FORMS = "CSV or the like, JSON lines, xlsx, Parquet, Matrix Market, npz, h5ad, 10x, LDA-C or UCI bag of words"
 Data = Annotated[Path, Argument(metavar="DATA", help=f"A table of counts: {_FORMS}.")]
@@ -38,6 +38,7 @@ class Rows(Opening):
     """For a table of counts, whose items and kind a saved fit supplies."""
 
     users: Annotated[Path | None, Option(help="A table of users with a column home: where each lives.")] = None
+    friends: Annotated[Path | None, Option(help="A table user,friend with one friendship a row.")] = None
     user_column: Annotated[str | None, Option(help="The column of users, if it is not found by name.")] = None
     item_column: Annotated[str | None, Option(help="The column of items.")] = None
     value: Annotated[
@@ -51,7 +52,7 @@ class Rows(Opening):
 
 @dataclass(frozen=True)
 class Reading(Rows):
-    items: Annotated[Path | None, Option(help="A table of items with any of region, lat, lon, tags, title.")] = None
+    items: Annotated[Path | None, Option(help="Items, with any of region, lat, lon, tags, title, text, price.")] = None
     tags: Tags = None
     kind: Annotated[
         str | None, Option(help="counts, ratings or binary (implicit feedback). By default by the value's name.")
@@ -59,11 +60,12 @@ class Reading(Rows):
 
     @property
     def files(self) -> tuple[Path | None, ...]:
-        return self.items, self.tags, self.users
+        return self.items, self.tags, self.users, self.friends
 
 
 @dataclass(frozen=True)
 class Settings:
+    budget: Annotated[float | None, Option(metavar="SECONDS", help="About the most time that a stack may take.")] = None
     communities: Annotated[int | None, Option(help="The number of communities, for gr-zipf and amp-zipf.")] = None
     link: Annotated[str | None, Option(help="For gr-zipf, bernoulli or poisson; for a hurdle, logit or cloglog.")] = (
         None
@@ -77,7 +79,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class ModelChoice(Settings):
-    model: Annotated[str | None, Option(help=f"{MODEL_NAMES}. By default regional, if the items have places.")] = None
+    model: Annotated[str | None, Option(help=f"{MODEL_NAMES}. By default stack; for compare, regional.")] = None
     factors: Annotated[int | None, Option(help="The number of latent factors, or for nnm of types.")] = None
     formula: Annotated[str | None, Option(help='A regression, such as "count ~ a * b + (1 | group) | c".')] = None
     family: Annotated[str | None, Option(help="Its counts: poisson or negbin.  [default: poisson]")] = None

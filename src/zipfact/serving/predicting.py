@@ -21,11 +21,13 @@ from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import RegressionModel
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.serving.dispersion import overdispersion
+from zipfact.models.stack import Stack
 from zipfact.serving.labels import labelled
 from zipfact.serving.ratings import has_ratings, ratings_at
 from zipfact.serving.regression import draws_for_rows
 from zipfact.serving.sampled import MAX_SECONDS, is_mostly_noise, sampled, why_no_sampler
 from zipfact.serving.scoring import in_chunks, posterior_means
+from zipfact.serving.stacked import predicted_counts
 
 # Draws are held for about this many (draw, pair) combinations at a time.
 _CHUNK_VALUES = 10_000_000
@@ -99,6 +101,9 @@ def predict(
         ends = {} if intervals is False else {"low": low, "high": high}
         each = {f"p_{answer:.15g}": chance for answer, chance in chances.items()}
         return labelled(fit.counts, rows, columns, prediction=median if each else average, **ends, **each)
+    if of == "value" and isinstance(model, Stack):
+        found = predicted_counts(fit, rows, columns, () if intervals is False else tails)
+        return labelled(fit.counts, rows, columns, **found)
     return labelled(fit.counts, rows, columns, **summarise(served_inputs(fit), rows, columns))
 
 
