@@ -42,7 +42,7 @@ class Communities(Exposure):
             "community_strength": ("community",),  # ψ
         }
 
-    def _declare_sites(self, ppl: Namespace, data: Data) -> tuple[Array, Array, Array, Array]:
+    def _declare_sites(self, ppl: Namespace, data: Data) -> tuple[Array, Array, tuple[Array, Array], Array]:
         n_users, n_items = data.shape
         membership = ppl.dist.Dirichlet(ppl.array(np.full(self.size, self.concentration)))
         users = ppl.sample("user_community", membership, (n_users,))
@@ -50,19 +50,23 @@ class Communities(Exposure):
         user_propensity = ppl.normal("user_propensity", *self.propensity, (n_users,))
         item_propensity = ppl.normal("item_propensity", *self.propensity, (n_items,))
         strength = ppl.normal("community_strength", *self.strength, (self.size,))
-        return users, items, user_propensity[:, None] + item_propensity, strength
+        return users, items, (user_propensity, item_propensity), strength
 
     def declare(self, ppl: Namespace, data: Data) -> Array:
-        users, items, logits, strength = self._declare_sites(ppl, data)
-        apart = ppl.sigmoid(logits)
-        lift = ppl.sigmoid(logits[..., None] + strength) - apart[..., None]
-        return apart + (users[:, None, :] * items * lift).sum(-1)
+        users, items, (of_users, of_items), strength = self._declare_sites(ppl, data)
+        # Odds multiply, so no cell needs an exponential, which would be most of the cost of a gradient.
+        odds = ppl.xp.exp(of_users)[:, None] * ppl.xp.exp(of_items)
+        total = apart = odds / (1 + odds)
+        for k in range(self.size):
+            raised = odds * ppl.xp.exp(strength[k])
+            total = total + users[:, k, None] * items[:, k] * (raised / (1 + raised) - apart)
+        return total
 
     def declare_indicators(self, ppl: Namespace, data: Data) -> Array:
-        users, items, logits, strength = self._declare_sites(ppl, data)
+        users, items, (of_users, of_items), strength = self._declare_sites(ppl, data)
         by_user = ppl.sample("user_pick", ppl.dist.Categorical(probs=users[:, None, :]), data.shape)
         by_item = ppl.sample("item_pick", ppl.dist.Categorical(probs=items), data.shape)
-        logits = logits + (by_user == by_item) * strength[by_user]
+        logits = of_users[:, None] + of_items + (by_user == by_item) * strength[by_user]
         return ppl.sample("exposed", ppl.dist.Bernoulli(logits=logits), data.shape)
 
     def probability(self, sites: Sites, cells: Cells) -> Floats:

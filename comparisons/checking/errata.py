@@ -154,6 +154,15 @@ class _WrongCountsForTheWeight(GRZIPFUpdates):
         return super().update(side, statistics, own, shared, printed)
 
 
+class _SplitNotDrawn(BPFUpdates[Any]):
+    """No misprint of the paper's, but the slip of turning CAVI into Gibbs by drawing only the sites."""
+
+    def gather(self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, *rest: Any) -> Statistics:
+        shares = own["taste"].mean[:, None] * other["taste"].mean
+        allocated = np.einsum("rc,rck->rk", _dense(pairs), shares / shares.sum(axis=-1, keepdims=True))
+        return {**super().gather(side, pairs, own, other, *rest), "allocated": allocated}
+
+
 class Erratum(NamedTuple):
     model: str
     name: str
@@ -168,6 +177,7 @@ ERRATA = [
     Erratum("bpf", "eq10", _UsersPriorForItems, "β has the prior (a, b)", "(c, d)"),
     Erratum("bpf", "eq25", _SumOverItems, "an item's shape sums over items", "over users"),
     Erratum("bpf", "eq26", _NoLogarithm, "target − log φ", "log target − log φ"),
+    Erratum("bpf", "gibbs", _SplitNotDrawn, "a count's split is its expectation", "a multinomial draw", "gibbs"),
     Erratum("zipf", "eq36", _RateAdded, "logit s = E[logit p] + ρ", "− ρ"),
     Erratum("amp-zipf", "eq41", _MembershipsInTheBound, "Γ in the bound", "Λ"),
     Erratum("amp-zipf", "eq44-membership", _DiagonalOnly, "Γ = α + Σ Φ[k, k]", "α + Σ Φ[k, l] over all l"),

@@ -7,6 +7,7 @@ import numpy as np
 
 from zipfact.comparisons.checking import samples
 from zipfact.comparisons.checking.declared import Declaration
+from zipfact.comparisons.checking.joint import joint_finding
 from zipfact.comparisons.checking.minibatch import stochastic_finding
 from zipfact.comparisons.checking.results import Check, Finding, worst
 from zipfact.comparisons.checking.sweeps import Sweeps
@@ -23,7 +24,8 @@ def check(model: Model, *, seed: int = 0) -> Check:
     """Hold the code that fits a model against what its program implies, on a small table and in float64.
 
     It checks each block's update, the objective, that sweeps never lower it, that minibatches are unbiased, and that
-    the two forms of the program and the two frameworks agree. A point estimate must be stationary.
+    the two forms of the program and the two frameworks agree. A point estimate must be stationary, and a
+    Gibbs sampler must keep the joint distribution of the sites and the table.
     """
     require_model(model)
     return examine(model, closed_forms(model), seed)
@@ -50,8 +52,10 @@ def examine(model: Model, forms: ClosedForms, seed: int) -> Check:
 def _findings(model: Model, forms: ClosedForms, rng: np.random.Generator) -> Iterator[tuple[str, Finding]]:
     """Each with the method that it is about, or "" for the program."""
     methods = {updates: method for method, updates in reversed(forms.items()) if method != "gibbs"}
-    if not methods:
-        yield "", Finding("updates", "inconclusive", "no cavi, svi or em updates are registered for this model")
+    if not forms:
+        yield "", Finding("updates", "inconclusive", "no updates are registered for this model")
+    if "gibbs" in forms:
+        yield "", joint_finding(model, forms["gibbs"], rng.spawn(1)[0])
     # Unknown cells take another path through the kernels.
     for masked in (True, False):
         declare = partial(_declared, model, masked, rng)

@@ -150,7 +150,12 @@ def agreement(comparison: Comparison, method: str, *, of: Literal["mean", "sd"] 
     if np.isnan(x).all() or np.isnan(y).all():
         raise InputError("A point estimate has no standard deviations. Plot the means.")
     title = f"Posterior {'means' if of == 'mean' else 'standard deviations'}"
-    figure, axes = c.panel(f"{title}: {method}", comparison.reference, method)
+    return against(f"{title}: {method}", (comparison.reference, method), x, y)
+
+
+def against(title: str, names: tuple[str, str], x: Any, y: Any) -> Figure:
+    """Two sets of figures that should be equal."""
+    figure, axes = c.panel(title, *names)
     low, high = np.nanmin([x, y]), np.nanmax([x, y])
     is_wide = low > 0 and high > 30 * low
     margin = 0.08 * (high - low) + 0.05 * abs(high) or 1

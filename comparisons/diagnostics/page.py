@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 
 import zipfact
-from zipfact.comparisons.diagnostics import findings, sections
+from zipfact.comparisons.diagnostics import audit_sections, findings, sections
+from zipfact.comparisons.diagnostics.auditing import QUESTIONS, Audit
 from zipfact.comparisons.diagnostics.canvas import as_png
 from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.importance import is_variational
@@ -18,6 +19,7 @@ from zipfact.comparisons.diagnostics.subjects import is_of_table
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.fit import Fit
+from zipfact.models import Stack
 from zipfact.models.core.base import FactorModel
 
 _DPI = 200
@@ -42,25 +44,37 @@ class _Part:
         return [finding for section in self.sections for finding in section.findings]
 
 
-def render(subject: Fit | Comparison, counts: Counts | None, seed: int) -> str:
-    fit = subject if isinstance(subject, Fit) else subject.fits[subject.reference]
+def fit_of(subject: Fit | Comparison | Audit) -> Fit:
+    if isinstance(subject, Comparison):
+        return subject.fits[subject.reference]
+    return subject.fit if isinstance(subject, Audit) else subject
+
+
+def render(subject: Fit | Comparison | Audit, counts: Counts | None, seed: int) -> str:
+    fit = fit_of(subject)
     name = fit.model.name if is_of_table(fit) else "a custom program"
-    if isinstance(subject, Fit):
+    if isinstance(subject, Audit):
+        title, headline = f"An audit of {name} by {fit.method}", audit_sections.headline(subject)
+        parts = [_Part(QUESTIONS[one], [audit_sections.section(subject, one)]) for one in QUESTIONS]
+        if not isinstance(fit.model, Stack):
+            parts[0].attempt("Predictive checks", sections.replication, fit, seed)
+    elif isinstance(subject, Fit):
         title = f"A fit of {name} by {fit.method}"
         method, model = _on_the_fit(fit, seed), _on_the_model({fit.method: fit}, counts, seed)
-        headline = findings.on_the_fit(fit, model.findings)
+        headline, parts = findings.on_the_fit(fit, model.findings), [method, model]
     else:
         title = f"{len(subject.fits)} methods compared on {name}"
         if counts is None and subject.table["held_out_lpd"].notna().any():
             counts = subject.counts
         method, model = _on_the_methods(subject, counts, seed), _on_the_model(subject.fits, counts, seed)
         headline = [*findings.on_the_methods(subject), findings.on_the_model(model.findings)]
+        parts = [method, model]
 
     return _template().render(
         title=title,
         facts=_facts(fit, subject),
         headline=headline,
-        parts=[method, model, _on_the_estimates(fit)],
+        parts=[*parts, _on_the_estimates(fit)],
         settings={one.name: getattr(fit.model, one.name) for one in fields(fit.model) if one.repr and is_of_table(fit)},
         version=zipfact.__version__,
         seed=seed,
@@ -106,7 +120,7 @@ def _on_the_estimates(fit: Fit) -> _Part:
     return _Part(part.question, part.sections or [sections.estimates(fit)])
 
 
-def _facts(fit: Fit, subject: Fit | Comparison) -> list[str]:
+def _facts(fit: Fit, subject: Fit | Comparison | Audit) -> list[str]:
     facts: list[str] = []
     if is_of_table(fit):
         counts = getattr(subject, "counts", None) or fit.counts

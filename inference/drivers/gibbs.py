@@ -26,7 +26,8 @@ from zipfact.inference.posterior.mixing import LOG_JOINT, MIN_DRAWS, mixing
 from zipfact.inference.protocol import State, Step, Updates
 from zipfact.models.core.namespace import Array
 
-_CAVI_SWEEPS = 30
+# Factors begin alike, and Gibbs moves mass between such factors only by a random walk. Over-relaxed CAVI is far quicker.
+_CAVI_SWEEPS, _CAVI_SHARE, _OVERSHOOT = (30, 600), 0.25, 0.8  # the share is of a chain's most sweeps
 _PLAIN_SWEEPS = 20  # before over-relaxation, which is slow to leave a poor start
 _WORK, _MAX_BUDGET = 14_000_000, 10_000  # on small data the budget is by sweeps × the size of one
 _STRETCHES = 12  # in a budget
@@ -118,13 +119,15 @@ class GibbsDriver(Driver[Gibbs, None]):
             raise UnsuitedRecordError
         if not self.context.start:
             updates = updates_for(CAVI(), self.context)
-            updates.overshoot = CAVI().overshoot_for(self.context.counts.nonzeros)
+            updates.overshoot = _OVERSHOOT
             ascent = ascent_for(updates, self.context.counts)
+
+        cavi_sweeps = int(np.clip(_CAVI_SHARE * (self._plan.budget or self._plan.end), *_CAVI_SWEEPS))
 
         def start(rng: np.random.Generator) -> _Chain:
             state = self.first_state(ascent.updates if ascent else self._updates, rng, Position())
             if ascent:
-                objective, state = ascent.settled(state, _CAVI_SWEEPS)
+                objective, state = ascent.settled(state, cavi_sweeps)
                 require_finite(objective, self.remedy)
             self._kernels.rng = rng
             return _Chain(state.map(drawing(self._kernels)), rng)

@@ -35,6 +35,7 @@ CULPRITS = {
     "eq10": ["item_taste"],
     "eq25": ["item_taste"],
     "eq26": ["user_taste", "item_taste"],
+    "gibbs": ["gibbs"],
     "eq36": ["user_taste", "item_taste", "item_exposure"],
     "eq41": ["elbo"],
     "eq44-membership": ["user_community", "item_community"],
@@ -54,6 +55,7 @@ def assert_passes(model):
     assert result.passed, result
     names = {finding.name for finding in result.findings}
     assert names >= {*model.sites, "monotone", "marginalised", "frameworks"}
+    assert ("gibbs" in names) == ("gibbs" in ZOO[type(model)])
     if model == zf.models.Regional():
         assert names >= {"user_district", "user_neighbourhood", "tag_taste"}
     assert "not exact" not in str(result)

@@ -3,12 +3,28 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 import zipfact as zf
 from zipfact.cli import options as o
-from zipfact.cli.inputs import load_fit
+from zipfact.cli.inputs import load_fit, require_output
 from zipfact.cli.output import print_result
+from zipfact.cli.pictures import Report, write_report
+
+
+def audit(
+    saved: o.Saved,
+    budget: Annotated[float, Option(metavar="SECONDS", help="About the most time for the sampler, on one core.")] = 60,
+    threads: o.Threads = None,
+    seed: o.Seed = 0,
+    report: Report = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Say whether a fit's means, intervals, lists and factors can be trusted, and what to do where they cannot."""
+    require_output(report, saved)
+    found = zf.audit(load_fit(saved, report), budget=budget, threads=threads, seed=seed)
+    print_result(found, as_json)
+    write_report(found, report, seed)
 
 
 def compare_regressions(

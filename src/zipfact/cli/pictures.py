@@ -18,7 +18,7 @@ Plot = Annotated[Path | None, Option(help="Also draw the result, in a .png, .svg
 _ENDINGS = (".png", ".svg", ".pdf")
 
 
-def write_report(subject: "zf.Fit | zf.Comparison", path: Path | None, seed: int) -> None:
+def write_report(subject: "zf.Fit | zf.Comparison | zf.Audit", path: Path | None, seed: int) -> None:
     if path is not None:
         sys.stdout.flush()
         zf.diagnostics.report(subject, path, seed=seed)

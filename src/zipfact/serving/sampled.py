@@ -36,11 +36,9 @@ def is_sampled(fit: Fit) -> bool:
     return isinstance(fit.posterior, Draws) and bool(fit.posterior.statistics)
 
 
-def why_no_sampler(fit: Fit, seconds: float = MAX_SECONDS) -> str | None:
-    """Why `sampled` cannot be had in about this time, and what to do then."""
+def why_no_gibbs(fit: Fit) -> str | None:
+    """Why no Gibbs run can be made on the fit's model and table, and what to do then."""
     model, counts = fit.model, fit.counts
-    if is_sampled(fit) or fit in _SAMPLED:
-        return None
     if "gibbs" not in closed_forms(model):
         remedy = " Fit it with --method numpyro-nuts." * ("numpyro-nuts" in methods_of(model))
         return f"{model.name} has no Gibbs sampler.{remedy}"
@@ -48,6 +46,15 @@ def why_no_sampler(fit: Fit, seconds: float = MAX_SECONDS) -> str | None:
         return "A sampler needs the table, which this fit does not hold. Run zipfact fit DATA --method gibbs."
     if (counts.matrix.data % 1).any():
         return "Gibbs sampling needs whole counts. Round the table and fit again, or fit with --method numpyro-nuts."
+    return None
+
+
+def why_no_sampler(fit: Fit, seconds: float = MAX_SECONDS) -> str | None:
+    """Why `sampled` cannot be had in about this time, and what to do then."""
+    if is_sampled(fit) or fit in _SAMPLED:
+        return None
+    if reason := why_no_gibbs(fit):
+        return reason
     if (needed := estimated_seconds(fit)) > seconds:
         return (
             f"The sampler would take up to about {max(needed / 60, 1):,.0f} minutes of one core. Run it with zipfact "
