@@ -149,4 +149,4 @@ def test_the_manual_lists_the_errata_as_the_command_does(cli):
     status, printed, _ = cli("check", "--list-errata")
     assert (status, [line.split()[:2] for line in printed.splitlines()]) == (0, [[e.model, e.name] for e in ERRATA])
     assert printed in (ROOT / "docs" / "checking.md").read_text()
-    assert len(json.loads(cli("check", "bpf", "--list-errata", "--json")[1])["errata"]) == 3
+    assert len(json.loads(cli("check", "bpf", "--list-errata", "--json")[1])["errata"]) == 4
