@@ -1,7 +1,7 @@
 """`Fit`: what every method returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -9,8 +9,10 @@ import pandas as pd
 from zipfact.counts.withheld import History
 from zipfact.errors import InputError
 from zipfact.inference.posterior.kinds import Draws, Fitted
+from zipfact.inference.stack.blend import Blend
 from zipfact.inference.storage import saving
 from zipfact.inference.storage.archive import File
+from zipfact.models.stack import Stack
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -71,6 +73,13 @@ class Fit(Fitted):
             _, length, budget = self.posterior.monitor["sweeps"]
             state += f" in {'its budget of ' * int(length == budget and not self.converged)}{length:,} sweeps a chain"
         return f"Fit({self.model.name} by {self.method}, {self.objective_name} {self.objective[-1]:.6g}, {state})"
+
+
+def lead_of(fit: Fit) -> Fit:
+    """Of a stack, the fit of the member whose posterior it holds. Any other fit is its own lead."""
+    if not (isinstance(fit.model, Stack) and isinstance(fit.affinity, Blend)):
+        return fit
+    return replace(fit, model=fit.model.lead, affinity=fit.affinity.affinity, method="cavi")
 
 
 def served_inputs(fit: Fit) -> dict[str, Any]:

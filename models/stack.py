@@ -3,20 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, require_choice, require_whole
 from zipfact.models.bpf import BPF
-from zipfact.models.core.base import FactorModel
+from zipfact.models.core.base import FactorModel, Model
 from zipfact.models.core.cells import Cells, Floats, Sites
-from zipfact.models.core.observations import Poisson
+from zipfact.models.core.observations import Poisson, ZeroModified
 from zipfact.models.regional.model import Regional
 
 MEMBERS = ("factors", "item-item", "regional", "values", "tags", "words", "price", "friends", "popularity")
+BLENDED = ("expected", "rate")  # the quantities in which all members have a part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Stack(FactorModel):
 
     Attributes:
         factors: of the member "factors", which is Poisson factorization. By default chosen on the held-out pairs.
+            The regional member takes no more.
         chains: over which that member is averaged. By default 12, and fewer on a large table or where they are weak.
         budget: about the most seconds to take. A member that would not fit into them is left out.
         members: those to try, by default all that the data allow. "popularity" always takes part.
@@ -69,6 +72,9 @@ class Stack(FactorModel):
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         return self.lead.sites
 
+    def sized_like(self, earlier: Model) -> Self:
+        return self._filled(factors=earlier.factors) if isinstance(earlier, Stack) else self
+
     def axes(self, counts: Counts) -> dict[str, pd.Index]:
         return self.lead.axes(counts)
 
@@ -107,4 +113,5 @@ class Stack(FactorModel):
         """Its rate is the chance of a pair times its mean size. The posterior alone gives only the lead's."""
         if "blend" not in sites:
             return self.lead.observation(sites, cells)
-        return Poisson(self.expected_at(sites, cells) * sites["blend"][0].mean_sizes(sites, cells))
+        chances, sizes = self.expected_at(sites, cells).astype(float), sites["blend"][0].sizes(sites, cells)
+        return ZeroModified(chances * sizes.positive_mean, -np.log1p(-np.minimum(chances, 1 - 1e-9)), sizes)

@@ -10,10 +10,11 @@ from zipfact.comparisons.evaluation.metrics import accuracy, overlap, rank_corre
 from zipfact.comparisons.evaluation.tasks import Question, Task
 from zipfact.counts.table import Positions
 from zipfact.errors import InputError
-from zipfact.inference.fit import Fit, served_inputs
+from zipfact.inference.fit import Fit
 from zipfact.models.core.cells import Floats
 from zipfact.serving.ratings import predicted_ratings
-from zipfact.serving.scoring import posterior_means, scorer
+from zipfact.serving.scores import scores_of
+from zipfact.serving.scoring import posterior_means
 
 # Scores are held for about this many cells at a time.
 _CHUNK_CELLS = 2_000_000
@@ -32,7 +33,7 @@ class Recommender(NamedTuple):
     @classmethod
     def of(cls, fit: Fit, by: str = "expected") -> "Recommender":
         """With the scores that `recommend` ranks by."""
-        served = scorer(fit.model, fit.posterior, served_inputs(fit), fit.model.quantity(by))
+        served = scores_of(fit).scorer(by)
 
         def among(items: Positions) -> UserScores:
             block = served(items)

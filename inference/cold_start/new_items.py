@@ -20,7 +20,7 @@ from zipfact.counts.withheld import widened
 from zipfact.errors import InputError, InputWarning, listing, require_whole
 from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
 from zipfact.inference.cold_start.new_users import counted, require_same_axes
-from zipfact.inference.fit import Fit, require_servable
+from zipfact.inference.fit import Fit, lead_of, require_servable
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.posterior.families import Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
@@ -52,7 +52,7 @@ def add_items(fit: Fit, items: FilePath | pd.DataFrame, *, threads: int | None =
     require_same_axes(fit, counts, "items")
     with thread_pool(threads) as pool:
         if sites_of(model, "tag"):
-            found = _inferred(fit, counts, seed, pool)
+            found = _inferred(lead_of(fit), counts, seed, pool)
         else:
             found = _averaged(fit, _kin_average(counts.item_attributes, n_old))
     return replace(fit, counts=counts, posterior=fit.posterior.extended(found))

@@ -11,12 +11,12 @@ from scipy import sparse
 from zipfact.counts.files import FilePath
 from zipfact.counts.ids import as_index, find
 from zipfact.counts.sources import is_table
-from zipfact.counts.table import Counts, read_like, subtable
+from zipfact.counts.table import Counts, as_binary, read_like, subtable
 from zipfact.errors import InputError, InputWarning, listing, require_whole
 from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
 from zipfact.inference.cold_start.grown import Grown, joined, parts_of
 from zipfact.inference.cold_start.poisson_users import PoissonUsers
-from zipfact.inference.fit import Fit, require_servable
+from zipfact.inference.fit import Fit, lead_of, require_servable
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.models.core.base import RegressionModel
 
@@ -78,7 +78,8 @@ class Newcomers:
             raise InputError(f"{fit.model.name} has no users to fold in. Give new rows to predict.")
         self._sites, few = sites_of(fit.model, "user"), np.arange(min(fit.counts.shape[0], _FEW_USERS))
         self._fit = replace(fit, posterior=fit.posterior.take(dict.fromkeys(self._sites, few)))
-        self.quick = PoissonUsers.of(self._fit)
+        self._lead = lead_of(self._fit)
+        self.quick = PoissonUsers.of(self._lead)
 
     def fitted(self, new: Counts, seed: int = 0, pool: Executor | None = None) -> Fit:
         """The fit with the users of `new` in place of its own. `new` has the fit's items and their attributes."""
@@ -86,9 +87,9 @@ class Newcomers:
         new = model.for_newcomers(fit.counts, new)
         require_same_axes(fit, new, "users")
         if self._sites:
-            found = (
-                self.quick.posterior(new, pool) if self.quick else given_the_rest(fit, "user", new, rows, seed, pool)
-            )
+            lead, quick = self._lead, self.quick
+            seen = new if lead is fit else model.for_newcomers(fit.counts, as_binary(new))
+            found = quick.posterior(seen, pool) if quick else given_the_rest(lead, "user", seen, rows, seed, pool)
             posterior = posterior.take(dict.fromkeys(self._sites, rows[:0])).extended(found)
         affinity = fit.affinity and fit.affinity.of_newcomers(model, new, posterior)
         return replace(fit, counts=new, posterior=posterior, affinity=affinity)

@@ -7,7 +7,16 @@ rate in factor k is (n_uk + r_k) (n_ik + η_i) / ((b + 1) (n_k + Σ η)), where 
 import numpy as np
 
 from zipfact.inference.kernels.jit import compiled
-from zipfact.inference.kernels.lanes import REGISTER_BYTES, load, plus_scaled, prefetch, store, sums_across, times, zeros
+from zipfact.inference.kernels.lanes import (
+    REGISTER_BYTES,
+    load,
+    plus_scaled,
+    prefetch,
+    store,
+    sums_across,
+    times,
+    zeros,
+)
 from zipfact.models.core.namespace import Array
 
 LANES = REGISTER_BYTES // 4  # tables of counts are float32, with whole registers in a row
@@ -82,7 +91,7 @@ def move_tokens(
             ahead = columns[min(pair + _AHEAD, len(columns) - 1)] * depth
             for at in range(0, depth, 2):
                 prefetch(registers, ahead + at, _REGISTER)
-            item, size, rate = columns[pair], max(np.int64(sizes[pair]), 1), 0.0
+            item, size, rate = columns[pair], max(int(sizes[pair]), 1), 0.0
             for at in range(size):
                 if sizes[pair]:
                     count(user, item, tokens[read + at], -_ONE)

@@ -4,37 +4,36 @@ Every member but "regional" and "popularity" scores as a user's sparse features 
 Cells in a region where the user has no pair are "away", and have weights of their own.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.friends import friends_of
 from zipfact.counts.table import Counts, Positions, as_binary
-from zipfact.counts.withheld import has_history, seen_pairs
-from zipfact.inference.kernels.sparse_products import dense_product, narrow
+from zipfact.counts.withheld import has_history, history_of, seen_pairs
+from zipfact.errors import InputError
+from zipfact.inference.kernels.sparse_products import dense_product, narrow, products_at
 from zipfact.inference.posterior.kinds import Adjustment, Posterior
+from zipfact.inference.stack.catalogue import Catalogue
 from zipfact.inference.stack.chains import Factors
-from zipfact.inference.stack.descriptions import DESCRIPTIONS, described
-from zipfact.inference.stack.sizes import Sizes
+from zipfact.inference.stack.descriptions import DESCRIPTIONS
+from zipfact.inference.stack.sizes import Sizes, SizesAt
 from zipfact.inference.stack.weights import Link, Weight, softened
 from zipfact.inference.updates.regional.affinity import Affinity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Floats, Grid, Sites
-from zipfact.models.regional.places import has
-from zipfact.models.regional.regions import item_regions
 from zipfact.models.stack import MEMBERS, Stack
 
 BLOCK_CELLS = 500_000  # are scored at a time
-# Away from home, a local's pair counts this much of a visitor's, and every item has this many visitors more.
-_LOCAL, _MORE_VISITORS = 0.01, 0.1
+_BLOCK_USERS = 1_000  # whose listed pairs are scored at a time
+LENDERS = ("factors", "item-item")  # the members whose scores an item without pairs takes from its kin
 
 Mask = NDArray[np.bool_]
+T = TypeVar("T")
 
 
 class Mix(NamedTuple):
@@ -54,17 +53,30 @@ class Blend(Adjustment):
     of_users: sparse.csr_array | None = None  # the features for "factors"
     affinity: Affinity | None = None  # the regional member's
     report: Mapping[str, Any] = field(default_factory=dict)  # what was chosen, in plain values
-    # The last catalogue, which is slow to read. Copies for other users share it.
-    _last: list["_Catalogue"] = field(default_factory=list, repr=False)
+    # What is slow to work out, and what it was worked out from. Copies for other users share it.
+    _memo: dict[str, tuple[object, Any]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def learnt(cls, model: Model, counts: Counts, posterior: Posterior) -> None:
         """A blend comes from `fit_stack`, never from a posterior alone."""
 
     def scores(self, counts: Counts) -> "Blended":
-        if not self._last or self._last[0].attributes is not counts.item_attributes:
-            self._last[:] = [_Catalogue(counts, self.popularity, self.people)]
-        return Blended(self, counts, self._last[0])
+        catalogue = self.kept("catalogue", counts.item_attributes, lambda: Catalogue(counts, self.popularity))
+        return Blended(self, counts, catalogue)
+
+    def kept(self, name: str, source: object, make: Callable[[], T]) -> T:
+        """The result of `make`, for as long as it is asked for with the same source."""
+        found = self._memo.get(name)
+        if found is None or found[0] is not source:
+            self._memo[name] = found = source, make()
+        return cast(T, found[1])
+
+    def without_pairs(self) -> Self:
+        """The table of "friends" is everyone's history."""
+        blank = {
+            name: narrow(sparse.csr_array(table.shape)) for name, table in self.tables.items() if name == "friends"
+        }
+        return replace(self, tables={**self.tables, **blank}, _memo={})
 
     def inputs(self, counts: Counts) -> dict[str, Any]:
         """Serving cuts inputs down to some users and items, so their rows and columns go along."""
@@ -148,67 +160,49 @@ def _require(is_sound: object) -> None:
         raise ValueError("the blend does not suit the fit")
 
 
-class _Catalogue:
-    """What the scores read of the items, those that were added after the fit included."""
-
-    def __init__(self, counts: Counts, popularity: Floats, people: tuple[str, ...]) -> None:
-        self.attributes, self._n_fitted, self._people = counts.item_attributes, popularity.shape[1], people
-        self.region = item_regions(counts)[0] if has(counts, "region") else np.zeros(counts.shape[1], np.intp)
-        self.n_regions = int(self.region.max()) + 1
-        pairs, visitors = np.pad(popularity, ((0, 0), (0, counts.shape[1] - self._n_fitted)))
-        drawn, fitted = visitors + _LOCAL * pairs + _MORE_VISITORS, self.region[: self._n_fitted]
-        sums, sizes = (np.bincount(fitted, each, self.n_regions) for each in (drawn[: self._n_fitted], None))
-        self.usual_visitors = np.where(sizes, sums / np.maximum(sizes, 1), _MORE_VISITORS)[self.region]
-        # At home an item's pairs; away, its visitors beside those of the region's other items.
-        self.log_popularity = np.log([pairs + 1, drawn / self.usual_visitors]).astype(np.float32)
-        self._described: dict[str, tuple[sparse.csr_array, sparse.csr_array]] = {}
-
-    def described(self, name: str) -> tuple[sparse.csr_array, sparse.csr_array]:
-        """By item, and by label."""
-        if name not in self._described:
-            table = described(name, self.attributes, self._n_fitted)
-            self._described[name] = table, narrow(table.T)
-        return self._described[name]
-
-    @cached_property
-    def people(self) -> dict[str, int]:
-        return {id_: row for row, id_ in enumerate(self._people)}
-
-
 @dataclass(frozen=True, eq=False)
 class Blended:
     """A blend's scores for the users of some counts. With a `seed`, each user's features are resampled."""
 
     blend: Blend
     counts: Counts
-    catalogue: _Catalogue
+    catalogue: Catalogue
     seed: int | None = None
 
     def chances(self, lead: Model, sites: Sites, cells: Cells) -> Floats:
         """That each pair is present."""
+        if history_of(self.counts) == "none":
+            raise InputError(
+                "A stack scores a user by their items, and this fit was saved or loaded without them. "
+                'Give the items to Ranker.top_for, or keep history="seen" (--history seen).'
+            )
         chances = np.empty(cells.shape, np.float32)
-        for places, block in self.blocks(lead, sites, cells):
+        for places, block in self._blocks(lead, sites, cells):
             chances[places] = block.chances(block.sums())
         return chances
 
-    def blocks(self, lead: Model, sites: Sites, cells: Cells) -> Iterator[tuple[Any, "Block"]]:
+    def _blocks(self, lead: Model, sites: Sites, cells: Cells) -> Iterator[tuple[Any, "Block"]]:
         """The cells of a few users at a time, and their places among all."""
         size = max(BLOCK_CELLS // self.counts.shape[1], 1)
         if isinstance(cells, Grid):
             for run in (slice(first, first + size) for first in range(0, len(cells.users), size)):
                 yield run, Block(self, lead, sites, Grid(cells.users[run], cells.items))
             return
-        order = np.argsort(cells.users, kind="stable")
-        firsts = np.unique(cells.users[order], return_index=True)[1]
-        for places in np.split(order, firsts[size::size]) if len(order) else ():
-            yield places, Block(self, lead, sites, Cells(cells.users[places], cells.items[places]))
+        rows, columns = positions_of(sites, cells)
+        needs_kin = self.has_kin(columns)  # and so the scores of every item
+        for chosen, users in ((needs_kin, size), (~needs_kin, _BLOCK_USERS)):
+            order = np.flatnonzero(chosen)[np.argsort(rows[chosen], kind="stable")]
+            firsts = np.unique(rows[order], return_index=True)[1]
+            for places in np.split(order, firsts[users::users]) if len(order) else ():
+                yield places, Block(self, lead, sites, Cells(cells.users[places], cells.items[places]))
 
-    @cached_property
-    def sizes(self) -> Sizes:
-        return Sizes.of(self.counts.matrix.tocsr())
+    def has_kin(self, columns: Positions) -> Mask:
+        kin = self.catalogue.kin
+        return kin.shares.indptr[columns] < kin.shares.indptr[columns + 1] if kin else np.zeros(len(columns), bool)
 
-    def mean_sizes(self, sites: Any, cells: Cells) -> Floats:
-        return self.sizes.mean(type(cells)(sites["user_row"][cells.users], sites["item_column"][cells.items]))
+    def sizes(self, sites: Sites, cells: Cells) -> SizesAt:
+        sizes = self.blend.kept("sizes", self.counts.matrix, lambda: Sizes.of(self.counts.matrix.tocsr()))
+        return sizes.at(type(cells)(*positions_of(sites, cells)))
 
     def table(self, name: str) -> sparse.csr_array:
         """A member's, shape (n_features, n_items)."""
@@ -218,46 +212,87 @@ class Blended:
             return self.blend.factors.table
         return self.blend.tables["item-item" if name == "values" else name]
 
+    def by_item(self, name: str) -> sparse.csr_array:
+        """The same, transposed."""
+        if name in DESCRIPTIONS:
+            return self.catalogue.described(name)[0]
+        if name == "factors" and self.blend.factors:
+            return self.blend.factors.by_item
+        table = self.table(name)
+        return self.blend.kept("friends" if name == "friends" else "item-item", table, lambda: narrow(table.T))
+
     def features(self, name: str, rows: Positions, seen: sparse.csr_array) -> sparse.csr_array:
         """A member's, for these users, whose pairs are `seen`. Shape (n_rows, n_features)."""
-        if name == "factors" and self.blend.of_users is not None:
-            return self._resampled(self.blend.of_users[rows], rows)
+        blend = self.blend
+        if name == "factors" and blend.of_users is not None:
+            return self._resampled(blend.of_users[rows], rows)
         if name == "friends":
-            return self._resampled(friends_of(self.counts.user_attributes, rows, self.catalogue.people), rows)
+            people = blend.kept("people", blend.people, lambda: {id_: row for row, id_ in enumerate(blend.people)})
+            return self._resampled(friends_of(self.counts.user_attributes, rows, people), rows)
         if name == "values":
             return _standing(self.counts.matrix[rows]) if has_history(self.counts) else seen * 0
         seen = self._resampled(seen, rows)
         return seen @ self.catalogue.described(name)[0] if name in DESCRIPTIONS else seen
 
+    def by_pair(self, name: str, row: int, column: int) -> Floats | None:
+        """What each of a user's pairs adds to a member's score for one item; None if that does not rest on them."""
+        if name in ("popularity", "friends", "regional"):
+            return None
+        seen, table = narrow(seen_pairs(self.counts, rows := np.array([row]))), self.by_item(name)
+        if column >= table.shape[0]:
+            return np.zeros(seen.nnz)
+        own, parts = table[[column]].toarray()[0], self.features(name, rows, seen).toarray()[0]
+        if name in DESCRIPTIONS:
+            found: Floats = table[seen.indices] @ own
+        elif name == "factors" and (factors := self.blend.factors):
+            tokens, rates = factors.tokens(seen.indices), own[:-2] + own[-2] * factors.per_token.ravel()
+            found = tokens @ rates
+            found *= parts[:-2] @ rates / max(found.sum(), 1e-30)
+        else:
+            found = (parts * np.pad(own, (0, len(parts) - len(own))))[seen.indices]
+        return found
+
     def _resampled(self, features: sparse.csr_array, rows: Positions) -> sparse.csr_array:
         """The Bayesian bootstrap: a user's own, whoever else is asked for."""
         if self.seed is None:
             return features
-        streams = (np.random.default_rng([self.seed, row]) for row in rows)
-        noise = np.concatenate([rng.exponential(size=n) for rng, n in zip(streams, np.diff(features.indptr), strict=True)])
+        sizes = zip(rows, np.diff(features.indptr), strict=True)
+        noise = np.concatenate([np.random.default_rng([self.seed, row]).exponential(size=n) for row, n in sizes])
         return sparse.csr_array((features.data * noise, features.indices, features.indptr), features.shape)
+
+
+def positions_of(sites: Any, cells: Cells) -> tuple[Positions, Positions]:
+    """The rows and the columns in the whole table."""
+    return sites["user_row"][cells.users], sites["item_column"][cells.items]
 
 
 def _standing(matrix: sparse.csr_array) -> sparse.csr_array:
     """Each value's rank among its user's, from −½ to ½. Ranks suit stars and heavy-tailed counts alike."""
-    lengths = np.diff(matrix.indptr)
+    lengths, (values, levels) = np.diff(matrix.indptr), np.unique(matrix.data, return_inverse=True)
     rows = np.repeat(np.arange(len(lengths)), lengths)
-    ranks = pd.Series(matrix.data).groupby(rows).rank().to_numpy()
-    return sparse.csr_array(((ranks - 0.5) / lengths[rows] - 0.5, matrix.indices, matrix.indptr), matrix.shape)
+    _, group, ties = np.unique(rows * len(values) + levels, return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(ties) - ties / 2)[group] - matrix.indptr[rows]
+    return sparse.csr_array((ranks / lengths[rows] - 0.5, matrix.indices, matrix.indptr), matrix.shape)
 
 
 class Block:
-    """The cells of a few users. Results have the shape of the cells, or broadcast to it."""
+    """The cells of a few users, in the order of their rows if they are listed pairs.
+
+    Results have the shape of the cells, or broadcast to it.
+    """
 
     def __init__(self, blended: Blended, lead: Model, sites: Any, cells: Cells) -> None:
         self._blended, self._lead, self._sites, self._cells = blended, lead, sites, cells
-        catalogue, rows = blended.catalogue, sites["user_row"][cells.users]
+        catalogue, (rows, columns) = blended.catalogue, positions_of(sites, cells)
+        self.rows: Positions
         self.rows, among = (rows, np.arange(len(rows))) if isinstance(cells, Grid) else np.unique(rows, False, True)
-        self._own = own = type(cells)(among, sites["item_column"][cells.items])
+        self._own = own = type(cells)(among, columns)
+        self._whole_rows: dict[str, Floats] = {}
         self.seen = narrow(seen_pairs(blended.counts, self.rows))
-        self.log_pairs = own.of_users(np.log1p(np.diff(self.seen.indptr), dtype=np.float32))
+        self._log_lengths = np.log1p(np.diff(self.seen.indptr), dtype=np.float32)
+        self.log_pairs = own.of_users(self._log_lengths)
         self.log_popularity = [own.of_items(logs) for logs in catalogue.log_popularity]
-        self.usual_visitors = own.of_items(catalogue.usual_visitors).astype(np.float32)
+        self.usual_visitors = own.of_items(catalogue.usual_visitors)
         self.is_away: Mask | None = None
         if catalogue.n_regions > 1:
             unvisited = np.ones((len(self.rows), catalogue.n_regions), bool)
@@ -275,32 +310,50 @@ class Block:
             # How unlikely a trip is says nothing of where to go on it.
             exposure = self._cells.pick(self._sites["user_exposure"], self._sites["item_region"])
             return np.where(self.is_away, rates / exposure, rates)
-        features, table = self._blended.features(name, self.rows, self.seen), self._blended.table(name)
-        scores: Floats = self._at_cells(dense_product(features, table, self.seen.shape[1]), self._own.items)
+        if isinstance(self._own, Grid):
+            return self._at_cells(self._whole(name), self._own.items)
+        features = self._blended.features(name, self.rows, self.seen)
+        scores: Floats = products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
         return scores
 
     def weight(self, name: str) -> Floats:
         def in_mix(mix: Mix, log_popularity: Floats) -> Floats:
-            size, of_item, of_user = mix.weights.get(name, Weight(0))
-            weights: Floats = size * np.exp(of_user * self.log_pairs) * np.exp(of_item * log_popularity)
-            return weights
+            return mix.weights.get(name, Weight(0)).at(self.log_pairs, log_popularity)
 
         return self._by_place(map(in_mix, self._blended.blend.mixes, self.log_popularity))
 
+    def from_kin(self) -> Floats:
+        """What items without pairs take from those that share their labels."""
+        blended, own, weights = self._blended, self._own, self._blended.blend.mixes[0].weights
+        found, (cold,) = np.zeros(own.shape, np.float32), np.nonzero(blended.has_kin(own.items))
+        if (kin := blended.catalogue.kin) and len(cold) and (lenders := [name for name in LENDERS if name in weights]):
+            logs = self._log_lengths[:, None], blended.catalogue.log_popularity[0]
+            by_label = kin.means @ np.sum([self._whole(name) * weights[name].at(*logs) for name in lenders], axis=0).T
+            lent = (kin.shares[own.items[cold]] @ by_label).T
+            found[..., cold] = lent if isinstance(own, Grid) else lent[own.users[cold], np.arange(len(cold))]
+        return found if self.is_away is None else found * ~self.is_away
+
     def sums(self) -> Floats:
-        sums = np.zeros(self._cells.shape, np.float32)
+        sums = self.from_kin()
         for name in self._blended.blend.members:
             sums += self.scores(name) * self.weight(name)
         return sums
 
     def chances(self, sums: Floats) -> Floats:
-        def odds(mix: Mix, level: Floats | float) -> Floats:
+        def odds(mix: Mix, level: Any) -> Floats:
             scale, power, of_user, softness = mix.link
             odds: Floats = softened(sums, softness) ** power * (scale * np.exp(of_user * self.log_pairs)) * level
             return odds
 
         both = self._by_place(map(odds, self._blended.blend.mixes, (1.0, self.usual_visitors)))
         return both / (1 + both)
+
+    def _whole(self, name: str) -> Floats:
+        """A member's scores for every item, shape (n_rows, n_items)."""
+        if name not in self._whole_rows:
+            features, table = self._blended.features(name, self.rows, self.seen), self._blended.table(name)
+            self._whole_rows[name] = dense_product(features, table, self.seen.shape[1])
+        return self._whole_rows[name]
 
     def _by_place(self, values: Iterable[Floats]) -> Floats:
         """The first at home and the second away, which is worked out only if some cell is."""

@@ -5,8 +5,7 @@ priors r, η and b are learnt too, from table counts (Zhou and Carin, 2015).
 """
 
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -71,13 +70,13 @@ class Chain:
         old, self.sizes = self.sizes, np.zeros(len(is_old), np.uint8)
         self.sizes[is_old] = old
 
-    def run(self, stored: sparse.csr_array, warmup: int, sweeps: int, deadline: float = math.inf) -> Means:
-        """The averages after the warm-up. At the deadline, on `time.perf_counter`, the state at hand is the last."""
+    def run(self, stored: sparse.csr_array, warmup: int, sweeps: int, is_over: Callable[[], bool] = bool) -> Means:
+        """The averages after the warm-up. Once time `is_over`, the state at hand is the last."""
         factors, tables = len(self.user_shape), self._tables(stored)
         sums, draws = [np.float32(0)] * 4, 0
         for left in reversed(range(warmup + sweeps)):
             self._sweep(stored, tables)
-            is_late = time.perf_counter() > deadline
+            is_late = is_over()
             if is_late or (left < sweeps and left % _SWEEPS_PER_DRAW == 0):
                 state = *(table[:, :factors] for table in tables), self.user_shape, self.item_shape
                 sums, draws = [total + part for total, part in zip(sums, state, strict=True)], draws + 1
@@ -130,7 +129,10 @@ class Factors:
     def of(cls, chains: Sequence[Means]) -> tuple["Factors", sparse.csr_array]:
         """With the features of the chains' own users."""
         per_token = np.array([1 / (len(chains) * (one.user_rate + 1) * one.totals) for one in chains], np.float32)
-        user_shape, item_shape = np.array([one.user_shape for one in chains]), np.mean([c.item_shape for c in chains], 0)
+        user_shape, item_shape = (
+            np.array([one.user_shape for one in chains]),
+            np.mean([c.item_shape for c in chains], 0),
+        )
         rates = sparse.vstack([one.of_items for one in chains], format="csr")
         rates.data *= np.repeat(per_token.ravel(), np.diff(rates.indptr))
         priors = np.array([item_shape, user_shape.ravel() @ rates + np.vdot(user_shape, per_token) * item_shape])
@@ -148,7 +150,7 @@ class Factors:
         The sampler's moves are made on expected counts (CVB0). An item that was added after the fit has none.
         """
         is_fitted, (chains, factors) = items < self.table.shape[1], self.user_shape.shape
-        columns = self._by_item[items[is_fitted]].toarray()
+        columns = self.by_item[items[is_fitted]].toarray()
         rates = (columns[:, :-2] + columns[:, -2:-1] * self.per_token.ravel()).reshape(-1, chains, factors) * chains
         tokens = np.zeros_like(rates)
         for _ in range(_FOLD_IN_SWEEPS):
@@ -163,5 +165,5 @@ class Factors:
         return narrow(sparse.hstack([counts.tocsr(), sparse.csr_array(priors)], format="csr"))
 
     @cached_property
-    def _by_item(self) -> sparse.csr_array:
-        return self.table.T.tocsr()
+    def by_item(self) -> sparse.csr_array:
+        return narrow(self.table.T)

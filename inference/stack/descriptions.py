@@ -35,6 +35,10 @@ DESCRIPTIONS: dict[str, tuple[list[str], Callable[[str], str]]] = {
 }
 
 
+def has_description(name: str, attributes: pd.DataFrame) -> bool:
+    return bool(attributes.reindex(columns=DESCRIPTIONS[name][0]).notna().any(axis=None))
+
+
 def described(name: str, attributes: pd.DataFrame, n_fitted: int) -> sparse.csr_array:
     """Each item's labels as a tf-idf vector of length 1, shape (n_items, n_labels).
 

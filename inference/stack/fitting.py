@@ -25,7 +25,7 @@ from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.stack import links
 from zipfact.inference.stack.blend import Blend, Mix
 from zipfact.inference.stack.chains import Chain, Factors, Means
-from zipfact.inference.stack.descriptions import DESCRIPTIONS
+from zipfact.inference.stack.descriptions import DESCRIPTIONS, has_description
 from zipfact.inference.stack.validation import Trial, Validation
 from zipfact.models.bpf import BPF
 from zipfact.models.regional.model import Regional
@@ -47,11 +47,12 @@ _SECONDS_A_REGIONAL_VALUE, _SECONDS_A_SCORE = 1.5e-5, 1.5e-7
 T = TypeVar("T")
 
 
-def require_for_stack(method: Any, **unsuited: object) -> None:
+def require_for_stack(method: Any, init: Any = None, **unsuited: object) -> None:
     """Refuse the options of `zipfact.fit` that only a single model has."""
     unsuited["method"] = method not in (None, Stack.name)
+    unsuited["init from another model"] = init is not None and not isinstance(getattr(init, "model", None), Stack)
     if given := [name for name, value in unsuited.items() if value or (name == "tol" and value is not None)]:
-        raise InputError(f"A stack takes no {listing(given)}. Leave that out, or choose one model, such as hpf (--model).")
+        raise InputError(f"A stack takes no {listing(given)}. Leave that out, or choose one model with --model.")
 
 
 def fit_stack(
@@ -67,12 +68,18 @@ def fit_stack(
     """`fit_member` is `zipfact.fit`."""
     if counts.shape[1] > MAX_ITEMS:
         raise InputError(f"A stack takes up to {MAX_ITEMS:,} items. Choose one model, such as hpf (--model).")
+    counts = replace(counts, matrix=counts.matrix.tocsr())
+    if not counts.nonzeros:
+        raise InputError("The table has no pair with a count above 0, so there is nothing to learn from.")
     with thread_pool(threads) as pool:
         job = _Job(model, counts, fit_member, sweeps, seed, pool, thread_count(threads), shown)
-        job.try_members()
-        with job.stage("weights"):
-            mixes, figures = job.validation.mixed(job.trial, [name for name in MEMBERS if name in job.tried])
-        return job.refitted(mixes, figures)
+        try:
+            job.try_members()
+            with job.stage("weights"):
+                mixes, figures = job.validation.mixed(job.trial, [name for name in MEMBERS if name in job.tried])
+            return job.refitted(mixes, figures)
+        finally:
+            job.is_stopped = True  # so that Ctrl-C does not wait for the other threads' chains
 
 
 class _Job:
@@ -90,7 +97,7 @@ class _Job:
         is_shown: bool,
     ) -> None:
         self.began, self.model, self.fit_member, self.seed = time.perf_counter(), model, fit_member, seed
-        self.sweeps, self.pool, self.threads, self.is_shown = sweeps, pool, threads, is_shown
+        self.sweeps, self.pool, self.threads, self.is_shown, self.is_stopped = sweeps, pool, threads, is_shown, False
         self.seeds, self.seconds = np.random.SeedSequence(seed), defaultdict[str, float](float)
         self.tried, self.chosen, self.notes = {"popularity"}, dict[str, Any](), list[str]()
         # Time that is promised to the steps to come. Weighing the members is the first of those.
@@ -99,6 +106,8 @@ class _Job:
         counts, self.regional = with_regions(counts), None
         if has_place(counts) and "regional" in model.members:
             regional = Regional().for_counts(as_binary(counts))
+            if model.factors and model.factors < regional.factors:
+                regional = Regional(factors=model.factors).for_counts(as_binary(counts))
             placed = regional.completed(counts)
             size = counts.nonzeros + sum(map(math.prod, regional.site_shapes(placed).values())) / 10
             if self._affords("regional", _SECONDS_A_REGIONAL_VALUE * size * 2, share=0.7):
@@ -129,12 +138,12 @@ class _Job:
             with self.stage("factors"):
                 self._try_chains(best)
             self.tried |= {"factors"} & set(wanted)
-        for name, (columns, _) in DESCRIPTIONS.items():
-            if name in wanted and any(has(counts, column) for column in columns):
-                self.tried.add(name)
+        self.tried |= {
+            name for name in DESCRIPTIONS if name in wanted and has_description(name, counts.item_attributes)
+        }
         if "friends" in wanted and "friends" in counts.user_attributes:
             people, tables = tuple(map(spelled, counts.users)), {**self.trial.blend.tables, "friends": self.stored}
-            self.trial = self.trial._replace(blend=replace(self.trial.blend, people=people, tables=tables, _last=[]))
+            self.trial = self.trial._replace(blend=replace(self.trial.blend, people=people, tables=tables))
             self.tried.add("friends")
 
     def refitted(self, mixes: tuple[Mix, ...], figures: list[dict[str, Any]]) -> Fitted:
@@ -163,7 +172,7 @@ class _Job:
             if not self.regional_fit:
                 lead, posterior = means[0].as_bpf()
         chosen = {**self.chosen, "values": "values" in members}
-        report = {"validation": dict(zip(("home", "trips"), figures, strict=False)), "chosen": chosen}
+        report: dict[str, Any] = {"validation": dict(zip(("home", "trips"), figures, strict=False)), "chosen": chosen}
         report |= {"seconds": dict(self.seconds), "notes": self.notes}
         settings = {"name": lead.name, **{setting.name: getattr(lead, setting.name) for setting in fields(lead)}}
         return Fitted(
@@ -227,7 +236,7 @@ class _Job:
 
         def started(factors: int, seed: np.random.SeedSequence) -> tuple[Chain, Means]:
             chain = Chain(stored, factors, seed)
-            return chain, chain.run(stored, sweeps // 2, sweeps - sweeps // 2, deadline)
+            return chain, chain.run(stored, sweeps // 2, sweeps - sweeps // 2, self._clock(deadline))
 
         def with_chains(runs: Iterable[tuple[Chain, Means]]) -> Trial:
             factors, of_users = Factors.of([means for _, means in runs])
@@ -260,8 +269,8 @@ class _Job:
             return [self.model.factors]
         pairs = self.stored.nnz
         most = max(min(_MAX_FACTORS, _MAX_TABLE_VALUES // sum(self.stored.shape), min(self.stored.shape) // 2), 2)
-        sizes = [size for size in 2 ** np.arange(1, 9) if size <= most]
-        sizes = [int(size) for size in sizes if size >= min(math.sqrt(pairs) / 16, 64, sizes[-1])]
+        sizes = [2 << power for power in range(8) if 2 << power <= most]
+        sizes = [size for size in sizes if size >= min(math.sqrt(pairs) / 16, 64, sizes[-1])]
         return sizes if pairs <= _PAIRS_TO_SEARCH_FACTORS else sizes[:2][-1:]
 
     def _go_on(self, chains: list[Chain], stored: sparse.csr_array) -> list[Means]:
@@ -270,12 +279,15 @@ class _Job:
 
         def finished(chain: Chain) -> Means:
             chain.extend(self.validation.is_kept)
-            return chain.run(stored, sweeps // 4, sweeps - sweeps // 4, time.perf_counter() + seconds)
+            return chain.run(stored, sweeps // 4, sweeps - sweeps // 4, self._clock(time.perf_counter() + seconds))
 
         return self._map(finished, chains)
 
     def _map(self, work: Callable[[Any], T], values: Iterable[Any]) -> list[T]:
         return list((self.pool.map if self.pool else map)(work, values))
+
+    def _clock(self, deadline: float) -> Callable[[], bool]:
+        return lambda: self.is_stopped or time.perf_counter() > deadline
 
     def _seed(self) -> np.random.SeedSequence:
         return self.seeds.spawn(1)[0]

@@ -99,7 +99,7 @@ def _is_by_users(stored: sparse.csr_array) -> bool:
 def _strided(n_items: int) -> list[Positions]:
     """Blocks of items that are alike in popularity, whatever the catalogue's order, so that their cuts agree."""
     n_blocks = math.ceil(n_items / _BLOCK)
-    return [np.arange(first, n_items, n_blocks, np.int32) for first in range(n_blocks)]
+    return [np.arange(first, n_items, n_blocks, dtype=np.int32) for first in range(n_blocks)]
 
 
 def _by_items(scaled: sparse.csr_array, by_item: sparse.csr_array) -> Iterator[Callable[[], Block]]:

@@ -32,14 +32,32 @@ class Sizes(NamedTuple):
         residuals = np.exp(logs.mean() + np.quantile(left, shares))
         return cls(effects[0], effects[1], residuals, float(np.exp(logs.min())), not (pairs.data % 1).any())
 
-    def mean(self, cells: Cells) -> Floats:
-        return np.maximum(self._effects(cells) * self.residuals.mean(), self.least)
+    def at(self, cells: Cells) -> "SizesAt":
+        return SizesAt(self, cells.of_users(self.of_users) * cells.of_items(self.of_items))
 
-    def quantile(self, cells: Cells, shares: Floats | float) -> Floats:
-        places = np.clip(np.multiply(shares, _MAX_RESIDUALS).astype(int), 0, _MAX_RESIDUALS - 1)
-        sizes: Floats = np.maximum(self._effects(cells) * self.residuals[places], self.least)
-        return sizes.round() if self.is_whole else sizes
 
-    def _effects(self, cells: Cells) -> Floats:
-        effects: Floats = cells.of_users(self.of_users) * cells.of_items(self.of_items)
-        return effects
+class SizesAt(NamedTuple):
+    """The distribution of the size in some cells, as `Positives`."""
+
+    sizes: Sizes
+    effects: Floats
+
+    @property
+    def positive_mean(self) -> Floats:
+        mean: Floats = np.maximum(self.effects * self.sizes.residuals.mean(), self.sizes.least)
+        return mean
+
+    def quantile(self, shares: Floats | float) -> Floats:
+        places = np.clip(np.multiply(shares, _MAX_RESIDUALS), 0, _MAX_RESIDUALS - 1).astype(int)
+        sizes: Floats = np.maximum(self.effects * self.sizes.residuals[places], self.sizes.least)
+        return sizes.round() if self.sizes.is_whole else sizes
+
+    def draw_positive(self, rng: np.random.Generator) -> Floats:
+        return self.quantile(rng.random(self.effects.shape))
+
+    def log_positive(self, values: Floats) -> Floats:
+        """Of the unit about each value. Beyond the residuals it is that of half of one of them."""
+        shares = np.linspace(0, 1, _MAX_RESIDUALS)
+        low, high = (np.interp((values + half) / self.effects, self.sizes.residuals, shares) for half in (-0.5, 0.5))
+        logs: Floats = np.log(np.maximum(high - low * (values > self.sizes.least), 0.5 / _MAX_RESIDUALS))
+        return logs

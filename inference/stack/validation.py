@@ -128,13 +128,14 @@ class Validation:
         def candidates(question: Question) -> tuple[Any, ...]:
             block, shape = question.block, question.is_held.shape
             logs = np.broadcast_to(block.log_popularity[is_away], shape)
-            scores, rough, alone = {name: np.broadcast_to(block.scores(name), shape) for name in priors}, 0.0, []
+            scores, alone = {name: np.broadcast_to(block.scores(name), shape) for name in priors}, []
+            rough = np.zeros(shape, np.float32)
             for name, prior in priors.items():
                 own = scores[name] * np.exp(prior.of_item * logs[0]) if prior.of_item else scores[name]
                 alone.append(question.ndcg(own))
                 highest = own.max(axis=1, initial=0, where=question.is_offered, keepdims=True)
                 rough += own * (prior.size / np.where(highest > 0, highest, np.inf))
-            columns = question.top(np.asarray(rough), min(_CANDIDATES, shape[1]))
+            columns = question.top(rough, min(_CANDIDATES, shape[1]))
             at = np.arange(shape[0])[:, None], columns
             return (
                 np.stack([own[at] for own in scores.values()], axis=1),
@@ -175,7 +176,7 @@ class Validation:
         return question.ndcg(sums), *samples
 
     def _each(self, trial: Trial, is_away: bool, answer: Callable[[Question], T]) -> list[T]:
-        """The answers for the lists at home, or for those of the trips. There is at least one block, if an empty one."""
+        """The answers for the lists at home, or for those of the trips. There is always one block, maybe empty."""
         sites, n_items = {**trial.sites, **trial.blend.inputs(self.train)}, self.train.shape[1]
         blended, users = trial.blend.scores(self.train), self.users[is_away]
         region = blended.catalogue.region

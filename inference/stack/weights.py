@@ -1,7 +1,7 @@
 """The members' weights, and the link from their weighted sum to the chance of a pair. Both come from held-out pairs."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,10 @@ class Weight(NamedTuple):
     of_item: float = 0.0
     of_user: float = 0.0
 
+    def at(self, log_pairs: Floats, log_popularity: Floats) -> Floats:
+        weights: Floats = self.size * np.exp(self.of_user * log_pairs) * np.exp(self.of_item * log_popularity)
+        return weights
+
 
 class Link(NamedTuple):
     """The odds of a pair are scale × softened(sum)^power × (the user's pairs + 1)^of_user."""
@@ -38,7 +42,8 @@ class Link(NamedTuple):
 def softened(sums: Floats, softness: float) -> Floats:
     """Positive and rising: near the sum where that is large, and near 0 where it is negative."""
     outer = (np.abs(sums) + np.sqrt(sums * sums + softness**2)) / 2
-    return np.where(sums > 0, outer, softness**2 / 4 / outer)  # the same function, without cancellation
+    soft: Floats = np.where(sums > 0, outer, softness**2 / 4 / outer)  # the same function, without cancellation
+    return soft
 
 
 class Candidates(NamedTuple):
@@ -85,7 +90,11 @@ class _Problem:
         self.scales = np.array([_mean(np.abs(own[:, :20]), top) for own in scores])
         self.is_usable = {name: bool(scale) or not top.any() for name, scale in zip(priors, self.scales, strict=True)}
         self.scales[self.scales == 0] = 1
-        self.top = np.abs(scores[..., :20] / self.scales[:, None, None]) * top, items[:, :20], users
+        self.top: tuple[Any, Floats, Floats] = (
+            np.abs(scores[..., :20] / self.scales[:, None, None]) * top,
+            items[:, :20],
+            users,
+        )
 
         lists = found.is_held.any(axis=1)
         self.n_lists, self.scores = int(lists.sum()), scores[:, lists] / self.scales[:, None, None].astype(np.float32)

@@ -18,6 +18,7 @@ from zipfact.inference.drivers.records import RunResult
 from zipfact.inference.posterior.families import FAMILIES, Categorical, Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted, Posterior
 from zipfact.inference.registry import AFTER_FIT, CONDENSERS, ZOO, adjustment_of
+from zipfact.inference.stack.blend import Blend
 from zipfact.inference.storage.archive import (
     Archive,
     Arrays,
@@ -61,7 +62,12 @@ def save(fit: Fitted, path: File, history: History = "all") -> None:
 
 
 def with_history(fit: Fitted, history: History) -> Fitted:
-    return fit if history == "all" else replace(fit, counts=withheld(fit.model.without_pairs(fit.counts), history))
+    if history == "all":
+        return fit
+    fit = replace(fit, counts=withheld(fit.model.without_pairs(fit.counts), history))
+    if history == "none" and isinstance(fit.affinity, Blend):
+        return replace(fit, affinity=fit.affinity.without_pairs())
+    return fit
 
 
 def read_fit(file: File, model: Model | type[Model] | None) -> Fitted:
@@ -256,7 +262,7 @@ def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder
     require(all(values.shape == (chains, length) for values in statistics.values()))
     monitor = {name: archive.array(f"{folder}monitor/{name}") for name in packed.get("monitor", ())}
     moments = {f"{name}/{site}": (chains, *shape) for name in ("mean", "variance") for site, shape in shapes.items()}
-    wanted = {"sweeps": (3,), "trace": (chains, *np.shape(monitor.get("trace"))[1:3]), **moments}
+    wanted = {"sweeps": (3,), "trace": (chains, *np.shape(monitor.get("trace", []))[1:3]), **moments}
     require(all(values.shape == wanted[name] and _within(values, -np.inf, np.inf) for name, values in monitor.items()))
     require(len(moments.keys() & monitor.keys()) in (0, len(moments)) and np.ndim(monitor.get("trace", [[[]]])) == 3)
     return Draws(sites, statistics, monitor)

@@ -21,12 +21,13 @@ def checkpoint_of(output: Path) -> Path:
 
 
 def fit_and_save(
-    model: "zf.Model", counts: "zf.Counts", method: "Method", output: Path | None, **options: Any
+    model: "zf.Model", counts: "zf.Counts", method: "Method | None", output: Path | None, **options: Any
 ) -> "zf.Fit":
     """`options` are those of `zipfact.fit`, but for the checkpoint."""
     if output is None and (options["resume"] or options["checkpoint_every"] is not None):
         raise zf.InputError("--resume and --checkpoint-every need -o MODEL, beside which the checkpoint is kept.")
-    path = output and checkpoint_of(output)
+    is_stack = isinstance(model, zf.models.Stack)
+    path = None if output is None or is_stack else checkpoint_of(output)
     if path and options["resume"] and not path.exists():
         warnings.warn(f"There is no checkpoint {path}, so the fit starts anew.", zf.InputWarning, stacklevel=2)
     for earlier in filter(None, (output, path)):
@@ -38,6 +39,7 @@ def fit_and_save(
                 _save(fitted, output, path)
         except KeyboardInterrupt:
             nothing = "No checkpoint had been written." if path else "Nothing was kept: that needs -o MODEL."
+            nothing = "A stack keeps no checkpoint. --budget SECONDS bounds its time." if is_stack else nothing
             print(f"Stopped. {_whereabouts(path) or nothing}", file=sys.stderr)
             sys.exit(_STOPPED_BY_CTRL_C)
     if path:

@@ -27,7 +27,7 @@ def fold_in(
     as_json: o.AsJson = False,
 ) -> None:
     """Cold start: add the new users of DATA to a saved fit, without a refit."""
-    require_output(output, data, rows.users)
+    require_output(output, data, rows.users, rows.friends)
     with sole_writer(output, _SECONDS_TO_WAIT):
         fitted = load_fit(saved, output)
         new = read_counts(data, rows, like=fitted.counts)

@@ -12,6 +12,7 @@ from zipfact.cli.building import names_in, settings_known_to, settings_of
 from zipfact.cli.inputs import opened, opened_data, read_counts, say_what_was_read
 from zipfact.cli.output import print_result
 from zipfact.cli.pictures import Plot, require_plot, write_plot
+from zipfact.cli.stacking import beyond_a_stack
 from zipfact.errors import InputError, listing, require_choice
 
 _STUDIES = ("geography", "hold-outs", "ranking", "likelihood-curves", "item-means", "random-ratings")
@@ -62,7 +63,8 @@ def evaluate(
     counts = read_counts(source, reading, kind="ratings" if "nnm" in names or split == "ratings" else None)
     if (time := scoring.time_column) is not None and counts.columns.get("value", "").casefold() == time.casefold():
         raise InputError(f"Column {time!r} was taken for the values. Name those with --value, or say --value none.")
-    chosen = _models(names or ["regional" if has_place(counts) else "bpf"], settings)
+    is_single = beyond_a_stack(settings, method=method) or split == "ratings"
+    chosen = _models(names or [("regional" if has_place(counts) else "bpf") if is_single else "stack"], settings)
     listed = _pairs(held_out, reading, counts)
     say_what_was_read()
     evaluation = zf.evaluate(

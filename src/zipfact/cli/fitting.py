@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +16,7 @@ from zipfact.cli.inputs import load_fit, opened, read_counts, require_output, sa
 from zipfact.cli.output import print_facts, print_fit, print_json, print_result
 from zipfact.cli.pictures import Report, write_report
 from zipfact.cli.scheduler import connected
+from zipfact.cli.stacking import beyond_a_stack, print_stack
 from zipfact.writing import sole_writer
 
 
@@ -83,7 +84,7 @@ def fit(
     report: Report = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Fit a model to a table of counts."""
+    """Fit a model to a table of counts: by default a stack of recommenders, weighted on held-out pairs."""
     from zipfact.inference.registry import methods_of
 
     saved, kept = start.init or start.continued, [output, checkpoint_of(output)] if output else []
@@ -105,14 +106,40 @@ def fit(
             model, counts = earlier.model, _merged(earlier, data, choice, reading, start.add_counts)
             names = names or [earlier.method]
         else:
-            model, counts = model_and_counts(data, choice, reading, names, client)
+            single = _single_options(choice, method, method_options, run, scheduler, earlier, report)
+            named = replace(choice, model=choice.model or (None if single else "stack"))
+            model, counts = model_and_counts(data, named, reading, names, client)
+            if choice.model is None and model.name == "regional":
+                print(f"Fitting regional, since a stack takes no {', '.join(single)}.", file=sys.stderr)
         if unknown is not None:
             counts = counts.hide(opened(unknown, reading, *counts.columns.values()))
-        (built,) = build_methods(names or [methods_of(model)[0]], method_options)
+        if is_stack := isinstance(model, zf.models.Stack):
+            if single := _single_options(o.ModelChoice(), method, method_options, run, scheduler, earlier, report):
+                raise zf.InputError(f"A stack takes no {', '.join(single)}. Leave that out, or choose another --model.")
+        (built,) = [None] if is_stack else build_methods(names or [methods_of(model)[0]], method_options)
         say_what_was_read()
         fitted = fit_and_save(model, counts, built, output, init=earlier, client=client, **asdict(run))
-    print_fit(fitted, output, as_json)
+    (print_stack if is_stack else print_fit)(fitted, output, as_json)
     write_report(fitted, report, run.seed)
+
+
+def _single_options(
+    choice: o.ModelChoice,
+    method: str | None,
+    method_options: o.MethodOptions,
+    run: Run,
+    scheduler: str | None,
+    earlier: "zf.Fit | None",
+    report: Path | None,
+) -> list[str]:
+    """Those that were given and that a stack has no use for."""
+    usual = asdict(Run(sweeps=run.sweeps, threads=run.threads, seed=run.seed))
+    unusual = {name: value != usual[name] for name, value in asdict(run).items()}
+    is_foreign = earlier is not None and not isinstance(earlier.model, zf.models.Stack)
+    of_methods = dict.fromkeys(o.given(method_options), True)
+    return beyond_a_stack(
+        choice, method=method, **of_methods, **unusual, scheduler=scheduler, init=is_foreign, report=report
+    )
 
 
 def _merged(earlier: "zf.Fit", data: Path, choice: o.ModelChoice, reading: o.Reading, add: bool) -> "zf.Counts":

@@ -38,7 +38,7 @@ def with_friends(attributes: pd.DataFrame, listed: Table) -> pd.DataFrame:
 def friends_of(attributes: pd.DataFrame, rows: NDArray[np.integer], people: Mapping[str, int]) -> sparse.csr_array:
     """For each of these users, their friends among `people` as a vector of length 1. Shape (n_rows, n_people)."""
     cells = attributes["friends"].iloc[rows] if "friends" in attributes else [None] * len(rows)
-    lists = [json.loads(cell) if isinstance(cell, str) else [] for cell in cells]
+    lists: list[list[str]] = [json.loads(cell) if isinstance(cell, str) else [] for cell in cells]
     known = [[people[friend] for friend in own if friend in people] for own in lists]
     lengths, columns = np.array([len(own) for own in known], int), np.array([at for own in known for at in own], int)
     starts = np.append(0, np.cumsum(lengths))

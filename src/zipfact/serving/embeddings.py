@@ -13,10 +13,11 @@ from scipy import sparse
 
 from zipfact.counts.table import Positions
 from zipfact.errors import FitWarning, InputError, listing, require_whole
-from zipfact.inference.fit import Fit, require_servable, served_inputs
+from zipfact.inference.fit import Fit, lead_of, require_servable, served_inputs
 from zipfact.inference.limits import require_memory
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.models.core.cells import Floats, Sites
+from zipfact.models.stack import BLENDED, Stack
 from zipfact.serving.filters import Ids, at_destination, eligible_items, positions
 from zipfact.serving.scoring import Product, product_of
 from zipfact.writing import FilePath, atomic_write
@@ -112,8 +113,14 @@ def vectors(
 
 def _product(fit: Fit, by: str, sites: Sites) -> Product:
     model = fit.model
-    if (product := product_of(model.quantity(by), sites)) is None:
-        others = [name for name in model.quantities if product_of(model.quantity(name), sites) is not None]
+
+    def traced(name: str) -> Product | None:
+        is_blended = isinstance(model, Stack) and name in BLENDED
+        return None if is_blended else product_of(lead_of(fit).model.quantity(name), sites)
+
+    model.quantity(by)
+    if (product := traced(by)) is None:
+        others = [name for name in model.quantities if traced(name) is not None]
         remedy = f"Choose one that is with --by (by= in Python): {listing(others)}." if others else "Use Ranker."
         raise InputError(f"The quantity {by!r} of this fit of {model.name} is not a dot product. {remedy}")
     return product

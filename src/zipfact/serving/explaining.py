@@ -1,19 +1,24 @@
 """A score taken apart."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from zipfact.counts.ids import as_index, locate
+from zipfact.counts.table import as_binary
 from zipfact.errors import InputError, require_choice
 from zipfact.inference.cold_start.frozen import evidence_by_pair
-from zipfact.inference.fit import Fit, served_inputs
+from zipfact.inference.fit import Fit, lead_of, served_inputs
 from zipfact.inference.posterior.quantities import Quantity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats, Grid, Sites
+from zipfact.models.stack import BLENDED, Stack
 from zipfact.serving.labels import titles
 from zipfact.serving.latent_factors import aligned, require_factors, shares, with_user_factors
+from zipfact.serving.scoring import posterior_means
+from zipfact.serving.stacked import blend_of, score_parts
 
 
 def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", into: str = "factors") -> pd.DataFrame:
@@ -21,6 +26,7 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
 
     The source of a part is a "factor" or a past "item", which name gives; or the "prior"; or "other", for what the
     score would be with all of the user's factors at 0. Past items come with their titles if there are any.
+    A stack's score has a part for each "member" in place of each factor, and parts may be negative.
 
     Args:
         by: the quantity to explain, as in `recommend`.
@@ -31,19 +37,19 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
     require_choice("into", into, ("factors", "items"))
     if not isinstance(user, Hashable) or not isinstance(item, Hashable):
         raise InputError("explain takes the ids of one user and one item.")
-    model, counts, quantity = fit.model, fit.counts, fit.model.quantity(by)
+    model, counts = fit.model, fit.counts
     (row,), (column,) = locate(counts.users, [user], "user"), locate(counts.items, [item], "item")
-    terms, inputs = [], served_inputs(fit)
+    if isinstance(model, Stack) and by in BLENDED:
+        return _of_stack(fit, by, row, column, into)
+    fit = lead_of(fit)
+    model, quantity, terms, inputs = fit.model, fit.model.quantity(by), [], served_inputs(fit)
     if into == "factors":
         for sites, _, order in aligned(fit, fit.posterior.for_means()):
             by_factor, other = _by_factor(model, quantity, {**sites, **inputs}, row, column)
             terms.append(np.append(by_factor[order], other))
         labels: list[tuple[str, Hashable]] = [("factor", factor) for factor in range(len(terms[0]) - 1)]
     else:
-        past = counts.matrix[[row]].indices
-        for sites, evidence in zip(fit.posterior.for_means(), evidence_by_pair(fit, row), strict=True):
-            by_factor, other = _by_factor(model, quantity, {**sites, **inputs}, row, column)
-            terms.append(np.append(shares(evidence, axis=0) @ by_factor, other))
+        past, terms = counts.matrix[[row]].indices, _by_item(fit, quantity, row, column)
         labels = [*(("item", id_) for id_ in counts.items[past]), ("prior", None)]
 
     parts = np.mean(terms, axis=0)
@@ -53,6 +59,34 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
         table = table.join(pd.DataFrame(titles(counts, past)))
     kept = table if parts[-1] else table[:-1]
     return kept.sort_values("part", ascending=False, kind="stable", ignore_index=True)
+
+
+def _of_stack(fit: Fit, by: str, row: int, column: int, into: str) -> pd.DataFrame:
+    of_lead, counts, lead = None, fit.counts, lead_of(fit)
+    if into == "items":
+        of_lead = np.zeros(counts.matrix[[row]].nnz + 1)
+        if "regional" in blend_of(fit).members:
+            lead = replace(lead, counts=lead.model.for_newcomers(counts, as_binary(counts)))
+            of_lead = shares(_by_item(lead, lead.model.expected_at, row, column)[0][:-1], axis=0)
+    found = score_parts(fit, row, column, of_lead)
+    (sources, names), parts = zip(*found, strict=True), np.array([*found.values()])
+    if by == "rate":
+        parts = shares(parts, axis=0) * posterior_means(fit, fit.model.rate_at, np.array([row]), np.array([column]))
+    table = pd.DataFrame({"source": sources, "name": as_index(names), "part": parts, "share": shares(parts, axis=0)})
+    if into == "items":
+        table = table.join(
+            pd.DataFrame(titles(counts, counts.matrix[[row]].indices), table.index[table["source"] == "item"])
+        )
+    return table.sort_values("part", ascending=False, kind="stable", ignore_index=True)
+
+
+def _by_item(fit: Fit, quantity: Quantity, row: int, column: int) -> list[Floats]:
+    """For each value of the sites: the part of each stored pair, that of the prior, and what is left."""
+    terms, inputs = [], served_inputs(fit)
+    for sites, evidence in zip(fit.posterior.for_means(), evidence_by_pair(fit, row), strict=True):
+        by_factor, other = _by_factor(fit.model, quantity, {**sites, **inputs}, row, column)
+        terms.append(np.append(shares(evidence, axis=0) @ by_factor, other))
+    return terms
 
 
 def _by_factor(model: Model, quantity: Quantity, sites: Sites, row: int, column: int) -> tuple[Floats, float]:

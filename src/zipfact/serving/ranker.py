@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -50,8 +51,10 @@ class Ranker:
         self._users, self._items = _Places(fit.counts.users, "user"), _Places(fit.counts.items, "item")
         self._ids, self._all = fit.counts.items.to_numpy(), np.arange(fit.counts.shape[1])
         self._by: dict[str, _Rows] = {}
-        self.top(fit.counts.users[0], n=1)  # so that the first request does not wait for the compiler
+        # So that the first request does not wait for the compiler.
         self._scores.warm_up()
+        with suppress(InputError):  # a stack without any history serves only `top_for`
+            self.top(fit.counts.users[0], n=1)
 
     def top(
         self,

@@ -1,7 +1,9 @@
 """All that lists ask of a fit. `recommend` and `Ranker` both score through here."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,15 +13,18 @@ from zipfact.counts.ids import as_index
 from zipfact.counts.table import Positions
 from zipfact.errors import InputError
 from zipfact.inference.cold_start.new_users import Newcomers
-from zipfact.inference.fit import Fit, served_inputs
+from zipfact.inference.fit import Fit, lead_of, served_inputs
 from zipfact.inference.kernels.single_rows import dots
 from zipfact.inference.posterior.families import Point
 from zipfact.inference.posterior.kinds import Factorised, Posterior
 from zipfact.inference.posterior.quantities import restricted
+from zipfact.inference.stack.likeness import likeness
 from zipfact.models.core.base import Model
-from zipfact.models.core.cells import Floats
+from zipfact.models.core.cells import Floats, Grid
+from zipfact.models.stack import BLENDED, Stack
 from zipfact.serving.latent_factors import require_factors, shares, some_values, with_loadings
-from zipfact.serving.scoring import Product, Scorer, scorer
+from zipfact.serving.scoring import Product, Scorer, TileScores, scorer
+from zipfact.serving.stacked import blend_of, served_sites
 
 
 class Scores:
@@ -38,10 +43,14 @@ class Scores:
 
     def of_newcomer(self, by: str, columns: Positions, values: Floats) -> Floats:
         """Every item's score, shape (n_items,), for someone who has these values. The columns ascend."""
-        counts, quick = self.fit.counts, self._newcomers.quick
+        quick = self._newcomers.quick
         if quick and by in self.fit.model.quantities:  # each is θ·β, and all but "taste" are rescaled
             scores: Floats = dots(quick.taste(columns, values)[0], quick.item_taste)[0]
             return scores if by == "taste" else scores * self.fit.rescale
+        return self._by_folding_in(by, columns, values)
+
+    def _by_folding_in(self, by: str, columns: Positions, values: Floats) -> Floats:
+        counts = self.fit.counts
         shape, someone = (1, counts.shape[1]), as_index([0])
         new = replace(
             counts,
@@ -51,7 +60,7 @@ class Scores:
             users=someone,
             user_attributes=pd.DataFrame(index=someone),
         )
-        tile = Scores(self._newcomers.fitted(new)).scorer(by)(np.arange(shape[1]))(np.arange(1))
+        tile = type(self)(self._newcomers.fitted(new)).scorer(by)(np.arange(shape[1]))(np.arange(1))
         return tile(slice(None)).reshape(-1)
 
     def warm_up(self) -> None:
@@ -68,8 +77,42 @@ class Scores:
         return Newcomers(self.fit)
 
 
+class StackScores(Scores):
+    """A member scores all items at once, so a block of users is worked out whole and then cut into tiles."""
+
+    def scorer(self, by: str, users: Positions | None = None, rng: np.random.Generator | None = None) -> Scorer:
+        fit = self.fit
+        quantity = fit.model.quantity(by)
+        if by not in BLENDED:
+            return Scores(lead_of(fit)).scorer(by, users, rng)
+        sites: Any = served_sites(fit)
+        if rng is not None:
+            sites |= {**fit.posterior.one_draw(rng), "blend": [replace(sites["blend"][0], seed=rng.integers(2**63))]}
+        return _whole(lambda rows, columns: quantity(sites, Grid(rows if users is None else users[rows], columns)))
+
+    def of_newcomer(self, by: str, columns: Positions, values: Floats) -> Floats:
+        return self._by_folding_in(by, columns, values)
+
+    def warm_up(self) -> None:
+        self.of_newcomer("expected", np.arange(1), np.ones(1))
+
+    def similarity(self) -> Scorer:
+        fit = self.fit
+        of_lead = cosines(lead_of(fit), "item")(np.arange(fit.counts.shape[1]))
+        alike = likeness(blend_of(fit).scores(fit.counts), lambda items: of_lead(items)(slice(None)))
+        return _whole(lambda rows, columns: alike(rows).take(columns, axis=1))
+
+
+def _whole(scores: Callable[[Positions, Positions], Floats]) -> Scorer:
+    def block(columns: Positions, rows: Positions) -> TileScores:
+        found = scores(rows, columns)
+        return lambda run: found[:, run]
+
+    return lambda columns: partial(block, columns)
+
+
 def scores_of(fit: Fit) -> Scores:
-    return Scores(fit)
+    return (StackScores if isinstance(fit.model, Stack) else Scores)(fit)
 
 
 def cosines(fit: Fit, side: str) -> Scorer:

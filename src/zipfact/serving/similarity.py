@@ -30,6 +30,7 @@ def similar_items(
     """The other items with the most alike latent factors, as columns item, rank, similar, similarity, and any title.
 
     The similarity, from 0 to 1, is the cosine between the two items' appeal to all users, taken factor by factor.
+    A stack's also counts its item-item links and the tags, and is shrunk for an item with few pairs.
     `items` is one id, several, or None for all. The other options are those of `recommend`.
     """
     require_factors(fit)
