@@ -22,12 +22,15 @@ def served_sites(fit: Fit) -> Sites:
     return {**next(fit.posterior.for_means()), **served_inputs(fit)}
 
 
-def value_quantiles(fit: Fit, rows: Positions, columns: Positions, shares: Sequence[float]) -> Floats:
-    """Of the count in each cell, which is 0 or else has its size. Shape (n_shares, n_pairs)."""
+def predicted_counts(fit: Fit, rows: Positions, columns: Positions, tails: Sequence[float]) -> dict[str, Floats]:
+    """The mean of a count that is 0 or else has its size; and given two `tails`, its quantiles as low and high."""
     sites, cells = served_sites(fit), Cells(rows, columns)
-    chances = np.maximum(fit.model.expected_at(sites, cells), 1e-12, dtype=float)
-    sizes, among_present = blend_of(fit).scores(fit.counts).sizes(sites, cells), 1 - (1 - np.c_[[*shares]]) / chances
-    return np.where(among_present > 0, sizes.quantile(among_present), 0)
+    chances = np.maximum(fit.model.expected_at(sites, cells), 1e-30, dtype=float)
+    sizes, found = blend_of(fit).scores(fit.counts).sizes(sites, cells), {}
+    for name, tail in zip(("low", "high"), tails, strict=False):
+        among_present = 1 - (1 - tail) / chances
+        found[name] = np.where(among_present > 0, sizes.quantile(among_present), 0)
+    return {"prediction": chances * sizes.positive_mean, **found}
 
 
 def score_parts(fit: Fit, row: int, column: int, of_lead: Floats | None) -> Parts:
