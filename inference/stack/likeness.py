@@ -39,7 +39,9 @@ def likeness(blended: Blended, of_lead: Likeness) -> Likeness:
         if by_labels is None:
             return found
         # Many items share their labels exactly, and then the better known should come first.
-        return found * (1 - _OF_LABELS) + by_labels(items) * (_OF_LABELS * (1 + belief) / 2)
+        found *= 1 - _OF_LABELS
+        found += by_labels(items) * (_OF_LABELS * (1 + belief) / 2)
+        return found
 
     return alike
 
@@ -61,6 +63,7 @@ def _mutual_links(links: sparse.csr_array, back: sparse.csr_array, n_items: int)
 
     def alike(items: Positions) -> Floats:
         found: Floats = np.pad(mutual[items].toarray(), ((0, 0), (0, n_items - mutual.shape[1])))
-        return found / np.maximum(found.max(axis=1, keepdims=True), 1e-12)
+        found /= np.maximum(found.max(axis=1, keepdims=True), 1e-12)
+        return found
 
     return alike

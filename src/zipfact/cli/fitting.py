@@ -102,20 +102,19 @@ def fit(
         connected(scheduler, choice.model, names, run.device) as client,
     ):
         earlier = None if saved is None else load_fit(saved, output, report)
+        single = _single_options(choice, method, method_options, run, scheduler, earlier, report)
         if earlier is not None and start.continued:
             model, counts = earlier.model, _merged(earlier, data, choice, reading, start.add_counts)
             names = names or [earlier.method]
         else:
-            single = _single_options(choice, method, method_options, run, scheduler, earlier, report)
             named = replace(choice, model=choice.model or (None if single else "stack"))
             model, counts = model_and_counts(data, named, reading, names, client)
             if choice.model is None and model.name == "regional":
                 print(f"Fitting regional, since a stack takes no {', '.join(single)}.", file=sys.stderr)
         if unknown is not None:
             counts = counts.hide(opened(unknown, reading, *counts.columns.values()))
-        if is_stack := isinstance(model, zf.models.Stack):
-            if single := _single_options(o.ModelChoice(), method, method_options, run, scheduler, earlier, report):
-                raise zf.InputError(f"A stack takes no {', '.join(single)}. Leave that out, or choose another --model.")
+        if (is_stack := isinstance(model, zf.models.Stack)) and single:
+            raise zf.InputError(f"A stack takes no {', '.join(single)}. Leave that out, or choose another --model.")
         (built,) = [None] if is_stack else build_methods(names or [methods_of(model)[0]], method_options)
         say_what_was_read()
         fitted = fit_and_save(model, counts, built, output, init=earlier, client=client, **asdict(run))

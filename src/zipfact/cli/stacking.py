@@ -1,7 +1,6 @@
 """The stack on the command line: when `fit` and `evaluate` choose it, and what is printed of it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 

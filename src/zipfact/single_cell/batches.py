@@ -100,10 +100,8 @@ def _labels(counts: Counts) -> pd.Series:
     return counts.user_attributes["batch"]
 
 
-class BatchUpdates(HPFUpdates):
+class BatchUpdates(HPFUpdates[BatchHPF]):
     """γ_ib ← Gamma(s + the gene's counts in the batch, s + β_i·Σ θ_u). Users have the fixed block "batch"."""
-
-    model: BatchHPF
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         state, shape = super().start(counts, rng), self.model.batch_shape
