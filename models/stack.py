@@ -17,7 +17,10 @@ from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.observations import Poisson, ZeroModified
 from zipfact.models.regional.model import Regional
 
-MEMBERS = ("factors", "item-item", "regional", "values", "tags", "words", "price", "friends", "popularity")
+MEMBERS = (
+    *("factors", "least-squares", "item-item", "regional"),
+    *("values", "tags", "words", "price", "friends", "popularity"),
+)
 BLENDED = ("expected", "rate")  # the quantities in which all members have a part
 
 

@@ -1,6 +1,6 @@
 """What a stack has learnt beyond its readable member, and the scores that follow from it.
 
-Every member but "regional" and "popularity" scores as a user's sparse features times a sparse table over the items.
+Most members score as a user's sparse features times a sparse table over the items.
 Cells in a region where the user has no pair are "away", and have weights of their own.
 """
 
@@ -21,6 +21,7 @@ from zipfact.inference.posterior.kinds import Adjustment, Posterior
 from zipfact.inference.stack.catalogue import Catalogue
 from zipfact.inference.stack.chains import Factors
 from zipfact.inference.stack.descriptions import DESCRIPTIONS
+from zipfact.inference.stack.least_squares import LeastSquares
 from zipfact.inference.stack.sizes import Sizes, SizesAt
 from zipfact.inference.stack.weights import Link, Weight, softened
 from zipfact.inference.updates.regional.affinity import Affinity
@@ -30,7 +31,7 @@ from zipfact.models.stack import MEMBERS, Stack
 
 BLOCK_CELLS = 500_000  # are scored at a time
 _BLOCK_USERS = 1_000  # whose listed pairs are scored at a time
-LENDERS = ("factors", "item-item")  # the members whose scores an item without pairs takes from its kin
+LENDERS = ("factors", "least-squares", "item-item")  # whose scores an item without pairs takes from its kin
 
 Mask = NDArray[np.bool_]
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class Blend(Adjustment):
     people: tuple[str, ...] = ()  # the rows of the table of "friends"
     factors: Factors | None = None
     of_users: sparse.csr_array | None = None  # the features for "factors"
+    least_squares: LeastSquares | None = None
     affinity: Affinity | None = None  # the regional member's
     report: Mapping[str, Any] = field(default_factory=dict)  # what was chosen, in plain values
     # What is slow to work out, and what it was worked out from. Copies for other users share it.
@@ -103,6 +105,8 @@ class Blend(Adjustment):
         for name, table in tables.items():
             arrays |= {f"{name}/data": table.data, f"{name}/indices": table.indices, name: np.diff(table.indptr)}
         plain: dict[str, Any] = {"mixes": self.mixes, "people": self.people, "report": self.report}
+        if self.least_squares:
+            arrays["least-squares"], plain["confidence"] = self.least_squares
         if self.affinity:
             plain["affinity"], arrays["affinity"] = self.affinity.packed()
         plain["shapes"] = {name: array.shape for name, array in arrays.items()}
@@ -139,10 +143,14 @@ class Blend(Adjustment):
             _require(priors[0].shape == priors[1].shape and priors[0].ndim == 2 and np.min(priors) > 0)
             factors = Factors(table("factors", size, n_items), *priors)
             blend = replace(blend, factors=factors, of_users=table("of_users", counts.shape[0], size))
+        if "least-squares" in arrays:
+            found = LeastSquares(arrays["least-squares"].copy(), float(plain["confidence"]))
+            _require(found.items.ndim == 2 and len(found.items) == n_items and 1 <= found.confidence < np.inf)
+            blend = replace(blend, least_squares=found)
         if "affinity" in plain:
             affinity = Affinity.unpacked(plain["affinity"], arrays["affinity"].copy(), model.lead, counts)
             blend = replace(blend, affinity=affinity)
-        needs = {"factors": "factors", "item-item": "item-item", "values": "item-item", "friends": "friends"}
+        needs = {name: name for name in (*LENDERS, "friends")} | {"values": "item-item"}
         _require(len(mixes) in (1, 2) and ("regional" not in blend.members or model.lead.name == "regional"))
         _require(all(name in MEMBERS and needs.get(name, "popularity") in arrays for name in blend.members))
         _require(all(np.isfinite([*link, *np.ravel([*own.values()])]).all() for own, link in mixes))
@@ -238,8 +246,10 @@ class Blended:
         """What each of a user's pairs adds to a member's score for one item; None if that does not rest on them."""
         if name in ("popularity", "friends", "regional"):
             return None
-        seen, table = narrow(seen_pairs(self.counts, rows := np.array([row]))), self.by_item(name)
-        if column >= table.shape[0]:
+        seen = narrow(seen_pairs(self.counts, rows := np.array([row])))
+        if name == "least-squares" and self.blend.least_squares:
+            return self.blend.least_squares.by_pair(seen.indices, column)
+        if column >= (table := self.by_item(name)).shape[0]:
             return np.zeros(seen.nnz)
         own, parts = table[[column]].toarray()[0], self.features(name, rows, seen).toarray()[0]
         if name in DESCRIPTIONS:
@@ -313,6 +323,8 @@ class Block:
         if isinstance(self._own, Grid):
             return self._at_cells(self._whole(name), self._own.items)
         features = self._blended.features(name, self.rows, self.seen)
+        if name == "least-squares" and (least_squares := self._blended.blend.least_squares):
+            return least_squares.scores(features, self._own)
         scores: Floats = products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
         return scores
 
@@ -351,8 +363,11 @@ class Block:
     def _whole(self, name: str) -> Floats:
         """A member's scores for every item, shape (n_rows, n_items)."""
         if name not in self._whole_rows:
-            features, table = self._blended.features(name, self.rows, self.seen), self._blended.table(name)
-            self._whole_rows[name] = dense_product(features, table, self.seen.shape[1])
+            features = self._blended.features(name, self.rows, self.seen)
+            if name == "least-squares" and (least_squares := self._blended.blend.least_squares):
+                self._whole_rows[name] = least_squares.scores(features, Grid.whole(*self.seen.shape))
+            else:
+                self._whole_rows[name] = dense_product(features, self._blended.table(name), self.seen.shape[1])
         return self._whole_rows[name]
 
     def _by_place(self, values: Iterable[Floats]) -> Floats:

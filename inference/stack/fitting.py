@@ -22,7 +22,7 @@ from zipfact.inference.kernels.sparse_products import narrow
 from zipfact.inference.kernels.threads import thread_count, thread_pool
 from zipfact.inference.limits import machine_memory, require_memory
 from zipfact.inference.posterior.kinds import Fitted
-from zipfact.inference.stack import links
+from zipfact.inference.stack import least_squares, links
 from zipfact.inference.stack.blend import Blend, Mix
 from zipfact.inference.stack.chains import Chain, Factors, Means
 from zipfact.inference.stack.descriptions import DESCRIPTIONS, has_description
@@ -38,8 +38,9 @@ _SWEEPS = 60  # of a chain on the training part. On all pairs it makes two third
 _CHAINS, _PAIRS_IN_ALL_CHAINS = (2, 12), 10_000_000
 _MAX_FACTORS, _MAX_TABLE_VALUES = 256, 100_000_000
 _PAIRS_TO_SEARCH_FACTORS = 3_000_000
-_WEAK = 0.55  # one chain that ranks less than this well beside the item-item member is left at one
-_PENALTY_STEP, _PENALTIES, _SECONDS_TO_SEARCH_PENALTIES = 3.0, 4, 30.0
+_WEAK = 0.55  # one chain that ranks less than this well beside the best other member is left at one
+_PENALTY_STEP, _STRENGTH_STEP = 3.0, 0.75
+_WALK_STEPS, _SECONDS_TO_WALK = 4, 30.0
 _REGIONAL_TOLERANCE = 3e-5
 # On one core, roughly. They only serve to keep to a budget.
 _SECONDS_A_REGIONAL_VALUE, _SECONDS_A_SCORE = 1.5e-5, 1.5e-7
@@ -117,6 +118,7 @@ class _Job:
         self.trial = Trial(Blend(popularity=_popularity(self.validation.train)), BPF(), {})
         self.regional_fit: Fitted | None = None
         self.chains: list[Chain] = []
+        self.alternation: least_squares.Alternation | None = None
 
     def try_members(self) -> None:
         counts, wanted = self.counts, self.model.members
@@ -128,9 +130,14 @@ class _Job:
             self.tried.add("regional")
             self.owed += self.seconds["regional"] / 2
         best = 0.0
+        sweep = least_squares.seconds_for_sweep(self.stored) / self.threads
+        if "least-squares" in wanted and self._affords("least-squares", sum(least_squares.SWEEPS) * sweep, share=0.8):
+            with self.stage("least-squares"):
+                best = self._try_least_squares()
+            self.tried.add("least-squares")
         if "item-item" in wanted and self._affords_links():
             with self.stage("item-item"):
-                best = self._try_links()
+                best = max(best, self._try_links())
             has_values = counts.nonzeros and np.ptp(counts.matrix.data) > 0
             self.tried |= {"item-item", *["values"] * bool(has_values and "values" in wanted)}
         # Without places the first chain is the readable member, so there must be one.
@@ -157,6 +164,9 @@ class _Job:
                 fit = self._fit_regional(counts, init=self.regional_fit)
             lead, posterior = fit.model, fit.posterior
             blend = replace(blend, affinity=fit.affinity)  # type: ignore[arg-type]
+        if self.alternation:  # even without a weight, since it gives the vectors
+            with self.stage("least-squares"):
+                blend = replace(blend, least_squares=self.alternation.run(stored, least_squares.SWEEPS[1], self.pool))
         if {"item-item", "values"} & set(members):
             with self.stage("item-item"):
                 growth = links.usual_penalty(stored) / links.usual_penalty(self.stored)
@@ -207,27 +217,55 @@ class _Job:
         return self._affords("item-item", 2 * links.seconds_for_links(self.stored), share=0.8)
 
     def _try_links(self) -> float:
-        """Walk from the usual penalty for as long as the lists improve, and return their NDCG."""
-        estimate = links.seconds_for_links(self.stored)
-        most, began = min(_PENALTIES, _SECONDS_TO_SEARCH_PENALTIES // estimate), time.perf_counter()
+        def tried(penalty: float) -> tuple[Blend, float]:
+            return replace(
+                self.trial.blend, tables={"item-item": links.item_links(self.stored, penalty, self.pool)}
+            ), penalty
 
-        def tried(penalty: float) -> tuple[float, float, Trial]:
-            tables = {"item-item": links.item_links(self.stored, penalty, self.pool)}
-            trial = self.trial._replace(blend=replace(self.trial.blend, tables=tables))
-            return self.validation.ndcg_of(trial, "item-item"), penalty, trial
+        start, seconds = links.usual_penalty(self.stored), links.seconds_for_links(self.stored)
+        ndcg, self.chosen["penalty"] = self._walk("item-item", tried, start, _PENALTY_STEP, seconds)
+        return ndcg
 
-        best, step, solves = tried(links.usual_penalty(self.stored)), _PENALTY_STEP, 1
+    def _try_least_squares(self) -> float:
+        seed, sweeps = self._seed(), least_squares.SWEEPS[0]
+
+        def tried(strength: float) -> tuple[Blend, least_squares.Alternation]:
+            alternation = least_squares.Alternation(self.stored, strength, np.random.default_rng(seed))
+            return replace(self.trial.blend, least_squares=alternation.run(self.stored, sweeps, self.pool)), alternation
+
+        seconds = sweeps * least_squares.seconds_for_sweep(self.stored)
+        ndcg, self.alternation = self._walk(
+            "least-squares", tried, least_squares.USUAL_STRENGTH, _STRENGTH_STEP, seconds
+        )
+        self.chosen["strength"] = self.alternation.strength
+        return ndcg
+
+    def _walk(
+        self, name: str, tried: Callable[[float], tuple[Blend, T]], setting: float, step: float, seconds: float
+    ) -> tuple[float, T]:
+        """Step a member's setting for as long as its lists improve, and keep the best fit, which takes about `seconds`.
+
+        `tried` gives the blend with that member, and something of it to return with the NDCG.
+        """
+
+        def scored(setting: float) -> tuple[float, Trial, T]:
+            blend, kept = tried(setting)
+            trial = self.trial._replace(blend=blend)
+            return self.validation.ndcg_of(trial, name), trial, kept
+
+        began, best = time.perf_counter(), scored(setting)
         self.owed += (once := time.perf_counter() - began)
-        while solves < most and self._left() > 4 * once:
-            found, solves = tried(best[1] * step), solves + 1
-            if found[0] > best[0]:
-                best = found
-            elif solves == 2:
+        for steps in range(1, int(min(_WALK_STEPS, _SECONDS_TO_WALK / seconds))):
+            if self._left() < 4 * once:
+                break
+            if (found := scored(setting * step))[0] > best[0]:
+                best, setting = found, setting * step
+            elif steps == 1:
                 step = 1 / step
             else:
                 break
-        _, self.chosen["penalty"], self.trial = best
-        return best[0]
+        self.trial = best[1]
+        return best[0], best[2]
 
     def _try_chains(self, rival: float) -> None:
         """Double the factors until one chain ranks worse, and keep that number: an average bears more than a chain."""
@@ -299,7 +337,9 @@ class _Job:
     def _affords(self, name: str, seconds: float, share: float) -> bool:
         if seconds <= share * self._left():
             return True
-        self.notes.append(f"{name} was left out: it needs about {seconds:.2g} s, which the budget does not leave.")
+        self.notes.append(
+            f"{name} was left out: it needs about {math.ceil(seconds):,} s, which the budget does not leave."
+        )
         return False
 
 

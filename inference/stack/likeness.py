@@ -23,6 +23,8 @@ def likeness(blended: Blended, of_lead: Likeness) -> Likeness:
     if blend.factors:
         tokens = narrow(blend.factors.by_item[:, :-2] / blend.factors.per_token.ravel())
         parts["factors"] = _cosines(tokens, n_items)
+    if blend.least_squares:
+        parts["least-squares"] = _signed_cosines(blend.least_squares.items, n_items)
     if "item-item" in blend.tables:
         parts["item-item"] = _mutual_links(blend.tables["item-item"], blended.by_item("item-item"), n_items)
     if "regional" in blend.members or not parts:
@@ -55,6 +57,13 @@ def _cosines(rows: sparse.csr_array, n_items: int) -> Likeness:
     units = _padded(narrow(rows / np.maximum(np.sqrt(rows.power(2).sum(axis=1)), 1e-12)[:, None]), n_items)
     columns = narrow(units.T)
     return lambda items: dense_product(units[items], columns)
+
+
+def _signed_cosines(vectors: Floats, n_items: int) -> Likeness:
+    """Opposed items are merely unlike."""
+    units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
+    units = np.pad(units, ((0, n_items - len(units)), (0, 0)))
+    return lambda items: np.maximum(units[items] @ units.T, 0)
 
 
 def _mutual_links(links: sparse.csr_array, back: sparse.csr_array, n_items: int) -> Likeness:

@@ -33,7 +33,7 @@ Block = tuple[Positions, Positions, Floats]
 
 def usual_penalty(stored: sparse.csr_array) -> float:
     """Where a search starts: it grows with the popularity of a typical pair's item."""
-    return 3 * _typical(np.bincount(stored.indices, minlength=1) + 1.0)
+    return 3 * typical(np.bincount(stored.indices, minlength=1) + 1.0)
 
 
 def seconds_for_links(stored: sparse.csr_array) -> float:
@@ -50,8 +50,8 @@ def item_links(stored: sparse.csr_array, penalty: float, pool: Executor | None =
     """Shape (n_items, n_items): a user's scores are their row of `stored` times this."""
     n_items = stored.shape[1]
     degrees, popularity = np.diff(stored.indptr) + 1.0, np.bincount(stored.indices, minlength=n_items) + 1.0
-    item_scale = (penalty**-0.5 * (popularity / _typical(popularity)) ** -0.25).astype(np.float32)
-    scaled = narrow(stored * ((degrees / _typical(degrees)) ** -0.25)[:, None] * item_scale)
+    item_scale = (penalty**-0.5 * (popularity / typical(popularity)) ** -0.25).astype(np.float32)
+    scaled = narrow(stored * ((degrees / typical(degrees)) ** -0.25)[:, None] * item_scale)
     by_item, most = scaled.T.tocsr(), np.clip(_ALL_LINKS // n_items, *_LINKS_AN_ITEM)
     # A link's part in the error of the scores grows with how often its source is stored.
     reach = (item_scale * np.sqrt(popularity)).astype(np.float32)
@@ -86,7 +86,7 @@ def ridge_inverse(rows: sparse.csr_array, penalty: float = 1.0) -> Floats:
     return inverse
 
 
-def _typical(pairs: Floats) -> float:
+def typical(pairs: Floats) -> float:
     """The mean as a pair sees it."""
     return float(pairs @ pairs / pairs.sum())
 

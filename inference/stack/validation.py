@@ -26,7 +26,9 @@ _DISCOUNTS = 1 / np.log2(np.arange(2, LIST_LENGTH + 2))
 
 # Before any evidence. An optional member starts small, and is dropped unless it clearly helps.
 _MAIN, _OPTIONAL = Weight(1.0), Weight(0.2)
-_AT_HOME = {"factors": _MAIN, "item-item": _MAIN, "regional": _MAIN, "popularity": Weight(0.02, 1.0)}
+_AT_HOME = dict.fromkeys(("factors", "least-squares", "item-item", "regional"), _MAIN) | {
+    "popularity": Weight(0.02, 1.0)
+}
 _AWAY = {"regional": _MAIN, "popularity": Weight(0.5, 1.0)}
 _OF_LIKENESS = ("tags", "words", "price")  # away, these scale an item's visitors
 

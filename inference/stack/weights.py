@@ -87,10 +87,10 @@ class _Problem:
         self.centres = [_mean(logs[:, :20], top) for logs in (found.log_popularity, found.log_pairs)]
         items, users = found.log_popularity - self.centres[0], found.log_pairs - self.centres[1]
         scores = np.array([found.scores[name] * np.exp(priors[name].of_item * items) for name in priors], np.float32)
-        self.scales = np.array([_mean(np.abs(own[:, :20]), top) for own in scores])
+        self.scales: Floats = np.array([_mean(np.abs(own[:, :20]), top) for own in scores])
         self.is_usable = {name: bool(scale) or not top.any() for name, scale in zip(priors, self.scales, strict=True)}
         self.scales[self.scales == 0] = 1
-        self.top: tuple[Any, Floats, Floats] = (
+        self.top: tuple[Any, ...] = (
             np.abs(scores[..., :20] / self.scales[:, None, None]) * top,
             items[:, :20],
             users,

@@ -40,7 +40,7 @@ class PoissonFactorization(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         n_components: the number of factors.
         model: an `HPF` or a `BPF` with the priors to use. By default `HPF()`.
         max_iter, tol: the `sweeps` and the `tol` of `zipfact.fit`.
-        n_init: fit from this many starts and keep the highest ELBO.
+        n_init: fit from this many starts and keep the highest ELBO. One start often merges two components.
         n_jobs: threads, where −1 is one per core. The result is the same for any number.
         random_state: for the starts.
 
@@ -57,7 +57,7 @@ class PoissonFactorization(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         model: HPF | BPF | None = None,
         max_iter: int = 500,
         tol: float = 1e-5,
-        n_init: int = 1,
+        n_init: int = 3,
         n_jobs: int | None = None,
         random_state: Any = None,
     ) -> None:

@@ -36,10 +36,10 @@ def print_stack(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
         shown[f"validation{_PLACES[place]}"] = _verdict(figures)
     print_facts(shown | {"seconds": f"{fitted.seconds:.1f}", "saved": output or "no: give -o FILE to keep it"})
     headings = [f"{column}{_PLACES[place]}" for place in validation for column in ("weight", "NDCG alone")]
-    print("\n" + "  ".join(["member    ", *headings]))
+    print("\n" + "  ".join(["member       ", *headings]))
     for name in validation["home"]["weights"]:
         cells = [x for own in validation.values() for x in (f"{own['weights'][name]:.0%}", f"{own['alone'][name]:.4f}")]
-        print("  ".join([f"{name:<10}", *map(str.rjust, cells, map(len, headings))]))
+        print("  ".join([f"{name:<13}", *map(str.rjust, cells, map(len, headings))]))
     if report["notes"]:
         print("", *report["notes"], sep="\n")
 

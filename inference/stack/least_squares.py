@@ -1,0 +1,114 @@
+"""The member "least-squares": signed factors by alternating least squares (Hu, Koren and Volinsky, 2008).
+
+They minimise Σ c_ui (stored_ui − x_u·y_i)² + λ (‖x‖² + ‖y‖²), where c_ui is c for a stored pair and otherwise 1.
+"""
+
+import math
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from zipfact.counts.table import Positions
+from zipfact.inference.kernels.ridge_rows import solve_rows
+from zipfact.inference.kernels.sparse_products import narrow
+from zipfact.inference.stack.links import typical
+from zipfact.models.core.cells import Cells, Floats, Grid
+
+SWEEPS = 10, 3  # from a random start, and from there on a larger table
+USUAL_STRENGTH = 0.4
+_MAX_FACTORS, _MAX_VALUES = 128, 100_000_000
+_STEPS_A_SWEEP, _STEPS_TO_SOLVE = 3, 25
+_BLOCK_ROWS, _CHUNK_CELLS = 256, 4096
+_SECONDS_A_VALUE = 3e-9  # of a pair's factor in one sweep, roughly, on one core
+
+
+class LeastSquares(NamedTuple):
+    """The items alone: a user's factors follow from their pairs."""
+
+    items: Floats  # y in the basis where YᵀY + λI is I, shape (n_items, K)
+    confidence: float  # c
+
+    def users(self, stored: sparse.csr_array) -> Floats:
+        """Shape (n_rows, K). Items that were added after the fit count for nothing."""
+        stored = stored if stored.shape[1] == len(self.items) else narrow(stored[:, : len(self.items)])
+        found = np.zeros((stored.shape[0], self.items.shape[1]), np.float32)
+        return _solved(narrow(stored), self.items, self.confidence, _STEPS_TO_SOLVE, found, None)
+
+    def scores(self, stored: sparse.csr_array, cells: Cells) -> Floats:
+        users, is_fitted = self.users(stored), cells.items < len(self.items)
+        items = np.where(is_fitted, cells.items, 0)
+        if isinstance(cells, Grid):
+            scores: Floats = (users[cells.users] @ self.items.T).take(items, axis=1) * is_fitted
+            return scores
+        cuts = np.arange(_CHUNK_CELLS, len(items), _CHUNK_CELLS)
+        chunks = map(Cells, np.split(cells.users, cuts), np.split(items, cuts))
+        scores = np.concatenate([chunk.dot(users, self.items) for chunk in chunks]) * is_fitted
+        return scores
+
+    def by_pair(self, had: Positions, item: int) -> Floats:
+        """What each of a user's items adds to their score for this one."""
+        vectors = self.items[np.minimum([*had, item], len(self.items) - 1)].astype(float)
+        vectors[np.greater_equal([*had, item], len(self.items))] = 0
+        own, target = vectors[:-1], vectors[-1]
+        system = np.eye(len(target)) + (self.confidence - 1) * own.T @ own
+        parts: Floats = self.confidence * own @ np.linalg.solve(system, target)
+        return parts
+
+
+class Alternation:
+    """c rises as the table thins. λ cuts off small singular values, so K needs no choosing.
+
+    `strength` is λ over the largest singular value that noise alone would give.
+    """
+
+    def __init__(self, stored: sparse.csr_array, strength: float, rng: np.random.Generator) -> None:
+        self.strength, factors = strength, _factors(stored)
+        self.users = np.zeros((stored.shape[0], factors), np.float32)
+        self.items: Floats = rng.standard_normal((stored.shape[1], factors), np.float32) / 10
+
+    def run(self, stored: sparse.csr_array, sweeps: int, pool: Executor | None) -> LeastSquares:
+        by_item = narrow(stored.T)
+        confidence = float(np.clip(0.8 * math.sqrt(math.prod(stored.shape) / (stored.nnz + 1)), 2, 50))
+        noise = sum(math.sqrt(typical(np.diff(table.indptr) + 1.0)) for table in (stored, by_item))
+        penalty = self.strength * confidence * noise
+
+        def swept(table: sparse.csr_array, own: Floats, other: Floats) -> Floats:
+            there, back = _whitening(other, penalty)
+            return _solved(table, other @ there, confidence, _STEPS_A_SWEEP, own @ back, pool) @ there.T
+
+        for _ in range(sweeps):
+            self.users = swept(stored, self.users, self.items)
+            self.items = swept(by_item, self.items, self.users)
+        items = self.items @ _whitening(self.items, penalty)[0]
+        items[abs(items) < 1e-12] = 0  # a factor that λ has cut off would sink to where floats are slow
+        return LeastSquares(items, confidence)
+
+
+def seconds_for_sweep(stored: sparse.csr_array) -> float:
+    """An estimate for one core."""
+    factors = _factors(stored)
+    return float(_SECONDS_A_VALUE * factors * (stored.nnz + factors * sum(stored.shape) / 10))
+
+
+def _factors(stored: sparse.csr_array) -> int:
+    return int(max(min(_MAX_FACTORS, *stored.shape, _MAX_VALUES // sum(stored.shape)), 1))
+
+
+def _whitening(other: Floats, penalty: float) -> tuple[Floats, Floats]:
+    """W such that Wᵀ (YᵀY + λI) W = I, and the inverse of Wᵀ."""
+    values, vectors = np.linalg.eigh((other.T @ other).astype(float))
+    roots = np.sqrt(np.maximum(values, 0) + penalty)
+    return (vectors / roots).astype(np.float32), (vectors * roots).astype(np.float32)
+
+
+def _solved(
+    table: sparse.csr_array, other: Floats, confidence: float, steps: int, own: Floats, pool: Executor | None
+) -> Floats:
+    def solve(first: int) -> None:
+        starts, rows = table.indptr[first : first + _BLOCK_ROWS + 1], own[first : first + _BLOCK_ROWS]
+        solve_rows(starts, table.indices, table.data, other, np.float32(confidence), steps, rows)
+
+    list((pool.map if pool else map)(solve, range(0, len(own), _BLOCK_ROWS)))
+    return own
