@@ -90,14 +90,11 @@ class _Problem:
         self.scales: Floats = np.array([_mean(np.abs(own[:, :20]), top) for own in scores])
         self.is_usable = {name: bool(scale) or not top.any() for name, scale in zip(priors, self.scales, strict=True)}
         self.scales[self.scales == 0] = 1
-        self.top: tuple[Any, ...] = (
-            np.abs(scores[..., :20] / self.scales[:, None, None]) * top,
-            items[:, :20],
-            users,
-        )
+        self.top = np.abs(scores[..., :20] / self.scales[:, None, None]) * top, items[:, :20], users
 
         lists = found.is_held.any(axis=1)
-        self.n_lists, self.scores = int(lists.sum()), scores[:, lists] / self.scales[:, None, None].astype(np.float32)
+        self.n_lists = int(lists.sum())
+        self.scores: Any = scores[:, lists] / self.scales[:, None, None].astype(np.float32)
         self.items, self.users, self.is_offered = items[lists], users[lists], found.is_offered[lists]
         self.hits = (found.is_held * found.importance)[lists].astype(np.float32)
         sizes, zeros = np.array([prior.size for prior in priors.values()]), np.zeros(2 * len(priors))

@@ -67,6 +67,8 @@ def test_the_chances_are_calibrated_and_the_intervals_hold():
     found, truth = zf.predict(fit, held), clubs().matrix.toarray()[held["user"], held["item"]]
     assert found["prediction"].mean() == pytest.approx(truth.mean(), rel=0.25)
     assert ((found["low"] <= truth) & (truth <= found["high"])).mean() > 0.9 > (found["high"] > 0).mean()
+    sizes = zf.predict(fit, held[truth > 0], of="positive")
+    assert (sizes["prediction"].mean(), sizes["low"].min()) == (pytest.approx(truth[truth > 0].mean(), rel=0.1), 1)
 
 
 def test_a_saved_stack_gives_the_same_answers(fit):

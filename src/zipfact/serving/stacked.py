@@ -22,10 +22,12 @@ def served_sites(fit: Fit) -> Sites:
     return {**next(fit.posterior.for_means()), **served_inputs(fit)}
 
 
-def predicted_counts(fit: Fit, rows: Positions, columns: Positions, tails: Sequence[float]) -> dict[str, Floats]:
+def predicted_counts(
+    fit: Fit, rows: Positions, columns: Positions, tails: Sequence[float], is_present: bool
+) -> dict[str, Floats]:
     """The mean of a count that is 0 or else has its size; and given two `tails`, its quantiles as low and high."""
     sites, cells = served_sites(fit), Cells(rows, columns)
-    chances = np.maximum(fit.model.expected_at(sites, cells), 1e-30, dtype=float)
+    chances = 1.0 if is_present else np.maximum(fit.model.expected_at(sites, cells), 1e-30, dtype=float)
     sizes, found = blend_of(fit).scores(fit.counts).sizes(sites, cells), {}
     for name, tail in zip(("low", "high"), tails, strict=False):
         among_present = 1 - (1 - tail) / chances
