@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+from planted_groups import GROUPS, ITEMS, clubs
 from scipy import sparse
 from scipy.optimize import approx_fprime
 from scipy.special import gammaln
@@ -16,8 +17,6 @@ from zipfact.inference.kernels.sparse_products import dense_product, narrow, pro
 from zipfact.inference.stack import blend, chains, least_squares, links, weights
 from zipfact.inference.stack.descriptions import _price_band
 from zipfact.models.core.cells import Grid
-
-from support.stacks import GROUPS, ITEMS, clubs
 
 Stack = zf.models.Stack
 

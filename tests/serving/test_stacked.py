@@ -9,13 +9,13 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
+from planted_groups import GROUPS, ITEMS, USERS, clubs
 
 import zipfact as zf
 from zipfact.inference.stack import blend, weights
 
 from support import ROOT
 from support.served import scores
-from support.stacks import GROUPS, ITEMS, USERS, clubs
 
 NEW = pd.DataFrame({"user": "ana", "item": [1, 7, 13], "value": [1, 2, 5]})
 VISITS, VENUES = ROOT / "examples" / "visits.csv", ROOT / "examples" / "tagged-venues.csv"
