@@ -12,6 +12,8 @@ from .comparisons.checking.models import check as check
 from .comparisons.checking.results import Check as Check
 from .comparisons.checking.updates import check_updates as check_updates
 from .comparisons.checking.updates import derive as derive
+from .comparisons.diagnostics.auditing import Audit as Audit
+from .comparisons.diagnostics.auditing import audit as audit
 from .comparisons.diagnostics.comparing import Comparison as Comparison
 from .comparisons.diagnostics.comparing import compare as compare
 from .comparisons.diagnostics.regressions import compare_regressions as compare_regressions

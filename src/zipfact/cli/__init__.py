@@ -28,7 +28,7 @@ for commands in (
     (serving.vectors, serving.strip),
     (cold_start.fold_in, cold_start.add_items, questionnaire.tags, questionnaire.ask),
     (evaluating.evaluate, evaluating.study, fitting.compare, checking.check),
-    (auditing.compare_regressions,),
+    (auditing.audit, auditing.compare_regressions),
 ):
     for command in commands:
         app.command()(with_flags(command))
