@@ -4,6 +4,7 @@ Most members score as a user's sparse features times a sparse table over the ite
 Cells in a region where the user has no pair are "away", and have weights of their own.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar, cast
@@ -294,20 +295,22 @@ class Block:
     def __init__(self, blended: Blended, lead: Model, sites: Any, cells: Cells) -> None:
         self._blended, self._lead, self._sites, self._cells = blended, lead, sites, cells
         catalogue, (rows, columns) = blended.catalogue, positions_of(sites, cells)
-        self.rows: Positions
-        self.rows, among = (rows, np.arange(len(rows))) if isinstance(cells, Grid) else np.unique(rows, False, True)
+        firsts = among = np.arange(len(rows))
+        if not isinstance(cells, Grid):
+            rows, firsts, among = np.unique(rows, return_index=True, return_inverse=True)
+        self.rows, self._users = rows, cells.users[firsts]  # in the whole table, and in the sites
         self._own = own = type(cells)(among, columns)
         self._whole_rows: dict[str, Floats] = {}
         self.seen = narrow(seen_pairs(blended.counts, self.rows))
         self._log_lengths = np.log1p(np.diff(self.seen.indptr), dtype=np.float32)
         self.log_pairs = own.of_users(self._log_lengths)
-        self.log_popularity = [own.of_items(logs) for logs in catalogue.log_popularity]
-        self.usual_visitors = own.of_items(catalogue.usual_visitors)
+        self._is_whole = isinstance(own, Grid) and np.array_equal(columns, np.arange(self.seen.shape[1]))
+        self.usual_visitors = self._of_items(catalogue.usual_visitors)
         self.is_away: Mask | None = None
         if catalogue.n_regions > 1:
-            unvisited = np.ones((len(self.rows), catalogue.n_regions), bool)
-            unvisited[self.seen.tocoo().row, catalogue.region[self.seen.indices]] = False
-            self.is_away = self._at_cells(unvisited, catalogue.region[own.items])
+            self._unvisited, self._regions = np.ones((len(rows), catalogue.n_regions), bool), catalogue.region[columns]
+            self._unvisited[self.seen.tocoo().row, catalogue.region[self.seen.indices]] = False
+            self.is_away = self._at_cells(self._unvisited, self._regions)
 
     def scores(self, name: str) -> Floats:
         """One member's, before its weight."""
@@ -318,30 +321,37 @@ class Block:
             if self.is_away is None:
                 return rates
             # How unlikely a trip is says nothing of where to go on it.
-            exposure = self._cells.pick(self._sites["user_exposure"], self._sites["item_region"])
-            return np.where(self.is_away, rates / exposure, rates)
+            exposure = np.where(self._unvisited, self._sites["user_exposure"][self._users], 1)
+            scores: Floats = rates / self._at_cells(exposure, self._regions)
+            return scores
         if isinstance(self._own, Grid):
-            return self._at_cells(self._whole(name), self._own.items)
+            return self._whole(name) if self._is_whole else self._whole(name).take(self._own.items, axis=1)
         features = self._blended.features(name, self.rows, self.seen)
         if name == "least-squares" and (least_squares := self._blended.blend.least_squares):
-            return least_squares.scores(features, self._own)
-        scores: Floats = products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
+            return least_squares.at(features, self._own)
+        scores = products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
         return scores
 
     def weight(self, name: str) -> Floats:
-        def in_mix(mix: Mix, log_popularity: Floats) -> Floats:
-            return mix.weights.get(name, Weight(0)).at(self.log_pairs, log_popularity)
+        def in_mix(mix: Mix, is_away: bool) -> Floats:
+            size, of_item, of_user = mix.weights.get(name, Weight(0))
+            tilts = self._of_items(self._blended.catalogue.tilts(is_away, of_item))
+            weights: Floats = size * np.exp(of_user * self.log_pairs) * tilts
+            return weights
 
-        return self._by_place(map(in_mix, self._blended.blend.mixes, self.log_popularity))
+        return self._by_place(map(in_mix, self._blended.blend.mixes, (False, True)))
 
     def from_kin(self) -> Floats:
         """What items without pairs take from those that share their labels."""
         blended, own, weights = self._blended, self._own, self._blended.blend.mixes[0].weights
         found, (cold,) = np.zeros(own.shape, np.float32), np.nonzero(blended.has_kin(own.items))
         if (kin := blended.catalogue.kin) and len(cold) and (lenders := [name for name in LENDERS if name in weights]):
-            logs = self._log_lengths[:, None], blended.catalogue.log_popularity[0]
-            by_label = kin.means @ np.sum([self._whole(name) * weights[name].at(*logs) for name in lenders], axis=0).T
-            lent = (kin.shares[own.items[cold]] @ by_label).T
+            sums = np.zeros(self.seen.shape, np.float32)
+            for name in lenders:
+                size, of_item, of_user = weights[name]
+                tilted = self._whole(name) * blended.catalogue.tilts(False, of_item)
+                sums += tilted * (size * np.exp(of_user * self._log_lengths))[:, None]
+            lent = (kin.shares[own.items[cold]] @ (kin.means @ sums.T)).T
             found[..., cold] = lent if isinstance(own, Grid) else lent[own.users[cold], np.arange(len(cold))]
         return found if self.is_away is None else found * ~self.is_away
 
@@ -354,18 +364,22 @@ class Block:
     def chances(self, sums: Floats) -> Floats:
         def odds(mix: Mix, level: Any) -> Floats:
             scale, power, of_user, softness = mix.link
-            odds: Floats = softened(sums, softness) ** power * (scale * np.exp(of_user * self.log_pairs)) * level
+            logs = np.log(softened(sums, softness))
+            logs *= power
+            logs += of_user * self.log_pairs + math.log(scale)
+            odds: Floats = np.exp(logs, out=logs) * level
             return odds
 
         both = self._by_place(map(odds, self._blended.blend.mixes, (1.0, self.usual_visitors)))
-        return both / (1 + both)
+        both /= 1 + both
+        return both
 
     def _whole(self, name: str) -> Floats:
         """A member's scores for every item, shape (n_rows, n_items)."""
         if name not in self._whole_rows:
             features = self._blended.features(name, self.rows, self.seen)
             if name == "least-squares" and (least_squares := self._blended.blend.least_squares):
-                self._whole_rows[name] = least_squares.scores(features, Grid.whole(*self.seen.shape))
+                self._whole_rows[name] = least_squares.of_all(features)
             else:
                 self._whole_rows[name] = dense_product(features, self._blended.table(name), self.seen.shape[1])
         return self._whole_rows[name]
@@ -376,6 +390,9 @@ class Block:
         if self.is_away is None or not self.is_away.any():
             return at_home
         return np.where(self.is_away, next(values, at_home), at_home)
+
+    def _of_items(self, values: Floats) -> Floats:
+        return values if self._is_whole else self._own.of_items(values)
 
     def _at_cells(self, by_row: NDArray[Any], columns: Positions) -> NDArray[Any]:
         return by_row.take(columns, axis=1) if isinstance(self._own, Grid) else by_row[self._own.users, columns]

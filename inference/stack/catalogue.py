@@ -38,6 +38,13 @@ class Catalogue:
         # At home an item's pairs; away, its visitors beside those of the region's other items.
         self.log_popularity = np.log([self.pairs + 1, drawn / self.usual_visitors]).astype(np.float32)
         self._described: dict[str, tuple[sparse.csr_array, sparse.csr_array]] = {}
+        self._tilts: dict[tuple[bool, float], Floats] = {}
+
+    def tilts(self, is_away: bool, power: float) -> Floats:
+        """Each item's popularity to this power."""
+        if (is_away, power) not in self._tilts:
+            self._tilts[is_away, power] = np.exp(power * self.log_popularity[int(is_away)])
+        return self._tilts[is_away, power]
 
     def described(self, name: str) -> tuple[sparse.csr_array, sparse.csr_array]:
         """By item, and by label."""

@@ -14,12 +14,13 @@ from zipfact.counts.table import Positions
 from zipfact.inference.kernels.ridge_rows import solve_rows
 from zipfact.inference.kernels.sparse_products import narrow
 from zipfact.inference.stack.links import typical
-from zipfact.models.core.cells import Cells, Floats, Grid
+from zipfact.models.core.cells import Cells, Floats
 
 SWEEPS = 10, 3  # from a random start, and from there on a larger table
 USUAL_STRENGTH = 0.4
 _MAX_FACTORS, _MAX_VALUES = 128, 100_000_000
 _STEPS_A_SWEEP, _STEPS_TO_SOLVE = 3, 25
+_CUT_OFF = 1e-4
 _BLOCK_ROWS, _CHUNK_CELLS = 256, 4096
 _SECONDS_A_VALUE = 3e-9  # of a pair's factor in one sweep, roughly, on one core
 
@@ -36,15 +37,19 @@ class LeastSquares(NamedTuple):
         found = np.zeros((stored.shape[0], self.items.shape[1]), np.float32)
         return _solved(narrow(stored), self.items, self.confidence, _STEPS_TO_SOLVE, found, None)
 
-    def scores(self, stored: sparse.csr_array, cells: Cells) -> Floats:
+    def of_all(self, stored: sparse.csr_array) -> Floats:
+        """The scores of every item, in the shape of `stored`."""
+        scores: Floats = self.users(stored) @ self.items.T
+        return (
+            scores if scores.shape == stored.shape else np.pad(scores, ((0, 0), (0, stored.shape[1] - len(self.items))))
+        )
+
+    def at(self, stored: sparse.csr_array, cells: Cells) -> Floats:
+        """The scores of listed pairs."""
         users, is_fitted = self.users(stored), cells.items < len(self.items)
-        items = np.where(is_fitted, cells.items, 0)
-        if isinstance(cells, Grid):
-            scores: Floats = (users[cells.users] @ self.items.T).take(items, axis=1) * is_fitted
-            return scores
-        cuts = np.arange(_CHUNK_CELLS, len(items), _CHUNK_CELLS)
-        chunks = map(Cells, np.split(cells.users, cuts), np.split(items, cuts))
-        scores = np.concatenate([chunk.dot(users, self.items) for chunk in chunks]) * is_fitted
+        cuts = np.arange(_CHUNK_CELLS, len(is_fitted), _CHUNK_CELLS)
+        chunks = map(Cells, np.split(cells.users, cuts), np.split(cells.items * is_fitted, cuts))
+        scores: Floats = np.concatenate([chunk.dot(users, self.items) for chunk in chunks]) * is_fitted
         return scores
 
     def by_pair(self, had: Positions, item: int) -> Floats:
@@ -82,8 +87,8 @@ class Alternation:
             self.users = swept(stored, self.users, self.items)
             self.items = swept(by_item, self.items, self.users)
         items = self.items @ _whitening(self.items, penalty)[0]
-        items[abs(items) < 1e-12] = 0  # a factor that λ has cut off would sink to where floats are slow
-        return LeastSquares(items, confidence)
+        sizes = np.square(items).sum(axis=0)  # each factor's share of its own YᵀY + λ
+        return LeastSquares(np.ascontiguousarray(items[:, sizes >= min(_CUT_OFF, sizes.max())]), confidence)
 
 
 def seconds_for_sweep(stored: sparse.csr_array) -> float:

@@ -127,9 +127,11 @@ class Validation:
             for name in members
         }
 
+        log_popularity = trial.blend.scores(self.train).catalogue.log_popularity[int(is_away)]
+
         def candidates(question: Question) -> tuple[Any, ...]:
             block, shape = question.block, question.is_held.shape
-            logs = np.broadcast_to(block.log_popularity[is_away], shape)
+            logs = np.broadcast_to(log_popularity, shape)
             scores, alone = {name: np.broadcast_to(block.scores(name), shape) for name in priors}, []
             rough = np.zeros(shape, np.float32)
             for name, prior in priors.items():

@@ -25,10 +25,6 @@ class Weight(NamedTuple):
     of_item: float = 0.0
     of_user: float = 0.0
 
-    def at(self, log_pairs: Floats, log_popularity: Floats) -> Floats:
-        weights: Floats = self.size * np.exp(self.of_user * log_pairs) * np.exp(self.of_item * log_popularity)
-        return weights
-
 
 class Link(NamedTuple):
     """The odds of a pair are scale × softened(sum)^power × (the user's pairs + 1)^of_user."""

@@ -16,7 +16,6 @@ import zipfact as zf
 from zipfact.inference.kernels.sparse_products import dense_product, narrow, products_at
 from zipfact.inference.stack import blend, chains, least_squares, links, weights
 from zipfact.inference.stack.descriptions import _price_band
-from zipfact.models.core.cells import Grid
 
 Stack = zf.models.Stack
 
@@ -75,7 +74,7 @@ def test_least_squares_reaches_the_optimum_of_its_loss():
     np.testing.assert_allclose(pulls @ items, penalty * users, atol=0.02)
     np.testing.assert_allclose(pulls.T @ users, penalty * items, atol=0.02)
     assert np.linalg.norm(pulls, 2) < 1.001 * penalty  # so no further factor would lower it
-    found = member.scores(stored, Grid.whole(*table.shape))
+    found = member.of_all(stored)
     np.testing.assert_allclose(found, users @ items.T, atol=2e-3)
     assert member.by_pair(stored[[0]].indices, 6).sum() == pytest.approx(found[0, 6], rel=1e-3)
 
