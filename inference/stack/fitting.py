@@ -35,7 +35,7 @@ from zipfact.models.stack import MEMBERS, Stack
 
 MAX_ITEMS = 2**24 - 1
 _SWEEPS = 60  # of a chain on the training part. On all pairs it makes two thirds as many more
-_CHAINS, _PAIRS_IN_ALL_CHAINS = (2, 12), 10_000_000
+_CHAINS, _PAIRS_IN_ALL_CHAINS = (2, 12), 8_000_000
 _MAX_FACTORS, _MAX_TABLE_VALUES = 256, 100_000_000
 _PAIRS_TO_SEARCH_FACTORS = 3_000_000
 _WEAK = 0.55  # one chain that ranks less than this well beside the best other member is left at one

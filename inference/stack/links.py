@@ -20,7 +20,8 @@ from zipfact.models.core.cells import Floats
 
 MAX_DENSE = 10_000  # users or items in a dense inverse, which then takes 400 MB
 # Past that, so many related items at a time are regressed on so many, themselves and their nearest.
-BLOCK_TARGETS, BLOCK_SOURCES = 1024, 3072
+BLOCK_TARGETS, BLOCK_SOURCES = 256, 1024
+_FEW_PAIRS = 50  # an item with so many gets half of its link from outside a block, and one with 4 times as many none
 _ALL_LINKS, _LINKS_AN_ITEM = 4_000_000, (100, 1000)  # about so many are kept, within these bounds for each item
 _BLOCK = 256
 _SAMPLE = 100_000  # of a block's links, to find the cut
@@ -40,7 +41,7 @@ def seconds_for_links(stored: sparse.csr_array) -> float:
     """An estimate for one core."""
     n_users, n_items = stored.shape
     if min(stored.shape) > MAX_DENSE:
-        return float(n_items / BLOCK_TARGETS * (BLOCK_SOURCES**3 / _INVERSE_FLOPS + 200 * stored.nnz / _PRODUCT_FLOPS))
+        return float(n_items / BLOCK_TARGETS * (2 * BLOCK_SOURCES**3 / _INVERSE_FLOPS + 60 * stored.nnz / _PRODUCT_FLOPS))
     products = stored.nnz * (n_users + n_items) if _is_by_users(stored) else np.sum(np.diff(stored.indptr) ** 2.0)
     size = n_users if _is_by_users(stored) else n_items
     return float(size**3 / _INVERSE_FLOPS + (products + 8 * n_items**2) / _PRODUCT_FLOPS)
@@ -56,18 +57,24 @@ def item_links(stored: sparse.csr_array, penalty: float, pool: Executor | None =
     # A link's part in the error of the scores grows with how often its source is stored.
     reach = (item_scale * np.sqrt(popularity)).astype(np.float32)
 
+    outside = _Outside(scaled, by_item) if min(stored.shape) > MAX_DENSE else None
+
     def strongest(solve: Callable[[], Block]) -> tuple[Floats, Positions, Positions]:
         targets, sources, ratios = solve()
         ratios[np.searchsorted(sources, targets), np.arange(len(targets))] = 0
+        more = outside(targets, sources, ratios) if outside else sparse.coo_array((len(targets), n_items))
+        more.data /= item_scale[targets[more.row]]
+        kept = np.argsort(-more.data * reach[more.col])[: most * len(targets)]
         ratios /= item_scale[targets]
         merit = np.abs(ratios).ravel()
         merit.reshape(ratios.shape)[:] *= reach[sources, None]
         sample = merit[np.random.default_rng(0).integers(len(merit), size=min(len(merit), _SAMPLE))]
         cut = np.quantile(sample, 1 - most / len(sources)) if most < len(sources) else 0
         rows, columns = np.divmod(np.flatnonzero(merit > cut), len(targets))
-        return -ratios[rows, columns] * item_scale[sources[rows]], sources[rows], targets[columns]
+        sources, targets = np.append(sources[rows], more.col[kept]), targets[np.append(columns, more.row[kept])]
+        return np.append(-ratios[rows, columns], more.data[kept]) * item_scale[sources], sources, targets
 
-    solver = _in_blocks if min(stored.shape) > MAX_DENSE else _by_users if _is_by_users(stored) else _by_items
+    solver = _in_blocks if outside else _by_users if _is_by_users(stored) else _by_items
     found = (pool.map if pool else map)(strongest, solver(scaled, by_item))
     weights, *cells = map(np.concatenate, zip(*found, strict=True))
     return narrow(sparse.csr_array((weights, tuple(cells)), (n_items, n_items)))
@@ -143,3 +150,34 @@ def _in_blocks(scaled: sparse.csr_array, by_item: sparse.csr_array) -> Iterator[
         closest = np.argsort(-nearness(left[:1])[left], kind="stable")[:BLOCK_TARGETS]
         yield partial(solve, left[closest])
         left = np.delete(left, closest)
+
+
+class _Outside:
+    """Links from the rare items that a block has no room for: one step of coordinate descent on the block's residuals.
+
+    In a sparse table those are most of what matters. All take the step at once, which only rare items can bear.
+    """
+
+    def __init__(self, scaled: sparse.csr_array, by_item: sparse.csr_array) -> None:
+        self._by_item, pairs = by_item, np.diff(by_item.indptr)
+        self._rare = narrow(scaled * (pairs < 4 * _FEW_PAIRS))
+        self._rare.eliminate_zeros()
+        self._lengths, self._activity = scaled.power(2).sum(axis=1), scaled.sum(axis=1)
+        self._by_chance = by_item @ self._activity / max(self._activity @ self._activity, 1e-30)
+        self._curvature = 1 + by_item.power(2).sum(axis=1) + (pairs / _FEW_PAIRS) ** 2
+
+    def __call__(self, targets: Positions, sources: Positions, ratios: Floats) -> sparse.coo_array:
+        """In Z's units, shape (n_targets, n_items). Only the residuals of the targets' own users are worked out."""
+        residuals, inside = self._by_item[targets], narrow(self._by_item[sources].T)
+        cells = residuals.tocoo()
+        users, among = np.unique(cells.col, return_inverse=True)
+        inside = inside[users]
+        # The more of a user's items take the step together, the less falls to each.
+        crowd = 1 + np.maximum(self._lengths[users] - inside.power(2).sum(axis=1), 0)
+        residuals.data = (residuals.data + (inside @ ratios)[among, cells.row]) / crowd[among]
+        steps = (residuals @ self._rare).tocoo()
+        steps.data -= (residuals @ self._activity)[steps.row] * self._by_chance[steps.col]
+        steps.data /= self._curvature[steps.col]
+        steps.data[(steps.data < 0) | np.isin(steps.col, sources, kind="table")] = 0
+        steps.eliminate_zeros()
+        return steps

@@ -57,11 +57,16 @@ def test_each_items_links_are_its_ridge_regression_on_the_others(shape, most, mo
 
 
 def test_a_sparse_inverse_keeps_the_links_that_matter(monkeypatch):
-    stored = narrow(clubs().matrix > 0)
+    def agreement():
+        return np.corrcoef(whole.ravel(), (stored @ links.item_links(stored, 50)).toarray().ravel())[0, 1]
+
+    stored = random_table(500, 400, density=0.01).ceil()
     whole = (stored @ links.item_links(stored, 50)).toarray()
-    for name, size in {"MAX_DENSE": 1, "BLOCK_TARGETS": 15, "BLOCK_SOURCES": 45}.items():
+    for name, size in {"MAX_DENSE": 1, "BLOCK_TARGETS": 20, "BLOCK_SOURCES": 60}.items():
         monkeypatch.setattr(links, name, size)
-    assert 0.9 < np.corrcoef(whole.ravel(), (stored @ links.item_links(stored, 50)).toarray().ravel())[0, 1] < 1
+    assert 0.95 < agreement() < 1
+    monkeypatch.setattr(links, "_FEW_PAIRS", 1e-3)  # which leaves the blocks alone
+    assert agreement() < 0.8
 
 
 def test_least_squares_reaches_the_optimum_of_its_loss():

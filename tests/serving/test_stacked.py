@@ -75,6 +75,7 @@ def test_a_saved_stack_gives_the_same_answers(fit):
     opened = reopened(grown := zf.fold_in(fit, NEW))
     assert np.array_equal(scores(opened), scores(grown))
     np.testing.assert_allclose(scores(grown)[:USERS], scores(fit), rtol=1e-4)
+    assert all(frame.equals(grown.to_frames()[site]) for site, frame in opened.to_frames().items())
     assert (opened.report, opened.model) == (fit.report, fit.model)
     assert zf.similar_items(opened).equals(zf.similar_items(grown))
 
