@@ -1,5 +1,6 @@
 """How closely two posteriors agree, and how much of their distance is Monte Carlo error."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -20,16 +21,27 @@ class Moments(NamedTuple):
     sd: Floats  # NaN for a point estimate
     mean_se: Floats | float = 0.0
     variance_se: Floats | float = 0.0
+    between_chains: float = math.nan  # the least correlation of two chains' means
 
     @classmethod
-    def of(cls, values: Floats) -> "Moments":
-        """From draws of shape (n_draws, n_entries), chain after chain. Errors are by batch means."""
+    def of(cls, values: Floats, apart: int = 1) -> "Moments":
+        """From draws of shape (n_draws, n_entries), chain after chain. Errors are by batch means.
+
+        Of so many chains that lie `apart`, each is one batch if that gives the larger error.
+        """
         mean = values.mean(axis=0)
         if len(values) == 1:
             return cls(mean, np.full(mean.shape, np.nan))
-        batches = np.array_split(values - mean, min(BATCHES, len(values)))
-        errors = (np.std([(one**power).mean(axis=0) for one in batches], axis=0, ddof=1) for power in (1, 2))
-        return cls(mean, values.std(axis=0), *(error / np.sqrt(len(batches)) for error in errors))
+
+        def errors(n_batches: int) -> Floats:
+            batches = np.array_split(values - mean, n_batches)
+            spread: Floats = np.std([[(one**power).mean(axis=0) for power in (1, 2)] for one in batches], 0, ddof=1)
+            return spread / math.sqrt(n_batches)
+
+        of_mean, of_variance = np.max([errors(n) for n in {min(BATCHES, len(values)), apart} - {1}], axis=0)
+        by_chain = np.array([chain.mean(axis=0) for chain in np.array_split(values, apart)])
+        varies = apart > 1 and np.ptp(by_chain, axis=1).min() > 1e-9 * np.abs(mean).max()
+        return cls(mean, values.std(axis=0), of_mean, of_variance, np.corrcoef(by_chain).min() if varies else math.nan)
 
 
 class Gaps(NamedTuple):
@@ -61,9 +73,8 @@ class Agreement(NamedTuple):
 def moments(fit: Fit, quantity: str, rng: np.random.Generator) -> Moments:
     """Of one quantity at the probed cells."""
     view = CellPosterior.of_pairs(fit.model, fit.posterior, fit.model.inputs(fit.counts), *probe_cells(fit.counts))
-    return Moments.of(
-        np.concatenate(view.draws(fit.model.quantity(quantity), 1 if fit.posterior.is_point else DRAWS, rng))
-    )
+    drawn = view.draws(fit.model.quantity(quantity), 1 if fit.posterior.is_point else DRAWS, rng)
+    return Moments.of(np.concatenate(drawn), 1 if fit.converged else len(drawn))
 
 
 def agreement(moments: Moments, reference: Moments) -> Agreement:

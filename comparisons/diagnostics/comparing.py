@@ -11,7 +11,7 @@ import pandas as pd
 from zipfact.comparisons.diagnostics.agreement import DRAWS, Gaps, Moments, agreement, moments
 from zipfact.comparisons.diagnostics.elpd import held_out_scores
 from zipfact.comparisons.diagnostics.subjects import chains_of, generator
-from zipfact.comparisons.diagnostics.verdicts import Entries, Grade, doubts, verdict
+from zipfact.comparisons.diagnostics.verdicts import Chains, Entries, Grade, doubts, verdict
 from zipfact.comparisons.fitter import convergence_notes, quiet_fit
 from zipfact.comparisons.plain import plain_rows
 from zipfact.counts.holdout import dense_core, hold_out_cells
@@ -22,18 +22,23 @@ from zipfact.inference.elementwise.ascent import program_request
 from zipfact.inference.elementwise.model import Custom, ProgramModel
 from zipfact.inference.elementwise.programs import open_program
 from zipfact.inference.fit import Fit
-from zipfact.inference.methods import CAVI, NUTS, Method
-from zipfact.inference.posterior.mixing import Mixing, mixing, probe_cells
-from zipfact.inference.registry import as_method, methods_of
+from zipfact.inference.methods import CAVI, NUTS, Gibbs, Method
+from zipfact.inference.posterior.mixing import mixing, probe_cells
+from zipfact.inference.registry import as_method, closed_forms, methods_of
 from zipfact.inference.request import completed_request, require_counts
 from zipfact.models.core.base import FactorModel, Model, require_model
 from zipfact.models.core.cells import Floats, Sites
 
-CORE_SHAPE = (120, 80)  # smaller cores of real data have too many modes to compare on
+CORE_SHAPE = (120, 80)  # for a model of two sites; one of more gets as many times fewer cells, which NUTS can afford
 MAX_NUTS_TERMS = 12_000
 SMALL_TABLE_RESTARTS = 10
 _SMALL_TABLE_SWEEPS = 2_000
 _HELD_OUT_DRAWS = 200
+_GIBBS_BUDGET = 4_000
+# Deep trees go to the ridges along which factors trade scale, which no quantity sees. From this many terms × sites
+# they would take minutes.
+_DEAR_GRADIENT, _TREE_DEPTH, _NUTS_DRAWS = 8_000, 6, 300
+_MIN_DRAWS_TO_POOL = 50
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -47,6 +52,7 @@ class Comparison:
         verdicts: a sentence for each method that could be judged; empty if the reference's chains disagree.
         grades: "good", "caution" or "problem" for each of those methods, by its worst entries.
         notes: whatever limits the comparison, such as that it ran on a core.
+        doubts: those of the notes that bear on the verdicts.
         core: the (users, items) of the dense core, or None if all the data was used.
         fits: each method's fit, made without the held-out cells.
         moments: each method's posterior mean and sd of what was compared.
@@ -59,6 +65,7 @@ class Comparison:
     verdicts: Mapping[str, str]
     grades: Mapping[str, Grade] = field(default_factory=dict)
     notes: Sequence[str]
+    doubts: Sequence[str] = ()
     core: tuple[int, int] | None = None
     fits: Mapping[str, Fit]
     moments: Mapping[str, Moments] = field(default_factory=dict)
@@ -121,7 +128,8 @@ def compare(
     notes, core = [], None
     has_nuts = any(isinstance(method, NUTS) for method in chosen)
     if has_nuts and isinstance(model, FactorModel) and model.likelihood_terms(counts) > MAX_NUTS_TERMS:
-        whole, counts = counts, dense_core(counts, *CORE_SHAPE)
+        shrunk = np.multiply(CORE_SHAPE, np.sqrt(2 / len(model.for_counts(counts).sites)))
+        whole, counts = counts, dense_core(counts, *shrunk.round().astype(int).tolist())
         core = counts.shape
         notes.append(
             f"{whole.shape[0]:,} users × {whole.shape[1]:,} items are too many for NUTS, so every method ran on a "
@@ -130,16 +138,20 @@ def compare(
         )
     model, is_small = model.for_counts(counts), model.likelihood_terms(counts) <= MAX_NUTS_TERMS
     train, test = hold_out_cells(counts, held_out, rng) if held_out else (counts, None)
+    if isinstance(model, FactorModel) and is_small:
+        chosen = [_for_small_table(method, model.likelihood_terms(counts) * len(model.sites)) for method in chosen]
     for method in chosen:
         completed_request(model, train, method)
 
     fits = {}
     for method in chosen:
         thorough = isinstance(method, CAVI) and is_small
-        effort: dict[str, Any] = {"restarts": SMALL_TABLE_RESTARTS, "sweeps": _SMALL_TABLE_SWEEPS} if thorough else {}
+        # A model's own search tries several starts already.
+        restarts = 2 if thorough and closed_forms(model)["cavi"].needs_search else SMALL_TABLE_RESTARTS
+        effort: dict[str, Any] = {"restarts": restarts, "sweeps": _SMALL_TABLE_SWEEPS} if thorough else {}
         fits[method.name] = quiet_fit(model, train, method=method, **options, **effort)
         if thorough:
-            notes.append(f"cavi is the best of {SMALL_TABLE_RESTARTS} starts, and its time covers them all.")
+            notes.append(f"cavi is the best of {restarts} starts, and its time covers them all.")
 
     rows, columns = probe_cells(train)
     names = [
@@ -157,6 +169,16 @@ def compare(
         else {}
     )
     return replace(_tabulated(fits, groups, scores, quantity, notes), core=core, counts=counts)
+
+
+def _for_small_table(method: Method, size: int) -> Method:
+    """A sampler whose length was left to its defaults, with a length that mixes in about a minute."""
+    if isinstance(method, Gibbs) and not (method.budget or method.draws) and size > _DEAR_GRADIENT:
+        return replace(method, budget=_GIBBS_BUDGET + (method.warmup or 0))
+    if isinstance(method, NUTS) and method.max_tree_depth == NUTS.max_tree_depth and size > _DEAR_GRADIENT:
+        warmup = _NUTS_DRAWS if method.warmup is None else method.warmup
+        return replace(method, max_tree_depth=_TREE_DEPTH, warmup=warmup, draws=method.draws or _NUTS_DRAWS)
+    return method
 
 
 def _compare_custom(
@@ -201,9 +223,12 @@ def _entries(
 def _tabulated(
     fits: Mapping[str, Fit], groups: Sequence[Entries], scores: Mapping[str, float], quantity: str, notes: list[str]
 ) -> Comparison:
-    reference, rows = list(fits)[-1], {}
+    reference, rows, chains = list(fits)[-1], {}, {}
     for name, one in fits.items():
-        chains = chains_of(one)
+        if drawn := chains_of(one):
+            can_pool = isinstance(one.model, FactorModel) and drawn.length >= _MIN_DRAWS_TO_POOL
+            alike = groups[0].moments[name].between_chains if can_pool else np.nan
+            chains[name] = Chains(mixing(one.model, one.counts, drawn), alike)
         errors, _, log_ratios, _ = np.hstack(
             [Gaps.of(group.moments[name], group.moments[reference]) for group in groups]
         )
@@ -213,14 +238,12 @@ def _tabulated(
             "worst_ratio": np.exp(max(log_ratios, key=abs)),
             "held_out_lpd": scores.get(name, np.nan),
             "seconds": one.seconds,
-            **dict(
-                zip(Mixing._fields[:3], mixing(one.model, one.counts, chains) if chains else [np.nan] * 3, strict=False)
-            ),
+            **{key: getattr(chains[name].mixing, key) if drawn else np.nan for key in ("r_hat", "ess", "divergences")},
         }
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
-    methods, doubted = doubts(table)
+    methods, doubted = doubts(table, chains)
     judged = {method: verdict(method, reference, groups) for method in methods}
-    doubted += convergence_notes(name for name, one in fits.items() if not one.converged and chains_of(one) is None)
+    notes[:0] = convergence_notes(name for name, one in fits.items() if not one.converged and chains_of(one) is None)
     return Comparison(
         table=table,
         reference=reference,
@@ -228,6 +251,7 @@ def _tabulated(
         verdicts={method: text for method, (_, text) in judged.items()},
         grades={method: grade for method, (grade, _) in judged.items()},
         notes=doubted + notes,
+        doubts=doubted,
         fits=fits,
         moments=groups[0].moments,
     )

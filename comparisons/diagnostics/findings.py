@@ -11,7 +11,7 @@ from zipfact.comparisons.diagnostics.factor_summary import FactorSummary
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR, Matching
 from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, Replicated
 from zipfact.comparisons.diagnostics.subjects import OBJECTIVES
-from zipfact.comparisons.diagnostics.verdicts import NO_VERDICT, Grade, doubts, joined
+from zipfact.comparisons.diagnostics.verdicts import NO_VERDICT, Grade, joined
 from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.mixing import LARGEST_R_HAT, Mixing
 
@@ -58,7 +58,8 @@ def mixed(method: str, mixing: Mixing) -> Finding:
         return Finding("problem", f"The chains of {method} are too short or stuck. Take more draws.")
     if not mixing.agree:
         remedy = f"It should be at most {LARGEST_R_HAT}; try more draws or a smaller model."
-        return Finding("problem", f"The chains of {method} disagree: R-hat is {mixing.r_hat:.3f}. {remedy}")
+        how = "sit in different modes" if mixing.has_modes else "disagree"
+        return Finding("problem", f"The chains of {method} {how}: R-hat is {mixing.r_hat:.3f}. {remedy}")
     if mixing.divergences or mixing.ess < _MIN_ESS:
         doubt = f"{mixing.divergences:,} transitions diverged" if mixing.divergences else "they need more draws"
         return Finding("caution", f"The chains of {method} agree, but {doubt}. {figures}.")
@@ -77,7 +78,7 @@ def closeness(method: str, k: float, good_k: float) -> Finding:
 
 def verdicts(comparison: Comparison) -> list[Finding]:
     judged = [Finding(comparison.grades[method], text) for method, text in comparison.verdicts.items()]
-    notes = doubts(comparison.table)[1]
+    notes = comparison.doubts
     return judged + [Finding("problem" if note.startswith(NO_VERDICT) else "caution", note) for note in notes]
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from zipfact.comparisons.diagnostics.agreement import BATCHES, Gaps, Moments, agreement
-from zipfact.inference.posterior.mixing import LARGEST_R_HAT
+from zipfact.inference.posterior.mixing import Mixing
 from zipfact.models.core.cells import Floats
 
 NO_VERDICT = "No verdict"
@@ -31,19 +31,39 @@ class Entries(NamedTuple):
     are_cells: bool = False
 
 
-def doubts(table: pd.DataFrame) -> tuple[list[str], list[str]]:
-    """The methods that can be judged against the last, and notes on what cannot or should be doubted."""
-    reference, is_mcmc = table.index[-1], table["divergences"].notna()
-    troubles = {
-        method: "are too short or stuck" if np.isnan(r_hat) else f"disagree (R-hat {r_hat:.3f}, above {LARGEST_R_HAT})"
-        for method, r_hat in table.loc[is_mcmc, "r_hat"].items()
-        if not r_hat <= LARGEST_R_HAT
-    }
+class Chains(NamedTuple):
+    mixing: Mixing
+    alike: float  # the least correlation of two chains' means in the cells, or NaN if that says nothing
+
+
+def doubts(table: pd.DataFrame, chains: Mapping[str, Chains]) -> tuple[list[str], list[str]]:
+    """The methods that can be judged against the last, and notes on what cannot or should be doubted.
+
+    Chains that have not mixed may still give much the same means. Their pooled draws then count, with the distance
+    between the chains as their error.
+    """
+    reference, notes, troubles = table.index[-1], [], {}
+    for method, (mixing, alike) in chains.items():
+        if np.isnan(mixing.r_hat):
+            troubles[method] = "are too short or stuck"
+        elif not mixing.agree:
+            trouble = f"{'sit in different modes' if mixing.has_modes else 'have not mixed'} (R-hat {mixing.r_hat:.3f})"
+            if alike >= _MIN_CORRELATION:
+                notes.append(
+                    f"The chains of {method} {trouble}, but their means correlate {alike:.3f} or more. So they are "
+                    "pooled, and no difference counts that is smaller than those between them."
+                )
+            else:
+                troubles[method] = trouble + f", and their means correlate only {alike:.2f}" * (not np.isnan(alike))
     if reference in troubles:
-        return [], [f"{NO_VERDICT}: the chains of {reference} {troubles[reference]}. Try more draws or fewer factors."]
+        scores = " The held-out scores can still be compared." * bool(table["held_out_lpd"].notna().any())
+        advice = (
+            "Try fewer factors or a more informative prior" if chains[reference].mixing.has_modes else "Try more draws"
+        )
+        return [], [f"{NO_VERDICT}: the chains of {reference} {troubles[reference]}. {advice}.{scores}"]
     if np.isnan(table.loc[reference, "sd_ratio"]):
         return [], [f"{NO_VERDICT}: {reference} is a point estimate. Put a method with a posterior last."]
-    notes = [] if is_mcmc[reference] else [f"The reference, {reference}, is itself an approximation."]
+    notes += [] if reference in chains else [f"The reference, {reference}, is itself an approximation."]
     for method, count in table.loc[table["divergences"] > 0, "divergences"].items():
         notes.append(f"{method} had {count:.0f} divergent transitions; a higher target_accept may help.")
     notes += [f"{NO_VERDICT} on {method}: its own chains {trouble}." for method, trouble in troubles.items()]

@@ -30,7 +30,7 @@ _NO_SD = 1e-9  # not 0, which the bound's curvature would divide by at a logit o
 _EXPOSURE_SHAPE = 0.1
 _FINDER_STARTS = 4
 _TRIAL_SWEEPS = 80
-_RIVALS = 8
+_RIVAL_FALLS = (1, 1, 1, 1, 1, 1, 3, 30)  # for each random start, how many times as strong a factor is as the next
 _MAX_CELLS_FOR_RIVALS = 20_000
 
 
@@ -99,6 +99,14 @@ def _posterior(prior: tuple[float, float], pull: Array, curvature: Array) -> Nor
 register_exposure(Communities, CommunityUpdates)
 
 
+def _uneven(state: State, fall: float) -> State:
+    """Factors that start alike share out a table of lower rank between them, and ascent cannot merge them again."""
+    taste = state.users["taste"]
+    strengths = np.maximum(float(fall) ** -np.arange(taste.shape.shape[1]), 1e-3)
+    state.users["taste"] = Gamma(taste.shape, taste.rate * strengths.mean() / strengths)
+    return state
+
+
 class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     needs_search: ClassVar[bool] = True
 
@@ -112,7 +120,7 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
         if has(counts, "region") or counts.known_cells > _MAX_CELLS_FOR_RIVALS:
             return start
         settle = trials(self, counts)
-        starts = [start, *(self.start(counts, rng) for _ in range(_RIVALS))]
+        starts = [start, *(_uneven(self.start(counts, rng), fall) for fall in _RIVAL_FALLS)]
         return max((settle(one, _TRIAL_SWEEPS) for one in starts), key=lambda result: result[0])[1]
 
     def _start_from_regions(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:

@@ -9,10 +9,10 @@ from scipy import stats
 
 import zipfact as zf
 from zipfact.comparisons.diagnostics.agreement import Moments, agreement
-from zipfact.comparisons.diagnostics.verdicts import Entries, doubts, verdict
+from zipfact.comparisons.diagnostics.verdicts import Chains, Entries, doubts, verdict
 from zipfact.counts.holdout import hold_out_cells
 from zipfact.inference.posterior.kinds import Draws
-from zipfact.inference.posterior.mixing import mixing
+from zipfact.inference.posterior.mixing import Mixing, mixing
 
 from support import MODELS, each_model, oracles, small_counts
 
@@ -69,12 +69,24 @@ def test_chains_are_judged_on_rates_not_on_the_order_or_scale_of_factors():
     assert not mixing(MODELS["bpf"], counts, Draws({"user_taste": users, "item_taste": items})).agree
 
 
-@pytest.mark.parametrize("r_hat", [1.06, np.nan])
-def test_there_is_no_verdict_against_chains_that_disagree(r_hat):
-    figures = {"sd_ratio": 1.0, "r_hat": [np.nan, r_hat], "divergences": [np.nan, 0]}
-    methods, notes = doubts(pd.DataFrame(figures, index=["cavi", "nuts"]))
-    assert not methods
-    assert notes[0].startswith("No verdict")
+@pytest.mark.parametrize(
+    ("r_hat", "alike", "words"),
+    [(1.3, 0.5, "No verdict: the chains of nuts sit in"), (np.nan, 1, "No verdict"), (1.3, 0.98, "different modes")],
+)
+def test_chains_that_disagree_give_a_verdict_only_if_their_means_are_alike(r_hat, alike, words):
+    table = pd.DataFrame({"sd_ratio": 1.0, "held_out_lpd": -1.0, "divergences": [np.nan, 0]}, index=["cavi", "nuts"])
+    methods, notes = doubts(table, {"nuts": Chains(Mixing(r_hat, 10, 0, 0.5, agree=False, has_modes=True), alike)})
+    assert methods == ["cavi"] * (alike == 0.98)
+    assert words in notes[0]
+
+
+def test_the_distance_between_chains_that_lie_apart_counts_as_error():
+    rng = np.random.default_rng(0)
+    values = np.repeat(np.arange(50) + rng.normal(size=(4, 50)), 500, axis=0) + rng.normal(size=(2000, 50))
+    pooled = Moments.of(values, apart=4)
+    assert np.mean(pooled.mean_se**2) == pytest.approx(1 / 4, rel=0.25)
+    assert np.mean(Moments.of(values).mean_se ** 2) < 1 / 16
+    assert 0.98 < pooled.between_chains < 1
 
 
 def judged(fast, reference, are_cells=False):
