@@ -1,5 +1,6 @@
 """Save a small fit of each model in the present format, and some checkpoints, with their answers. None is rewritten."""
 
+from contextlib import nullcontext
 from shutil import copy
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -10,6 +11,7 @@ import pandas as pd
 import zipfact as zf
 from zipfact.inference.storage.checkpoints import CHECKPOINT_VERSION, write_checkpoint
 from zipfact.inference.storage.saving import FORMAT_VERSION
+from zipfact.inference.updates.regional import condensing
 
 from support import (
     FULL_REGIONAL,
@@ -38,6 +40,7 @@ CASES = [
     ("regional-affinity", None),
     ("zip-regression", None),
     *((name, None) for name in (*DEFAULTS, "rated-bpf", "rated-gr-zipf")),
+    *((name, None) for name in ("stack", "stack-placed", "regional-condensed", "hpf-seen")),
 ]
 ROWS = zf.Counts.from_rows(small_rows().head(40), value="count")
 OTHERS = {"zip-regression": (REGRESSION, ROWS), "regional-full": (FULL_REGIONAL, described_counts("ratings"))}
@@ -48,13 +51,19 @@ OTHERS["regional-affinity"] = zf.models.Regional(factors=1), LOYAL
 OTHERS |= {name: (model, VISITS) for name, model in DEFAULTS.items()}
 RATED = zf.Counts.from_sparse(np.minimum(table(rate=5.0), 5), kind="ratings")
 OTHERS |= {f"rated-{name}": (DEFAULTS[f"plain-{name}"], RATED) for name in ("bpf", "gr-zipf")}
+TAGGED_VISITS = zf.read(ROOT / "examples" / "visits.csv", items=ROOT / "examples" / "tagged-venues.csv")
+STACK = zf.models.Stack(factors=2, chains=2)
+OTHERS |= {"stack": (STACK, masked_counts()), "stack-placed": (STACK, TAGGED_VISITS)}
+OTHERS |= {"regional-condensed": (DEFAULTS["plain-regional"], TAGGED_VISITS), "hpf-seen": (MODELS["hpf"], VISITS)}
 
 for name, method in CASES:
     path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}-{method or 'default'}.zipfact"
     if not path.exists():
         model, counts = OTHERS.get(name) or (MODELS[name], masked_counts())
-        fit = zf.fit(model, counts, method=method, sweeps=20)
-        fit.save(path)
+        as_if_large = patch.multiple(condensing, _MIN_CELLS=0, _MAX_SHARE=1)
+        with as_if_large if name in ("regional-condensed", "stack-placed") else nullcontext():
+            fit = zf.fit(model, counts, method=method, sweeps=20)
+            fit.save(path, history="seen" if name == "hpf-seen" else "all")
         np.savetxt(path.with_suffix(".txt"), expected_counts(fit), fmt="%.8g")
         if counts is RATED:
             np.savetxt(path.with_suffix(".values"), zf.predict(fit, counts.to_frame())["prediction"], fmt="%.8g")

@@ -329,8 +329,8 @@ class Block:
         features = self._blended.features(name, self.rows, self.seen)
         if name == "least-squares" and (least_squares := self._blended.blend.least_squares):
             return least_squares.at(features, self._own)
-        scores = products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
-        return scores
+        products: Floats = products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
+        return products
 
     def weight(self, name: str) -> Floats:
         def in_mix(mix: Mix, is_away: bool) -> Floats:

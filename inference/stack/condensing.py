@@ -35,7 +35,8 @@ class StackCondenser(Condenser):
         for name, axis in zip(names, _AXES.values(), strict=True):
             values = arrays.pop(name)
             is_other = values != (least := values.min(axis, keepdims=True))
-            arrays |= {f"{name}/least": least, f"{name}/others": np.packbits(is_other), f"{name}/values": values[is_other]}
+            parts = {"least": least, "others": np.packbits(is_other), "values": values[is_other]}
+            arrays |= {f"{name}/{part}": array for part, array in parts.items()}
         return names
 
     @staticmethod

@@ -41,7 +41,8 @@ def seconds_for_links(stored: sparse.csr_array) -> float:
     """An estimate for one core."""
     n_users, n_items = stored.shape
     if min(stored.shape) > MAX_DENSE:
-        return float(n_items / BLOCK_TARGETS * (2 * BLOCK_SOURCES**3 / _INVERSE_FLOPS + 60 * stored.nnz / _PRODUCT_FLOPS))
+        each = 2 * BLOCK_SOURCES**3 / _INVERSE_FLOPS + 60 * stored.nnz / _PRODUCT_FLOPS
+        return float(n_items / BLOCK_TARGETS * each)
     products = stored.nnz * (n_users + n_items) if _is_by_users(stored) else np.sum(np.diff(stored.indptr) ** 2.0)
     size = n_users if _is_by_users(stored) else n_items
     return float(size**3 / _INVERSE_FLOPS + (products + 8 * n_items**2) / _PRODUCT_FLOPS)

@@ -84,7 +84,7 @@ def test_ratings_are_predicted_as_they_were_when_the_fit_was_saved(name, tmp_pat
 
 
 def test_every_model_has_such_a_fixture():
-    assert {type(zf.load(path).model) for path in FIXTURES} == set(ZOO)
+    assert {type(zf.load(path).model) for path in FIXTURES} == {*ZOO, zf.models.Stack}
 
 
 def test_a_cut_or_flipped_file_is_refused_or_harmless(saved):
