@@ -51,6 +51,8 @@ class Fit(Fitted):
         """
         from zipfact.inference.export import sites
 
+        if pointwise and isinstance(self.model, Stack):
+            raise InputError("A stack has no likelihood. Leave out pointwise, or compare its lists with evaluate.")
         return sites.to_arviz(self, draws, pointwise, seed)
 
     @property

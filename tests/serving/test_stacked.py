@@ -181,6 +181,14 @@ def test_fit_builds_a_stack_unless_told_otherwise(cli, tmp_path, write):
     assert cli("fit", VISITS, "--friends", friends, "-o", friends)[0] == 2
 
 
+def test_checks_of_a_posterior_are_refused_and_a_report_is_its_audit(cli, tmp_path):
+    for ask in (zf.diagnostics.predictive_check, lambda fit: fit.to_arviz(pointwise=True)):
+        with pytest.raises(zf.InputError, match="evaluate"):
+            ask(stacked("plain"))
+    assert cli("fit", VISITS, "--set", "chains=2", "--report", tmp_path / "r.html")[0] == 0
+    assert "another seed" in (tmp_path / "r.html").read_text()
+
+
 def test_an_option_of_single_models_chooses_regional_in_words_or_is_refused(cli):
     status, printed, said = cli("fit", VISITS, "--items", VENUES, "--tol", 0, "--sweeps", 3, "--json")
     assert (status, json.loads(printed)["model"], "a stack takes no --tol" in said) == (0, "regional", True)

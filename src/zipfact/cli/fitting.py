@@ -102,7 +102,7 @@ def fit(
         connected(scheduler, choice.model, names, run.device) as client,
     ):
         earlier = None if saved is None else load_fit(saved, output, report)
-        single = _single_options(choice, method, method_options, run, scheduler, earlier, report)
+        single = _single_options(choice, method, method_options, run, scheduler, earlier)
         if earlier is not None and start.continued:
             model, counts = earlier.model, _merged(earlier, data, choice, reading, start.add_counts)
             names = names or [earlier.method]
@@ -129,16 +129,13 @@ def _single_options(
     run: Run,
     scheduler: str | None,
     earlier: "zf.Fit | None",
-    report: Path | None,
 ) -> list[str]:
     """Those that were given and that a stack has no use for."""
     usual = asdict(Run(sweeps=run.sweeps, threads=run.threads, seed=run.seed))
     unusual = {name: value != usual[name] for name, value in asdict(run).items()}
     is_foreign = earlier is not None and not isinstance(earlier.model, zf.models.Stack)
     of_methods = dict.fromkeys(o.given(method_options), True)
-    return beyond_a_stack(
-        choice, method=method, **of_methods, **unusual, scheduler=scheduler, init=is_foreign, report=report
-    )
+    return beyond_a_stack(choice, method=method, **of_methods, **unusual, scheduler=scheduler, init=is_foreign)
 
 
 def _merged(earlier: "zf.Fit", data: Path, choice: o.ModelChoice, reading: o.Reading, add: bool) -> "zf.Counts":
