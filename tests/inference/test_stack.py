@@ -194,6 +194,7 @@ def test_the_smallest_tables_give_finite_scores(values):
         (lambda: zf.fit(Stack(), clubs(), method="gibbs", restarts=2), "takes no 'restarts', 'method'"),
         (lambda: zf.fit(Stack(), np.zeros((2, ITEMS))), "nothing to learn"),
         (lambda: zf.fit(Stack(), clubs(), init=zf.fit(zf.models.BPF(), clubs(), sweeps=1)), "init"),
+        (lambda: zf.Counts.from_sparse(np.eye(2), friends=pd.DataFrame({"friend": [0]})), "no column user"),
         (lambda: zf.compare(Stack(), clubs()), "no program"),
     ],
 )
