@@ -10,6 +10,7 @@ from zipfact.inference.methods import Method
 from zipfact.inference.posterior.kinds import Adjustment
 from zipfact.inference.protocol import Condenser, Updates
 from zipfact.inference.stack.blend import Blend
+from zipfact.inference.stack.condensing import StackCondenser
 from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.gr_zipf import GRZIPFUpdates
@@ -51,7 +52,7 @@ ON_CLUSTER: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional)
 # What is learnt after the last sweep, by whatever method.
 AFTER_FIT: dict[type[Model], type[Adjustment]] = {Regional: Affinity, Stack: Blend}
 # Those whose files would otherwise grow faster than their data.
-CONDENSERS: dict[type[Model], type[Condenser]] = {Regional: RegionalCondenser}
+CONDENSERS: dict[type[Model], type[Condenser]] = {Regional: RegionalCondenser, Stack: StackCondenser}
 _REGISTERED: dict[type[Model], ClosedForms] = {}
 
 # Drivers go by name, so that JAX and PyTorch load only when they are needed.

@@ -1,12 +1,13 @@
 """`report`: one self-contained page on a fit, a comparison or an audit, with the verdict first."""
 
-from zipfact.comparisons.diagnostics.auditing import Audit
+from zipfact.comparisons.diagnostics.auditing import Audit, audit
 from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.samples import scored_cells
 from zipfact.comparisons.diagnostics.subjects import generator, require_table_fit
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.fit import Fit
+from zipfact.models.stack import Stack
 from zipfact.writing import FilePath, atomic_write, require_writable
 
 
@@ -20,6 +21,8 @@ def report(subject: Fit | Comparison | Audit, path: FilePath, *, counts: Counts 
         raise InputError(f"A report is of a Fit or a Comparison or an Audit, not {type(subject).__name__}.")
     require_writable(path)
     rng = generator(seed)
+    if isinstance(subject, Fit) and isinstance(subject.model, Stack):  # to which no other check applies
+        subject = audit(subject, seed=seed)
     from zipfact.comparisons.diagnostics.page import fit_of, render  # loads matplotlib
 
     if counts is not None:

@@ -10,6 +10,7 @@ from zipfact.inference.elementwise.model import ProgramModel
 from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
+from zipfact.models.stack import Stack
 
 Fits = Fit | Sequence[Fit] | Mapping[str, Fit]
 
@@ -29,6 +30,8 @@ def is_of_table(fit: Fit) -> bool:
 
 def require_table_fit(fit: Fit) -> None:
     require_fit(fit)
+    if isinstance(fit.model, Stack):
+        raise InputError("This check needs one model's posterior, which a stack lacks. Use audit, or evaluate.")
     if not is_of_table(fit):
         raise InputError(
             "This check needs a model of a table of counts, and this is the fit of a Custom program. "

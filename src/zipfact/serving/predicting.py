@@ -20,8 +20,8 @@ from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import RegressionModel
 from zipfact.models.core.cells import Cells, Floats, Sites
-from zipfact.serving.dispersion import overdispersion
 from zipfact.models.stack import Stack
+from zipfact.serving.dispersion import overdispersion
 from zipfact.serving.labels import labelled
 from zipfact.serving.ratings import has_ratings, ratings_at
 from zipfact.serving.regression import draws_for_rows
@@ -101,8 +101,8 @@ def predict(
         ends = {} if intervals is False else {"low": low, "high": high}
         each = {f"p_{answer:.15g}": chance for answer, chance in chances.items()}
         return labelled(fit.counts, rows, columns, prediction=median if each else average, **ends, **each)
-    if of == "value" and isinstance(model, Stack):
-        found = predicted_counts(fit, rows, columns, () if intervals is False else tails)
+    if of in _VALUES and isinstance(model, Stack):
+        found = predicted_counts(fit, rows, columns, () if intervals is False else tails, of == "positive")
         return labelled(fit.counts, rows, columns, **found)
     return labelled(fit.counts, rows, columns, **summarise(served_inputs(fit), rows, columns))
 
@@ -111,6 +111,9 @@ def _for_intervals(fit: Fit, of: str, n_pairs: int, level: float | None, insists
     """A posterior whose intervals hold what they claim, or the fit's point estimate; or None, with a warning."""
     is_of_values, is_point = of in _VALUES, fit.posterior.is_point
     if is_point and not is_of_values and not isinstance(fit.model, RegressionModel):
+        return None
+    if isinstance(fit.model, Stack):
+        warnings.warn("A stack has intervals of values only. For these, fit one --model.", FitWarning, stacklevel=4)
         return None
     if n_pairs > MAX_PAIRS and not (insists or level):
         reason: str | None = (
