@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -237,7 +238,7 @@ class _Job:
         ndcg, self.alternation = self._walk(
             "least-squares", tried, least_squares.USUAL_STRENGTH, _STRENGTH_STEP, seconds
         )
-        self.chosen["strength"] = self.alternation.strength
+        self.chosen["strength"] = round(self.alternation.strength, 6)
         return ndcg
 
     def _walk(
@@ -282,22 +283,24 @@ class _Job:
 
         sizes, best, once = self._sizes(), -1.0, 0.0
         require_memory(24 * sum(stored.shape) * sizes[-1], "The stack's factors", "Use fewer factors.")
+        usual = int(np.clip(_PAIRS_IN_ALL_CHAINS // (stored.nnz + 1), *_CHAINS))
+        # With nothing to choose, idle threads start the next chains, which are the same whenever they start.
+        at_once = min(self.threads, self.model.chains or usual) if len(sizes) == 1 else 1
         for factors in sizes:
             began = time.perf_counter()
-            runs = [started(factors, self._seed())]
-            ndcg, once = self.validation.ndcg_of(with_chains(runs), "factors"), time.perf_counter() - began
+            runs = self._map(partial(started, factors), self.seeds.spawn(at_once))
+            ndcg, once = self.validation.ndcg_of(with_chains(runs[:1]), "factors"), time.perf_counter() - began
             if ndcg <= best or time.perf_counter() + 4 * once > deadline:
                 break
             best = ndcg
-        usual = int(np.clip(_PAIRS_IN_ALL_CHAINS // (stored.nnz + 1), *_CHAINS))
         is_weak = max(best, ndcg) < _WEAK * rival or "factors" not in self.model.members
         wanted = self.model.chains or (1 if is_weak else usual)
         if self.model.budget:
             rounds = max(int((deadline - time.perf_counter()) // once), 0)
-            if (affordable := 1 + rounds * self.threads) < wanted or runs[0][0].sweeps < sweeps:
+            if (affordable := len(runs) + rounds * self.threads) < wanted or runs[0][0].sweeps < sweeps:
                 wanted = min(affordable, wanted)
                 self.notes.append(f"The budget cut factors short: chains {wanted}, sweeps {runs[0][0].sweeps}.")
-        runs += self._map(lambda seed: started(factors, seed), self.seeds.spawn(wanted - 1))
+        runs = runs[:wanted] + self._map(partial(started, factors), self.seeds.spawn(max(wanted - len(runs), 0)))
         self.chains, self.trial = [chain for chain, _ in runs], with_chains(runs)
         self.chosen |= {"factors": factors, "chains": wanted}
 

@@ -209,7 +209,7 @@ def test_compare(cli, folder):
         ("fit visits.csv --model bpf -o nowhere/out", "folder"),
         ("fit visits.csv --model bpf -o visits.csv", "also an input"),
         ("recommend m --user ana --user zed -o out", "Unknown user 'zed'"),
-        ("fit visits.csv -o out", "--model"),
+        ("fit visits.csv --restarts 2 -o out", "--model"),
         ("fit visits.csv --continue m --factors 3 -o out", "from the saved fit"),
         ("fit visits.csv --model zip --rate-on user -o out", "--value"),
         ("recommend m", "exactly one of"),

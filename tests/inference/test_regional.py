@@ -203,6 +203,6 @@ def test_regional_is_the_default_where_items_have_a_place(cli):
     visits, venues = ROOT / "examples" / "visits.csv", ROOT / "examples" / "venues.csv"
     status, out, _ = cli("fit", visits, "--items", venues, "--factors", 2, "--set", "gate=true")
     assert (status, out.split()[:2]) == (0, ["model", "regional"])
-    status, _, complaint = cli("fit", visits)
+    status, _, complaint = cli("fit", visits, "--set", "gate=true")
     assert status == 2
     assert "--model" in complaint

@@ -160,8 +160,9 @@ def test_values_are_used_only_if_they_help():
     assert weights_of(counts)["values"] == 0
 
 
-def test_the_result_does_not_depend_on_the_threads():
-    one, two = (zf.recommend(zf.fit(Stack(chains=3), clubs(), threads=threads, sweeps=12)) for threads in (1, 2))
+@pytest.mark.parametrize("model", [Stack(chains=3), Stack(factors=4, chains=3)])
+def test_the_result_does_not_depend_on_the_threads(model):
+    one, two = (zf.recommend(zf.fit(model, clubs(), threads=threads, sweeps=12)) for threads in (1, 2))
     assert one.equals(two)
 
 
