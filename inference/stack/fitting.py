@@ -27,6 +27,7 @@ from zipfact.inference.stack import least_squares, links
 from zipfact.inference.stack.blend import Blend, Mix
 from zipfact.inference.stack.chains import Chain, Factors, Means
 from zipfact.inference.stack.descriptions import DESCRIPTIONS, has_description
+from zipfact.inference.stack.least_squares import Alternation
 from zipfact.inference.stack.validation import Trial, Validation
 from zipfact.models.bpf import BPF
 from zipfact.models.regional.model import Regional
@@ -42,6 +43,7 @@ _PAIRS_TO_SEARCH_FACTORS = 3_000_000
 _WEAK = 0.55  # one chain that ranks less than this well beside the best other member is left at one
 _PENALTY_STEP, _STRENGTH_STEP = 3.0, 0.75
 _WALK_STEPS, _SECONDS_TO_WALK = 4, 30.0
+_SECONDS_TO_WIDEN, _WORTH_WIDENING = 90.0, 1.03
 _REGIONAL_TOLERANCE = 3e-5
 # On one core, roughly. They only serve to keep to a budget.
 _SECONDS_A_REGIONAL_VALUE, _SECONDS_A_SCORE = 1.5e-5, 1.5e-7
@@ -119,7 +121,7 @@ class _Job:
         self.trial = Trial(Blend(popularity=_popularity(self.validation.train)), BPF(), {})
         self.regional_fit: Fitted | None = None
         self.chains: list[Chain] = []
-        self.alternation: least_squares.Alternation | None = None
+        self.alternation: Alternation | None = None
 
     def try_members(self) -> None:
         counts, wanted = self.counts, self.model.members
@@ -131,8 +133,7 @@ class _Job:
             self.tried.add("regional")
             self.owed += self.seconds["regional"] / 2
         best = 0.0
-        sweep = least_squares.seconds_for_sweep(self.stored) / self.threads
-        if "least-squares" in wanted and self._affords("least-squares", sum(least_squares.SWEEPS) * sweep, share=0.8):
+        if "least-squares" in wanted and self._affords("least-squares", 1.3 * self._seconds_to_alternate(), share=0.8):
             with self.stage("least-squares"):
                 best = self._try_least_squares()
             self.tried.add("least-squares")
@@ -167,7 +168,7 @@ class _Job:
             blend = replace(blend, affinity=fit.affinity)  # type: ignore[arg-type]
         if self.alternation:  # even without a weight, since it gives the vectors
             with self.stage("least-squares"):
-                blend = replace(blend, least_squares=self.alternation.run(stored, least_squares.SWEEPS[1], self.pool))
+                blend = replace(blend, least_squares=self.alternation.run(stored, least_squares.MORE_SWEEPS, self.pool))
         if {"item-item", "values"} & set(members):
             with self.stage("item-item"):
                 growth = links.usual_penalty(stored) / links.usual_penalty(self.stored)
@@ -182,6 +183,8 @@ class _Job:
                 blend = replace(blend, factors=factors, of_users=of_users)
             if not self.regional_fit:
                 lead, posterior = means[0].as_bpf()
+        if blend.least_squares:
+            self.chosen["rank"] = blend.least_squares.items.shape[1]
         chosen = {**self.chosen, "values": "values" in members}
         report: dict[str, Any] = {"validation": dict(zip(("home", "trips"), figures, strict=False)), "chosen": chosen}
         report |= {"seconds": dict(self.seconds), "notes": self.notes}
@@ -227,18 +230,33 @@ class _Job:
         ndcg, self.chosen["penalty"] = self._walk("item-item", tried, start, _PENALTY_STEP, seconds)
         return ndcg
 
+    def _seconds_to_alternate(self) -> float:
+        factors = least_squares.affordable_factors(self.stored, least_squares.USUAL_FACTORS)
+        return least_squares.SWEEPS * least_squares.seconds_for_sweep(self.stored, factors)
+
     def _try_least_squares(self) -> float:
-        seed, sweeps = self._seed(), least_squares.SWEEPS[0]
+        """Choose the penalty. If that leaves room for more factors, and they rank clearly better, take those."""
+        seed, stored = self._seed(), self.stored
 
-        def tried(strength: float) -> tuple[Blend, least_squares.Alternation]:
-            alternation = least_squares.Alternation(self.stored, strength, np.random.default_rng(seed))
-            return replace(self.trial.blend, least_squares=alternation.run(self.stored, sweeps, self.pool)), alternation
+        def run(alternation: Alternation, sweeps: int) -> tuple[Blend, Alternation]:
+            return replace(self.trial.blend, least_squares=alternation.run(stored, sweeps, self.pool)), alternation
 
-        seconds = sweeps * least_squares.seconds_for_sweep(self.stored)
-        ndcg, self.alternation = self._walk(
-            "least-squares", tried, least_squares.USUAL_STRENGTH, _STRENGTH_STEP, seconds
+        def tried(strength: float) -> tuple[Blend, Alternation]:
+            return run(Alternation(stored, strength, np.random.default_rng(seed)), least_squares.SWEEPS)
+
+        start, seconds = least_squares.USUAL_STRENGTH, self._seconds_to_alternate()
+        ndcg, best = self._walk("least-squares", tried, start, _STRENGTH_STEP, seconds)
+        factors, sweeps = (
+            least_squares.affordable_factors(stored, least_squares.MAX_FACTORS),
+            least_squares.SWEEPS_WHEN_WIDENED,
         )
-        self.chosen["strength"] = round(self.alternation.strength, 6)
+        seconds = sweeps * least_squares.seconds_for_sweep(stored, factors)
+        if best.is_full and factors > best.items.shape[1] and seconds < min(_SECONDS_TO_WIDEN, self._left() / 4):
+            blend, wider = run(best.widened(factors, np.random.default_rng(seed.spawn(1)[0])), sweeps)
+            trial = self.trial._replace(blend=blend)
+            if (found := self.validation.ndcg_of(trial, "least-squares")) > _WORTH_WIDENING * ndcg:
+                ndcg, best, self.trial, self.owed = found, wider, trial, self.owed + seconds / 2
+        self.alternation, self.chosen["strength"] = best, round(best.strength, 4)
         return ndcg
 
     def _walk(

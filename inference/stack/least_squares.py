@@ -5,6 +5,7 @@ They minimise Σ c_ui (stored_ui − x_u·y_i)² + λ (‖x‖² + ‖y‖²), w
 
 import math
 from concurrent.futures import Executor
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,11 @@ from zipfact.inference.kernels.sparse_products import narrow
 from zipfact.inference.stack.links import typical
 from zipfact.models.core.cells import Cells, Floats
 
-SWEEPS = 10, 3  # from a random start, and from there on a larger table
+SWEEPS, MORE_SWEEPS, SWEEPS_WHEN_WIDENED = 10, 3, 6  # from a random start; on a larger table; with more factors
 USUAL_STRENGTH = 0.4
-_MAX_FACTORS, _MAX_VALUES = 128, 100_000_000
+USUAL_FACTORS, MAX_FACTORS, _MAX_VALUES = 128, 512, 100_000_000
 _STEPS_A_SWEEP, _STEPS_TO_SOLVE = 3, 25
-_CUT_OFF = 1e-4
+_CUT_OFF, _FULL = 1e-4, 0.1  # of a factor's size, which is its share of its own YᵀY + λ
 _BLOCK_ROWS, _CHUNK_CELLS = 256, 4096
 _SECONDS_A_VALUE = 3e-9  # of a pair's factor in one sweep, roughly, on one core
 
@@ -63,15 +64,23 @@ class LeastSquares(NamedTuple):
 
 
 class Alternation:
-    """c rises as the table thins. λ cuts off small singular values, so K needs no choosing.
+    """c rises as the table thins. λ cuts off small singular values, and so sets the rank.
 
-    `strength` is λ over the largest singular value that noise alone would give.
+    `strength` is λ over the largest singular value that noise alone would give. `is_full` says that λ has left
+    room for more factors than there are.
     """
 
     def __init__(self, stored: sparse.csr_array, strength: float, rng: np.random.Generator) -> None:
-        self.strength, factors = strength, _factors(stored)
+        self.strength, self.is_full, factors = strength, False, affordable_factors(stored, USUAL_FACTORS)
         self.users = np.zeros((stored.shape[0], factors), np.float32)
         self.items: Floats = rng.standard_normal((stored.shape[1], factors), np.float32) / 10
+
+    def widened(self, factors: int, rng: np.random.Generator) -> "Alternation":
+        """Too few factors call for a weak penalty, so the wider fit's goes halfway back to a typical one."""
+        wider, (n_items, had) = copy(self), self.items.shape
+        wider.strength, wider.users = math.sqrt(self.strength * 0.3), np.pad(self.users, ((0, 0), (0, factors - had)))
+        wider.items = np.hstack([self.items, rng.standard_normal((n_items, factors - had), np.float32) / 10])
+        return wider
 
     def run(self, stored: sparse.csr_array, sweeps: int, pool: Executor | None) -> LeastSquares:
         by_item = narrow(stored.T)
@@ -87,18 +96,18 @@ class Alternation:
             self.users = swept(stored, self.users, self.items)
             self.items = swept(by_item, self.items, self.users)
         items = self.items @ _whitening(self.items, penalty)[0]
-        sizes = np.square(items).sum(axis=0)  # each factor's share of its own YᵀY + λ
+        sizes = np.square(items).sum(axis=0)
+        self.is_full = bool(sizes.min() > _FULL)
         return LeastSquares(np.ascontiguousarray(items[:, sizes >= min(_CUT_OFF, sizes.max())]), confidence)
 
 
-def seconds_for_sweep(stored: sparse.csr_array) -> float:
+def seconds_for_sweep(stored: sparse.csr_array, factors: int) -> float:
     """An estimate for one core."""
-    factors = _factors(stored)
-    return float(_SECONDS_A_VALUE * factors * (stored.nnz + factors * sum(stored.shape) / 10))
+    return float(_SECONDS_A_VALUE * factors * (stored.nnz + factors * sum(stored.shape) / 20))
 
 
-def _factors(stored: sparse.csr_array) -> int:
-    return int(max(min(_MAX_FACTORS, *stored.shape, _MAX_VALUES // sum(stored.shape)), 1))
+def affordable_factors(stored: sparse.csr_array, most: int) -> int:
+    return int(max(min(most, *stored.shape, _MAX_VALUES // sum(stored.shape)), 1))
 
 
 def _whitening(other: Floats, penalty: float) -> tuple[Floats, Floats]:

@@ -199,7 +199,7 @@ def test_the_default_number_of_factors_follows_the_regions_or_an_earlier_fit():
     assert zf.fit(zf.models.Regional(), counts, init=earlier, sweeps=1).model.factors == 1
 
 
-def test_regional_is_the_default_where_items_have_a_place(cli):
+def test_a_setting_of_regional_chooses_it_where_items_have_a_place(cli):
     visits, venues = ROOT / "examples" / "visits.csv", ROOT / "examples" / "venues.csv"
     status, out, _ = cli("fit", visits, "--items", venues, "--factors", 2, "--set", "gate=true")
     assert (status, out.split()[:2]) == (0, ["model", "regional"])

@@ -130,6 +130,15 @@ def test_it_beats_popularity_on_pairs_that_it_never_saw():
     assert found.fits["stack"].model.factors >= GROUPS
 
 
+def test_least_squares_takes_more_factors_only_where_it_needs_them(monkeypatch):
+    def rank(usual):
+        monkeypatch.setattr(least_squares, "USUAL_FACTORS", usual)
+        return zf.fit(Stack(factors=2, members=["least-squares"]), clubs(), sweeps=3).report["chosen"]["rank"]
+
+    assert rank(2) >= GROUPS
+    assert rank(30) <= 30
+
+
 @pytest.mark.parametrize(("member", "column"), [("tags", "tags"), ("words", "description"), ("price", "price")])
 def test_a_description_gets_weight_only_if_it_helps(member, column):
     group = np.arange(600) % 30
