@@ -107,7 +107,9 @@ def read_covariate(table: Table, column: Hashable) -> NDArray[Any]:
     cells = table.frame[table.column(column)]
     if cells.dtype.kind in "biuf":
         return read_numbers(table, column, optional=True)
-    text = cells.astype(object).map(str, na_action="ignore").astype(object)
+    text = cells.astype(object)
+    if pd.api.types.infer_dtype(text) != "string":
+        text = text.map(str, na_action="ignore").astype(object)
     blank = (text.isna() | text.isin(BLANKS)).to_numpy()
     codes, distinct = pd.factorize(text[~blank])
     if table.separator is None or np.isnan(as_numbers(distinct)).any():

@@ -19,6 +19,8 @@ _FEW_IDS = 1_000  # up to which all are spelled out for a look-up
 
 def as_index(ids: Iterable[Hashable]) -> pd.Index:
     """Hold ids as Python objects, so that none is rounded, cut short or taken for a missing value."""
+    if isinstance(ids, range | pd.RangeIndex):
+        return pd.Index(ids).astype(object).rename(None)
     plain = [id_.item() if isinstance(id_, np.generic) else id_ for id_ in ids]
     return pd.Index(plain, dtype=object, tupleize_cols=False)
 
