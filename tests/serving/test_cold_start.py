@@ -11,6 +11,7 @@ from scipy import io, sparse, stats
 import zipfact as zf
 from zipfact.inference.cold_start import frozen
 from zipfact.inference.posterior.families import Beta, Dirichlet, Gamma, LogitNormal, LogNormal, Normal
+from zipfact.inference.posterior.kinds import Factorised
 from zipfact.inference.posterior.moments import matched, moments
 
 from support import REGRESSION, small_rows
@@ -26,6 +27,11 @@ OPENED = pd.DataFrame(
 def few_sweeps(monkeypatch):
     monkeypatch.setattr(frozen, "_WARMUP", 10)
     monkeypatch.setattr(frozen, "_SWEEPS_PER_DRAW", (3, 3))
+
+
+def has_intervals(fit):
+    """A guide's would be too narrow, and NMF has no sampler to give others."""
+    return not (fit.model.name == "nmf" and isinstance(fit.posterior, Factorised) and not fit.posterior.is_point)
 
 
 def rows(**values_by_user):
@@ -53,8 +59,8 @@ def test_new_users_are_served_and_nothing_else_changes(fit):
     assert set(zf.recommend(grown, "ana")["item"]) == {0, 2, 4, 5, 6, 7}
     assert np.isfinite(scores(grown)).all()
     value, rate = (zf.predict(grown, [("ana", 0), ("bo", 1)], of=of, level=0.99, draws=50) for of in ("value", "rate"))
-    assert (value["low"] <= value["high"]).all()
-    assert rate["low"].isna().all() if fit.posterior.is_point else (rate["low"] <= rate["high"]).all()
+    assert (value["low"] <= value["high"]).all() == has_intervals(fit)
+    assert (rate["low"] <= rate["high"]).all() == (has_intervals(fit) and not fit.posterior.is_point)
 
 
 @each_fit()
@@ -171,7 +177,8 @@ def test_new_items_are_served_and_nothing_else_changes(fit):
     assert np.isfinite(scores(grown)).all()
     assert_axes_stay(fit, grown)
     assert set(zf.recommend(grown, 5, region="York", tags="jazz")["item"]) == {3, 5, 7, "club"}
-    assert zf.predict(grown, [(0, "club")], draws=20).notna()[["prediction", "low", "high"]].all(axis=None)
+    is_given = zf.predict(grown, [(0, "club")], draws=20).notna().iloc[0]
+    assert is_given[["prediction", "low", "high"]].tolist() == [True, *[has_intervals(fit)] * 2]
     assert np.isfinite(scores(zf.fold_in(grown, NEW.assign(item=["club", 3, "cafe"])))).all()
 
 

@@ -24,7 +24,7 @@ def test_the_dot_product_of_the_vectors_is_the_score_or_is_refused(fit):
         try:
             found = zf.vectors(fit, by=by)
         except zf.InputError as error:
-            is_bent = fit.model.name in ("gr-zipf", "amp-zipf") or fit.model.stars
+            is_bent = fit.model.name in ("gr-zipf", "amp-zipf", "hurdle") or fit.model.stars
             assert (by, is_bent, "'taste'" in str(error)) == ("expected", True, True)  # noqa: PT017
         else:
             np.testing.assert_allclose(found.users @ found.items.T, scores(fit, by=by), rtol=1e-5)
