@@ -11,7 +11,6 @@ from scipy import io, sparse, stats
 import zipfact as zf
 from zipfact.inference.cold_start import frozen
 from zipfact.inference.posterior.families import Beta, Dirichlet, Gamma, LogitNormal, LogNormal, Normal
-from zipfact.inference.posterior.kinds import Factorised
 from zipfact.inference.posterior.moments import matched, moments
 
 from support import REGRESSION, small_rows
@@ -31,7 +30,7 @@ def few_sweeps(monkeypatch):
 
 def has_intervals(fit):
     """A guide's would be too narrow, and NMF has no sampler to give others."""
-    return not (fit.model.name == "nmf" and isinstance(fit.posterior, Factorised) and not fit.posterior.is_point)
+    return fit.model.name != "nmf" or fit.posterior.is_point
 
 
 def rows(**values_by_user):
