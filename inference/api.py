@@ -3,7 +3,7 @@
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,17 +14,18 @@ import numpy as np
 from zipfact.counts.table import Counts
 from zipfact.counts.withheld import History
 from zipfact.errors import ConvergenceWarning, FitWarning, InputError, require_between
+from zipfact.inference.custom.binding import call_of, custom_start, numbers_in, program_request
+from zipfact.inference.custom.model import Custom, ProgramModel
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.drivers.checkpointer import Checkpointer
 from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.drivers.records import Record, RunResult, UnsuitedRecordError
 from zipfact.inference.drivers.runner import Runner
 from zipfact.inference.drivers.warm_start import carried_over, sized_like
-from zipfact.inference.elementwise.ascent import ProgramDriver, custom_start, numbers_in, program_request
-from zipfact.inference.elementwise.model import Custom
 from zipfact.inference.fit import Fit
 from zipfact.inference.kernels.threads import thread_count, thread_pool
-from zipfact.inference.methods import CAVI, MCMC, Method
+from zipfact.inference.limits import sweep_size
+from zipfact.inference.methods import MCMC, Gibbs, Method
 from zipfact.inference.placement import for_cluster, kept, spread
 from zipfact.inference.posterior.families import Factor
 from zipfact.inference.posterior.kinds import Draws
@@ -32,7 +33,14 @@ from zipfact.inference.posterior.mixing import how_it_ended
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
 from zipfact.inference.registry import CONDENSERS, adjustment_of, as_method, closed_forms, driver_of
-from zipfact.inference.request import as_counts, completed_request, require_counts, require_device, require_options
+from zipfact.inference.request import (
+    as_counts,
+    completed_request,
+    require_counts,
+    require_device,
+    require_memory_for,
+    require_options,
+)
 from zipfact.inference.stack.fitting import fit_stack, require_for_stack
 from zipfact.inference.storage.archive import Arrays, File, damaged
 from zipfact.inference.storage.checkpoints import (
@@ -119,7 +127,7 @@ def fit(
 
     record, checkpointer = Record(), Checkpointer(as_fit)
     if path:
-        request = describe_request(model, counts, method, start, data, device=device, **options)
+        request = describe_request(model, counts, method, start, data(), device=device, **options)
         checkpointer = Checkpointer(as_fit, path, partial(write_checkpoint, path, request), checkpoint_every)
         if resumed:
             earlier_seconds, record = read_checkpoint(path, request, model.site_shapes(counts))
@@ -162,7 +170,7 @@ class _Plan(NamedTuple):
     method: Method
     driver: type[Driver[Any, Any]]
     start: Mapping[str, Factor] | None
-    data: Arrays  # that the counts do not hold
+    data: Callable[[], Arrays]  # that the counts do not hold
 
 
 def _plan(
@@ -173,16 +181,18 @@ def _plan(
     init: Fit | None,
     resumed: Path | None,
 ) -> _Plan:
-    if isinstance(given, Custom):
-        method = as_method(method or "cavi")
-        program = program_request(given, data, method)
-        driver = ProgramDriver if isinstance(method, CAVI) else driver_of(method)
-        return _Plan(program, program.placeholder(), method, driver, custom_start(program, init), numbers_in(program))
+    if isinstance(given, Custom | ProgramModel):
+        call = call_of(given, data) if isinstance(given, Custom) else given.call
+        program = program_request(call, method := as_method(method or "cavi"))
+        counts = program.counts if isinstance(given, Custom) else program.require_own(data)
+        method = method.for_size(sweep_size(program, counts), sweeps) if isinstance(method, Gibbs) else method
+        require_memory_for(program, counts, method, sweeps)
+        return _Plan(program, counts, method, driver_of(method), custom_start(program, init), partial(numbers_in, call))
     if resumed and isinstance(given, Model):
         given = with_saved_defaults(given, resumed)
     model, counts, method = completed_request(sized_like(init, given), data, method, sweeps)
     start = None if init is None else carried_over(init, model, kept(counts))
-    return _Plan(model, counts, method, driver_of(method), start, {})
+    return _Plan(model, counts, method, driver_of(method), start, dict)
 
 
 def _checkpoint_path(checkpoint: FilePath | None, every: float | None, resume: bool) -> Path | None:
@@ -196,13 +206,14 @@ def _checkpoint_path(checkpoint: FilePath | None, every: float | None, resume: b
     return Path(checkpoint)
 
 
-def load(path: File, *, model: Model | type[Model] | None = None, history: History = "all") -> Fit:
+def load(path: File, *, model: Model | type[Model] | Custom | None = None, history: History = "all") -> Fit:
     """Open a saved fit, or the fit so far in a checkpoint. Nothing in the file is run.
 
     Args:
         path: the file, or a binary file object. One that is damaged, foreign or from a newer release is refused.
         model: for a model from outside the zoo, its class or an instance. Settings come from the file, except those
-            that are objects, such as an exposure model of your own: these need the instance.
+            that are objects, such as an exposure model of your own: these need the instance. For a program, its
+            `Custom`, which is run once on the data in the file.
         history: how much of the counts to keep, as for `Fit.save`.
     """
     return Fit(**vars(with_history(read_fit(path, model), history)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -33,14 +33,14 @@ class Fit(Fitted):
         on_scale: predicted ratings keep to the table's scale. A fit saved in format 3 gives the model's plain value.
     """
 
-    def to_frames(self) -> dict[str, pd.DataFrame]:
-        """The posterior mean of each site, labelled with the user's ids.
+    def to_frames(self, moment: Literal["mean", "sd"] = "mean") -> dict[str, pd.DataFrame]:
+        """The posterior mean of each site, or its standard deviation, labelled with the user's ids.
 
         Chains order the factors differently, so for a factor model fitted by MCMC this is the first chain's mean.
         """
         from zipfact.inference.export import sites  # which loads xarray
 
-        return sites.to_frames(self)
+        return sites.to_frames(self, moment)
 
     def to_arviz(self, *, draws: int | None = None, pointwise: bool = False, seed: int = 0) -> Any:
         """The sites as the installed ArviZ takes them: an InferenceData under 0.x, a DataTree under 1.x.
@@ -66,7 +66,6 @@ class Fit(Fitted):
         Args:
             history: "all" of the counts; for a server, only which items each user has "seen"; or "none".
         """
-        self.model.require_savable()
         saving.save(self, path, history)
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.counts.table import Counts
+from zipfact.errors import InputError
 from zipfact.inference.kernels.pairs import Pairs, Shard, make_shards
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.tiles import tiled
@@ -42,7 +43,7 @@ class State(NamedTuple):
         state = cls({}, {}, {})
         for site, block in sites.items():
             side, _, name = site.partition("_")
-            if side in ("user", "item"):
+            if side in ("user", "item") and name:
                 state[side == "item"][name] = block
             else:
                 state.shared[site] = block
@@ -71,6 +72,9 @@ class Updates(ABC, Generic[M]):
     sweeps: ClassVar[int] = 500  # the default limit
     tolerance: ClassVar[float] = 1e-5
     if_not_converged: ClassVar[str] = "More sweeps (--sweeps) may improve it."
+    if_out_of_range: ClassVar[str] = (
+        "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
+    )
     needs_search: ClassVar[bool] = False  # whether `best_start` is more than a random start
     visits_zeros: ClassVar[bool] = False  # whether a sweep costs time for every cell, not only the stored ones
     takes_tiles: ClassVar[bool] = False  # whether the stored pairs may come in any order, and not only row by row
@@ -105,6 +109,14 @@ class Updates(ABC, Generic[M]):
     def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
         """The start to use with no earlier fit, for a model that needs more than a random one."""
         return self.start(counts, rng)
+
+    def from_earlier(self, state: State, restart: int, rng: np.random.Generator) -> State:
+        """The start of this restart, numbered from 0, given the state of an earlier fit."""
+        return state
+
+    def minibatches(self, method: Any, state: State, rng: np.random.Generator) -> Any:
+        """For updates that are not `TwoSided`: what svi runs, with the methods of `drivers.svi.Stochastic`."""
+        raise InputError(f"svi needs updates that are TwoSided, and those of {self.model.name} are not.")
 
     def at_optimum(self, shards: Sequence[Shard], state: State) -> bool:
         """A second opinion on a fit whose objective has stopped rising."""

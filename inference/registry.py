@@ -5,6 +5,8 @@ from typing import Any
 
 from zipfact.errors import require_choice
 from zipfact.inference import methods
+from zipfact.inference.custom.given import GivenUpdates
+from zipfact.inference.custom.model import CompiledModel, ProgramModel
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.methods import Method
 from zipfact.inference.posterior.kinds import Adjustment
@@ -53,7 +55,7 @@ ON_CLUSTER: tuple[type[Model], ...] = (BPF, HPF, GRZIPF, Regional)
 AFTER_FIT: dict[type[Model], type[Adjustment]] = {Regional: Affinity, Stack: Blend}
 # Those whose files would otherwise grow faster than their data.
 CONDENSERS: dict[type[Model], type[Condenser]] = {Regional: RegionalCondenser, Stack: StackCondenser}
-_REGISTERED: dict[type[Model], ClosedForms] = {}
+_REGISTERED: dict[type[Model], ClosedForms] = {ProgramModel: {"cavi": GivenUpdates}}
 
 # Drivers go by name, so that JAX and PyTorch load only when they are needed.
 DRIVERS: dict[type[Method], str] = {
@@ -76,6 +78,10 @@ def register(model: type[Model], **updates: type[Updates[Any]]) -> None:
 
 
 def closed_forms(model: Model) -> ClosedForms:
+    if isinstance(model, CompiledModel):  # by name, since the compiler loads JAX
+        return dict.fromkeys(
+            ("cavi", "svi", "gibbs"), resolve_name("zipfact.inference.compiler.updates:CompiledUpdates")
+        )
     # A subclass may declare another program, so it does not inherit its parent's updates.
     return _REGISTERED.get(type(model), ZOO.get(type(model), {}))
 

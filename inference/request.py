@@ -85,6 +85,11 @@ def require_room(model: Model, counts: Counts, method: Method, sweeps: int | Non
     if (size := latent_size(model, counts)) > MAX_LATENT_VALUES:
         raise InputError(f"This fit has {size:,} latent values; the limit is {MAX_LATENT_VALUES:,}. Use fewer factors.")
     _require_time(model, counts, method)
+    require_memory_for(model, counts, method, sweeps)
+
+
+def require_memory_for(model: Model, counts: Counts, method: Method, sweeps: int | None) -> None:
+    size = latent_size(model, counts)
     require_memory(_BYTES_PER_VALUE * size, "This fit", "Use fewer factors.")
     if isinstance(method, MCMC | GenericSVI) and sweeps is not None:
         require_whole(f"sweeps, which {method.name} runs to the last,", sweeps, most=2 * MAX_STEPS)

@@ -20,9 +20,9 @@ from zipfact.comparisons.checking.less_data import MISFITS, Cut, smaller_program
 from zipfact.comparisons.checking.monte_carlo import elbo_finding, sampled_finding
 from zipfact.comparisons.checking.results import Finding
 from zipfact.errors import InputError
+from zipfact.inference.custom.model import Update
 from zipfact.inference.elementwise.elbo import Elbo, Q
 from zipfact.inference.elementwise.latents import Discrete
-from zipfact.inference.elementwise.model import Update
 from zipfact.inference.elementwise.problem import Problem, conformed, ordinary, why_invalid
 from zipfact.inference.elementwise.statements import Declared
 from zipfact.inference.posterior.families import Categorical, Factor, Multinomial, as_floats

@@ -10,7 +10,7 @@ from zipfact.comparisons.checking.monte_carlo import DRAWS
 from zipfact.comparisons.checking.results import Check
 from zipfact.comparisons.checking.trials import Trials
 from zipfact.errors import InputError, listing, require_between, require_choice, require_whole
-from zipfact.inference.elementwise.model import Update
+from zipfact.inference.custom.model import Update
 from zipfact.inference.elementwise.problem import Problem, why_invalid
 from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.posterior.families import Factor

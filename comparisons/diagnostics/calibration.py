@@ -16,7 +16,7 @@ from zipfact.comparisons.diagnostics.subjects import generator
 from zipfact.comparisons.diagnostics.trials import program_trials, table_trials
 from zipfact.comparisons.fitter import quiet_fit
 from zipfact.errors import InputError, require_whole
-from zipfact.inference.elementwise.model import Custom
+from zipfact.inference.custom.model import Custom
 from zipfact.inference.limits import MAX_REPEATS
 from zipfact.inference.methods import Method
 from zipfact.models.core.base import Model, require_model

@@ -18,16 +18,15 @@ from zipfact.counts.holdout import dense_core, hold_out_cells
 from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, require_between
-from zipfact.inference.elementwise.ascent import program_request
-from zipfact.inference.elementwise.model import Custom, ProgramModel
-from zipfact.inference.elementwise.programs import open_program
+from zipfact.inference.custom.binding import call_of, program_request
+from zipfact.inference.custom.model import Custom, ProgramModel
 from zipfact.inference.fit import Fit
 from zipfact.inference.methods import CAVI, NUTS, Gibbs, Method
 from zipfact.inference.posterior.mixing import mixing, probe_cells
 from zipfact.inference.registry import as_method, closed_forms, methods_of
 from zipfact.inference.request import completed_request, require_counts
 from zipfact.models.core.base import FactorModel, Model, require_model
-from zipfact.models.core.cells import Floats, Sites
+from zipfact.models.core.cells import Cells, Floats, Sites
 
 CORE_SHAPE = (120, 80)  # for a model of two sites; one of more gets as many times fewer cells, which NUTS can afford
 MAX_NUTS_TERMS = 12_000
@@ -87,7 +86,7 @@ class Comparison:
         digits = {"held_out_lpd": 4, "seconds": 1, "ess": 0, "divergences": 0}
         formats = {name: f"{{:.{digits.get(name, 3)}f}}".format for name in self.table}
         table = self.table.rename_axis(None).to_string(formatters=formats, na_rep="-")
-        where = "entry" if any(isinstance(one.model, ProgramModel) for one in self.fits.values()) else "cell"
+        where = "cell" if all(self.quantity in one.model.quantities for one in self.fits.values()) else "entry"
         heading = f"Posterior of the quantity {self.quantity!r} in each {where}, against {self.reference}"
         return "\n".join([heading, "", table, "", *self.verdicts.values(), *self.notes])
 
@@ -185,25 +184,41 @@ def _compare_custom(
     custom: Custom, data: Any, methods: Any, quantity: str, rng: np.random.Generator, options: Mapping[str, Any]
 ) -> Comparison:
     """Sites are compared entry by entry, so the other methods start from cavi's fit, to share its order of labels."""
+    call = call_of(custom, data)
     if methods is None:
-        framework = open_program(custom.program, data).framework
+        framework = call.opened.framework if custom.q else call.compiled.traced.framework
         methods = ["cavi", f"{framework}-svi", f"{framework}-nuts"]
     chosen = _chosen(methods)
-    bound = [program_request(custom, data, method) for method in chosen]
-    entries = bound[0].entries(None if quantity == "expected" else quantity)
+    bound = [program_request(call, method) for method in chosen]
+    is_of_cells = all(quantity in one.quantities for one in bound)
+    entries = (
+        _at_cells(bound[0], quantity) if is_of_cells else bound[0].entries(None if quantity == "expected" else quantity)
+    )
     first = {one.name: quiet_fit(custom, data, method=one, **options) for one in chosen if isinstance(one, CAVI)}
     fits = {
         one.name: first.get(one.name) or quiet_fit(custom, data, method=one, init=first.get("cavi"), **options)
         for one in chosen
     }
     last = fits[chosen[-1].name]
-    if quantity == "expected" or quantity in bound[0].compared:
+    if is_of_cells:
+        users, items = probe_cells(last.counts)
+        names = [
+            f"{printable(last.counts.users[u])}, {printable(last.counts.items[i])}"
+            for u, i in zip(users, items, strict=True)
+        ]
+    elif quantity == "expected" or quantity in bound[0].compared:
         names = entry_names(last, bound[0].compared if quantity == "expected" else [quantity])
     else:
         names = [f"{quantity}[{at}]" for at in range(len(entries(next(last.posterior.for_means()))))]
     notes = ["The other methods started from cavi's fit, so they may not have seen other modes."] * len(first)
     groups = [_entries(fits, names, entries, rng)]
-    return _tabulated(fits, groups, {}, "sites" if quantity == "expected" else quantity, notes)
+    return _tabulated(fits, groups, {}, "sites" if quantity == "expected" and not is_of_cells else quantity, notes)
+
+
+def _at_cells(model: ProgramModel, quantity: str) -> Callable[[Sites], Floats]:
+    """Factors trade places and scale, so a program with a table is compared on its cells."""
+    cells, inputs, at = Cells(*probe_cells(model.counts)), model.inputs(model.counts), model.quantity(quantity)
+    return lambda sites: at({**sites, **inputs}, cells)
 
 
 def entry_names(fit: Fit, sites: Sequence[str]) -> list[str]:

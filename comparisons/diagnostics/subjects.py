@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from zipfact.errors import InputError, require_whole
-from zipfact.inference.elementwise.model import ProgramModel
+from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
@@ -25,7 +25,7 @@ OBJECTIVES = {
 
 def is_of_table(fit: Fit) -> bool:
     """Whether it is the fit of a `Model` to `Counts`, and not of a `Custom` program to its own data."""
-    return not isinstance(fit.model, ProgramModel)
+    return not isinstance(fit.model, ProgramModel) or bool(fit.model.quantities)
 
 
 def require_table_fit(fit: Fit) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
-from zipfact.inference.elementwise.model import Custom
-from zipfact.inference.elementwise.problem import Problem
+from zipfact.inference.custom.binding import call_of
+from zipfact.inference.custom.model import Custom
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Grid, Sites
 from zipfact.models.core.data import Data
@@ -59,14 +59,15 @@ def _table_figures(model: Model, counts: Counts) -> Callable[[Sites], dict[str, 
 
 def program_trials(custom: Custom, data: Any, seeds: list[int]) -> Iterator[Trial]:
     """Each observed site is drawn afresh and put in the place of the entry of `data` that holds it."""
-    problem = Problem(custom.program, data, custom.q, custom.splits)
-    program = problem.program
+    program = call_of(custom, data).opened
     if custom.splits or not program.observations:
         raise InputError("Calibration draws new data, so the program must observe it with obs=, and have no splits.")
     if reason := program.why_not_generative():
         raise InputError(f"Calibration draws new data from the program, but {reason}.")
     sources = program.observed_arguments()
-    figures = partial(_first_entries, [site for site in problem.q if problem.latents[site].continuous])
+    figures = partial(
+        _first_entries, [name for name in custom.q or program.latent if not program.latent[name].discrete]
+    )
     drawn = program.simulate(len(seeds), seeds[0])
     for at in range(len(seeds)):
         fresh = {key: _like(data[key], drawn[site][at]) for key, site in sources.items()}

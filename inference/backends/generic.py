@@ -48,11 +48,15 @@ def initialiser(
     def first_value(site: Site) -> Array:
         if site["type"] != "sample" or site["name"] not in context.model.sites:
             return None
-        if start:
+        if start and site["name"] in start and np.isfinite(start[site["name"]].mean).all():
             mean = np.asarray(start[site["name"]].mean, dtype=float)
             return ppl.array(np.where(mean == 0, 1e-12, np.where(mean == 1, 1 - 1e-12, mean)))  # off the range's edge
         transform = biject_to(site["fn"].support)
-        centre = transform.inv(site["fn"].mean)
+        try:
+            centre = transform.inv(site["fn"].mean)
+        except NotImplementedError:
+            centre = ppl.array(np.zeros(transform.inverse_shape(tuple(site["fn"].shape()))))
+        centre = ppl.xp.nan_to_num(centre, posinf=0.0, neginf=0.0)  # a Cauchy has no mean
         return transform(centre + _START_NOISE * normal(site, centre))
 
     return partial(first_value)  # NumPyro takes anything else for a factory

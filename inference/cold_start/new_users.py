@@ -15,7 +15,9 @@ from zipfact.counts.table import Counts, as_binary, read_like, subtable
 from zipfact.errors import InputError, InputWarning, listing, require_whole
 from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
 from zipfact.inference.cold_start.grown import Grown, joined, parts_of
+from zipfact.inference.cold_start.of_programs import given_the_program
 from zipfact.inference.cold_start.poisson_users import PoissonUsers
+from zipfact.inference.custom.model import CompiledModel
 from zipfact.inference.fit import Fit, lead_of, require_servable
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.models.core.base import RegressionModel
@@ -86,7 +88,11 @@ class Newcomers:
         fit, model, posterior, rows = self._fit, self._fit.model, self._fit.posterior, np.arange(new.shape[0])
         new = model.for_newcomers(fit.counts, new)
         require_same_axes(fit, new, "users")
-        if self._sites:
+        if isinstance(model, CompiledModel):
+            posterior = posterior.take(dict.fromkeys(self._sites, rows[:0])).extended(
+                given_the_program(fit, new, seed, pool)
+            )
+        elif self._sites:
             lead, quick = self._lead, self.quick
             seen = new if lead is fit else model.for_newcomers(fit.counts, as_binary(new))
             found = quick.posterior(seen, pool) if quick else given_the_rest(lead, "user", seen, rows, seed, pool)

@@ -10,7 +10,7 @@ import numpy as np
 from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.drivers.records import Position, RunResult
 from zipfact.inference.drivers.stopping import StoppingRule
-from zipfact.inference.posterior.families import Bernoulli, Beta, Dirichlet, Factor, Gamma, Normal
+from zipfact.inference.posterior.families import Factor, Point
 from zipfact.inference.protocol import State, Updates
 
 M = TypeVar("M")
@@ -33,7 +33,7 @@ class Driver(ABC, Generic[M, S]):
 
     stride: ClassVar[int] = 1  # sweeps from one state to the next
     # Said if the objective leaves the range of floating-point numbers.
-    remedy: ClassVar[str] = "Try prior shapes of 0.01 or more."
+    remedy: str = "Try prior shapes of 0.01 or more."
 
     sweeps: int
     stopping: StoppingRule
@@ -88,7 +88,8 @@ class Driver(ABC, Generic[M, S]):
 
         def choose(site: str, fresh: Factor) -> Factor:
             earlier = start.get(site, fresh)
-            usable = earlier is fresh or isinstance(earlier, Gamma | Beta | Dirichlet | Normal | Bernoulli)
+            usable = type(earlier) is type(fresh) or (isinstance(fresh, Point) and not isinstance(earlier, Point))
             return earlier if usable else fresh.centred_on(earlier.mean)
 
-        return updates.start(self.context.counts, rng).map(choose)
+        state = updates.start(self.context.counts, rng).map(choose)
+        return updates.from_earlier(state, self.context.seed.spawn_key[-1], rng)

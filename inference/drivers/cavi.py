@@ -17,12 +17,8 @@ from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.methods import CAVI, Ascent
 from zipfact.inference.protocol import State, TwoSided, Updates
 
-OUT_OF_RANGE = "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
-
 
 class AscentDriver(Driver[Ascent, State]):
-    remedy = OUT_OF_RANGE
-
     @classmethod
     def setting(cls, context: RunContext) -> AbstractContextManager[object]:
         if context.device == "cpu":
@@ -34,6 +30,7 @@ class AscentDriver(Driver[Ascent, State]):
     def begin(self, position: Position) -> None:
         context, method = self.context, self.method
         updates = updates_for(method, context)
+        self.remedy = updates.if_out_of_range
         updates.overshoot = method.overshoot_for(context.counts.nonzeros) if isinstance(method, CAVI) else 0.0
         self.sweeps, self.stopping = context.sweeps or updates.sweeps, Plateau(context, updates.tolerance, position)
         self._ascent = ascent_for(updates, context.counts)

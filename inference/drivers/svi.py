@@ -11,7 +11,7 @@ from scipy import sparse
 from zipfact.counts.table import Counts, Positions, cell_numbers
 from zipfact.inference.drivers.ascent import factorised
 from zipfact.inference.drivers.base import Driver
-from zipfact.inference.drivers.cavi import OUT_OF_RANGE, updates_for
+from zipfact.inference.drivers.cavi import updates_for
 from zipfact.inference.drivers.records import Position, RunResult
 from zipfact.inference.drivers.stopping import Plateau
 from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
@@ -153,17 +153,20 @@ def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
 
 
 class StochasticDriver(Driver[SVI, State]):
-    remedy = OUT_OF_RANGE
-
     def begin(self, position: Position) -> None:
         context, rng = self.context, np.random.default_rng(self.context.seed)
         updates = updates_for(self.method, context)
-        assert isinstance(updates, TwoSided)
+        self.remedy = updates.if_out_of_range
         is_estimated = updates.visits_zeros and context.counts.known_cells > _EXACT_CELLS
         self.sweeps = context.sweeps or (_LARGE_TABLE_SWEEPS if is_estimated else updates.sweeps)
         self.stopping = Plateau(context, updates.tolerance, position)
         method = replace(self.method, hold=self.sweeps // 2) if self.method.hold is None else self.method
-        self._walk = Stochastic(updates, method, context.counts, self.first_state(updates, rng, position), rng)
+        state = self.first_state(updates, rng, position)
+        self._walk: Stochastic = (
+            Stochastic(updates, method, context.counts, state, rng)
+            if isinstance(updates, TwoSided)
+            else updates.minibatches(method, state, rng)
+        )
         self._shard = self._walk.shard  # that the objective is worked out on
         self._streams: dict[str, Any] = {}
         if is_estimated:

@@ -23,7 +23,7 @@ from zipfact.models.core.namespace import Array
 
 
 @contextmanager
-def _in_float64() -> Iterator[None]:
+def in_float64() -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -40,7 +40,7 @@ class _Handler(Messenger):  # type: ignore[misc]
         self.program, self.value_of = program, value_of
 
     def _pyro_sample(self, site: Site) -> None:
-        if _is_random(site) and (value := self.value_of(site)) is not None:
+        if is_random(site) and (value := self.value_of(site)) is not None:
             site["value"] = value
         elif site_is_subsample(site) and site["value"] is None:
             plate = site["fn"]
@@ -53,7 +53,7 @@ class _Handler(Messenger):  # type: ignore[misc]
             self.program.parameters.add(site["name"])
 
 
-def _is_random(site: Site) -> bool:
+def is_random(site: Site) -> bool:
     """Pyro records a plate's indices, a deterministic value and a reparameterised site as sample statements too."""
     return not site_is_subsample(site) and not (site["is_observed"] and _is_masked_delta(site["fn"]))
 
@@ -79,7 +79,7 @@ class PyroProgram(Program):
     @contextmanager
     def _scope(self) -> Iterator[None]:
         store, generator = pyro.get_param_store().scope(self._store), torch.random.fork_rng(devices=[])
-        with _in_float64(), torch.no_grad(), pyro.validation_enabled(False), store, generator:
+        with in_float64(), torch.no_grad(), pyro.validation_enabled(False), store, generator:
             yield
 
     def __call__(self) -> None:
@@ -90,7 +90,7 @@ class PyroProgram(Program):
                 start = torch.distributions.transform_to(constraint)(value.detach().double().clone())
                 pyro.get_param_store().setdefault(name, start, constraint)
         tracer = poutine.trace()
-        with _in_float64(), tracer if self._bounded else nullcontext():
+        with in_float64(), tracer if self._bounded else nullcontext():
             self.function(**self._arguments)
             for name in self._bounded:
                 inside = conditions_of(tracer.trace.nodes[name], torch.as_tensor).inside
@@ -126,7 +126,7 @@ class PyroProgram(Program):
 
     def _trace_at(self, tensors: Values) -> dict[str, Site]:
         trace = self._trace(lambda site: tensors.get(site["name"]))
-        self._require_same_sites(name for name, site in trace.items() if _is_random(site))
+        self._require_same_sites(name for name, site in trace.items() if is_random(site))
         return trace
 
     def conditions(self, values: Values) -> dict[str, Conditions]:
@@ -140,8 +140,8 @@ class PyroProgram(Program):
 
     def _evaluate(self, tensors: Values) -> Run:
         trace = self._trace_at(tensors)
-        densities = {name: _log_density(site) for name, site in trace.items() if _is_random(site)}
-        return Run(densities, {name: site["value"] for name, site in trace.items() if not _is_random(site)})
+        densities = {name: _log_density(site) for name, site in trace.items() if is_random(site)}
+        return Run(densities, {name: site["value"] for name, site in trace.items() if not is_random(site)})
 
     def run(self, values: Values) -> Run:
         with self._scope(), self._mode():

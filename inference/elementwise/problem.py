@@ -33,6 +33,21 @@ from zipfact.models.core.namespace import Array
 _ORDINARY = {"positive": Gamma(4, 4), "unit interval": Beta(2, 2), "real": Normal(0.5, 1), "simplex": Dirichlet(2)}
 
 
+def stand_ins(program: Program) -> dict[str, Factor]:
+    """A q for a program that was given none, where only its families matter."""
+
+    def of(name: str, site: Declared) -> Factor:
+        if site.support == "finite":
+            return Bernoulli(0.5) if site.states == 2 else Categorical(np.full(site.states, 1 / site.states))
+        if site.support not in _ORDINARY:
+            raise InputError(
+                f"This method needs the program read entry by entry, which the support of {name!r} rules out."
+            )
+        return _ORDINARY[site.support]
+
+    return {name: of(name, site) for name, site in program.latent.items()}
+
+
 class Problem:
     """`function` may be a `Program` that is already open on this data.
 

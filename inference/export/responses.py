@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import gammaln, logsumexp, softmax, xlogy
 
 from zipfact.errors import InputError, listing
-from zipfact.inference.elementwise.model import ProgramModel
+from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.elementwise.programs import Program
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.models.core.cells import Sites
@@ -79,7 +79,7 @@ def responses(model: ProgramModel, drawn: Draws, most: int, rng: np.random.Gener
 
     Where some observations are masked, or there are more than `most`, the rest or a fixed sample lie along one axis.
     """
-    program, splits = model.problem.program, model.custom.splits or {}
+    program, splits = model.call.opened, model.call.custom.splits or {}
     named = {site: _Response(program, site, values, False) for site, values in program.observations.items()}
     named |= {key: _Response(program, site, np.asarray(program.data[key]), True) for site, key in splits.items()}
     if not named:

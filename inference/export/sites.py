@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zipfact.errors import InputError, require_whole
+from zipfact.errors import InputError, require_choice, require_whole
+from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.export.pointwise import SAMPLE_DIMS, pointwise_groups
 from zipfact.inference.limits import MAX_REPEATS, draws_that_fit, latent_size, require_memory
-from zipfact.inference.posterior.kinds import Draws, Fitted
-from zipfact.models.core.base import FactorModel
+from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted
+from zipfact.inference.posterior.moments import moments
+from zipfact.models.core.base import FactorModel, Model
 
 _VARIATIONAL_NOTE = "Independent draws from an approximation: R-hat and ESS say nothing about how good it is."
 _FACTORS_NOTE = (
@@ -20,21 +22,37 @@ _FACTORS_NOTE = (
 )
 
 
-def to_frames(fit: Fitted) -> dict[str, pd.DataFrame]:
-    posterior = fit.posterior
+def _moments(fit: Fitted, moment: str) -> dict[str, tuple[tuple[str, ...], Any]]:
+    model, posterior = fit.model, fit.posterior
+    if moment == "sd" and posterior.is_point:
+        raise InputError(
+            f"{model.name} by {fit.method} is a point estimate, which has no sd. Fit it by another method."
+        )
+    if moment == "sd" and type(model).reported is not Model.reported:
+        drawn = _draws(fit, None, np.random.default_rng(0)).sites
+        return {site: (axes, values.std(axis=(0, 1))) for site, (axes, values) in model.reported(drawn).items()}
     if isinstance(posterior, Draws):
-        chains = slice(1) if isinstance(fit.model, FactorModel) else slice(None)
-        means = {site: posterior.moments(site, chains)[0] for site in posterior.sites}
+        has_factors = isinstance(model, FactorModel) or (isinstance(model, ProgramModel) and model.quantities)
+        both = {site: posterior.moments(site, slice(1 if has_factors else None)) for site in posterior.sites}
+    elif moment == "mean":
+        return model.reported(next(posterior.for_means()))
     else:
-        means = dict(next(posterior.for_means()))
-    labels = _labels(fit)
-    frames = {}
-    for site, (axes, mean) in fit.model.reported(means).items():
+        assert isinstance(posterior, Factorised)
+        both = {site: moments(factor) for site, factor in posterior.factors.items()}
+    return model.reported(
+        {site: mean if moment == "mean" else variance**0.5 for site, (mean, variance) in both.items()}
+    )
+
+
+def to_frames(fit: Fitted, moment: str) -> dict[str, pd.DataFrame]:
+    require_choice("moment", moment, ("mean", "sd"))
+    labels, frames = _labels(fit), {}
+    for site, (axes, mean) in _moments(fit, moment).items():
         index = labels[axes[0]] if axes else pd.Index([site])
         levels = [labels[axis] for axis in axes[1:]]
         if np.ndim(mean) > len(axes):  # a Categorical factor's mean has one number for each category
             levels.append(pd.RangeIndex(mean.shape[-1], name="category"))
-        columns = pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0] if levels else ["mean"]
+        columns = pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0] if levels else [moment]
         frames[site] = pd.DataFrame(np.reshape(mean, (len(index), -1)), index=index, columns=columns, copy=True)
     return frames
 

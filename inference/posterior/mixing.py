@@ -53,7 +53,11 @@ def _some(size: int, most: int) -> Positions:
 def monitored(model: Model, counts: Counts) -> Callable[[Sites], Floats]:
     """From a draw to the rate and the expected count of some cells; or, without a table, some entries of each site."""
     if not has_cells(model):
-        entries = {site: _some(int(np.prod(shape)), _MONITORED) for site, shape in model.site_shapes(counts).items()}
+        # A discrete site that seldom changes would have a poor R-hat however well the chains mix.
+        shapes = model.site_shapes(counts)
+        entries = {
+            site: _some(int(np.prod(shapes[site])), _MONITORED) for site in getattr(model, "compared", 0) or shapes
+        }
         return lambda sites: np.concatenate([np.ravel(sites[site])[at] for site, at in entries.items()])
     cells, inputs = Cells(*probe_cells(counts, _MONITORED)), model.inputs(counts)
     return lambda sites: np.concatenate([at({**sites, **inputs}, cells) for at in (model.rate_at, model.expected_at)])

@@ -3,14 +3,17 @@
 import numpy as np
 from scipy.special import digamma, polygamma
 
+from zipfact.inference.posterior.block_families import MarkovChain
 from zipfact.inference.posterior.families import (
     Bernoulli,
     Beta,
+    Categorical,
     Dirichlet,
     Factor,
     Gamma,
     LogitNormal,
     LogNormal,
+    Multinomial,
     Normal,
 )
 from zipfact.models.core.namespace import Array
@@ -23,15 +26,17 @@ def moments(factor: Factor) -> tuple[Array, Array]:
     factor = factor.map(lambda parameter: parameter.astype(float))
     mean = factor.mean
     match factor:
-        case Gamma() | Beta() | Normal() | Bernoulli():
-            return mean, factor.variance
+        case Categorical() | MarkovChain():
+            return mean, mean * (1 - mean)
+        case Multinomial(_, probs):
+            return mean, mean * (1 - probs)
         case LogNormal(_, scale):
             return mean, mean**2 * np.expm1(scale**2)
         case Dirichlet(concentration):
             return mean, mean * (1 - mean) / (concentration.sum(-1, keepdims=True) + 1)
         case LogitNormal(_, scale):
             return mean, (mean * (1 - mean) * np.minimum(scale, 0.9)) ** 2
-    return mean, np.zeros_like(mean)
+    return mean, getattr(factor, "variance", np.zeros_like(mean))
 
 
 def matched(like: Factor, mean: Array, variance: Array) -> Factor:

@@ -14,7 +14,8 @@ from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.drivers.records import Position, Record, RunResult
 from zipfact.inference.methods import Method
-from zipfact.inference.posterior.families import FAMILIES, Factor
+from zipfact.inference.posterior.block_families import ALL_FAMILIES
+from zipfact.inference.posterior.families import Factor
 from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.storage.archive import (
     Archive,
@@ -166,7 +167,7 @@ def _unpack_position(packed: Manifest, archive: Archive, folder: str) -> Positio
     def block(site: str, described: Manifest) -> Factor:
         parts = {name: archive.array(f"{folder}sites/{site}/{name}") for name in described["arrays"]}
         parts |= {name: float(number) for name, number in described["numbers"].items()}
-        family = FAMILIES[described["family"]]
+        family = ALL_FAMILIES[described["family"]]
         factor = family(*(parts.pop(field.name) for field in fields(family)))
         shape = next(iter(factor.parameters.values())).shape
         for name, part in parts.items():

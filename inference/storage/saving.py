@@ -1,5 +1,6 @@
 """A fit as one file. docs/saving.md gives the format."""
 
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, get_args
 
@@ -14,8 +15,11 @@ from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts, Kind
 from zipfact.counts.withheld import History, Withheld, withheld
 from zipfact.errors import InputError, listing
+from zipfact.inference.custom.binding import call_of, model_for, packed_data, unpacked_data
+from zipfact.inference.custom.model import Custom, ProgramModel
 from zipfact.inference.drivers.records import RunResult
-from zipfact.inference.posterior.families import FAMILIES, Categorical, Factor
+from zipfact.inference.posterior.block_families import ALL_FAMILIES, Blocked
+from zipfact.inference.posterior.families import Categorical, Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted, Posterior
 from zipfact.inference.registry import AFTER_FIT, CONDENSERS, ZOO, adjustment_of
 from zipfact.inference.stack.blend import Blend
@@ -56,6 +60,8 @@ Shapes = dict[str, tuple[int, ...]]
 def save(fit: Fitted, path: File, history: History = "all") -> None:
     arrays: Arrays = {}
     manifest = pack_fit(with_history(fit, history), arrays)
+    if isinstance(fit.model, ProgramModel):
+        packed_data(fit.model.call, {})  # which refuses data that no file can hold
     if condenser := CONDENSERS.get(type(fit.model)):
         manifest["implied"] = condenser.shrink(fit, arrays)
     write_archive(path, manifest, arrays)
@@ -70,14 +76,16 @@ def with_history(fit: Fitted, history: History) -> Fitted:
     return fit
 
 
-def read_fit(file: File, model: Model | type[Model] | None) -> Fitted:
+def read_fit(file: File, model: Model | type[Model] | Custom | None) -> Fitted:
     with opened(file) as archive:
         manifest, path = archive.manifest, name_of(file)
         require_version(path, manifest["format_version"], FORMAT_VERSION)
         if manifest["format_version"] == 3:  # which knew neither correction, and keeps its answers
             manifest |= {"rescale": 1.0, "on_scale": False}
             manifest["counts"]["hidden_pairs"] = 0
-        fitted, counts = _unpack_model(manifest, model, path), _unpack_counts(manifest["counts"], archive)
+        is_program = manifest["model"] == ProgramModel.name or isinstance(model, Custom)
+        fitted = _unpack_program(manifest, archive, model, path) if is_program else _unpack_model(manifest, model, path)
+        counts = _unpack_counts(manifest["counts"], archive)
         if manifest.get("implied"):
             archive.implied = CONDENSERS[type(fitted)].restored(fitted, counts, manifest, archive.array)
         result = unpack_result(manifest, archive, fitted.site_shapes(counts))
@@ -103,6 +111,9 @@ def pack_fit(fit: Fitted, arrays: Arrays) -> Manifest:
         **pack_result(fit, arrays),
         **{name: getattr(fit, name) for name in ("method", "seconds", "seed", "rescale", "on_scale")},
     }
+    if isinstance(fit.model, ProgramModel):
+        with suppress(InputError):  # a checkpoint needs no data in order to be resumed
+            manifest["program"] = _pack_program(fit.model, arrays)
     if fit.affinity:
         manifest["affinity"], arrays["affinity"] = fit.affinity.packed()
     return manifest
@@ -115,11 +126,31 @@ def pack_model(model: Model) -> Manifest:
     return {"model": model.name, "settings": plain, "object_settings": objects}
 
 
-def _unpack_model(manifest: Manifest, given: Model | type[Model] | None, path: FilePath) -> Model:
+def _pack_program(model: ProgramModel, arrays: Arrays) -> Manifest:
+    return {"data": packed_data(model.call, arrays), "sites": {site: list(one) for site, one in model.shapes.items()}}
+
+
+def _unpack_program(manifest: Manifest, archive: Archive, given: object, path: FilePath) -> Model:
+    """The file holds the data, and the user gives the code."""
+    if manifest["model"] != ProgramModel.name:
+        raise InputError(f"{path} holds the model {manifest['model'][:80]!r}, not a Custom program.")
+    if "program" not in manifest:
+        if isinstance(given, ProgramModel):
+            return given
+        raise InputError(f"{path} is the checkpoint of a Custom program. Give it to fit, with resume=True.")
+    custom = given.call.custom if isinstance(given, ProgramModel) else given
+    if not isinstance(custom, Custom):
+        raise InputError(f"{path} is the fit of a program. Open it with load(path, model=zipfact.Custom(program)).")
+    model = model_for(call_of(custom, unpacked_data(manifest["program"]["data"], archive.array)), manifest["method"])
+    if (saved := manifest["program"]["sites"]) != {site: list(shape) for site, shape in model.shapes.items()}:
+        sites = listing(f"{site} {tuple(shape)}" for site, shape in saved.items())
+        raise InputError(f"{path} is the fit of another program, with the sites {sites}. Give that one as model=.")
+    return model
+
+
+def _unpack_model(manifest: Manifest, given: Any, path: FilePath) -> Model:
     name, settings = manifest["model"], manifest["settings"]
     require(isinstance(name, str) and isinstance(settings, dict))
-    if name == "custom" and not isinstance(given, Model):
-        raise InputError(f"{path} is the checkpoint of a Custom program. Give it to fit, with resume=True.")
     if given is not None and not isinstance(given, Model | type):
         require_model(given)
     model = given or next((member for member in (*ZOO, *AFTER_FIT) if member.name == name), None)
@@ -242,13 +273,14 @@ def unpack_result(packed: Manifest, archive: Archive, shapes: Shapes, folder: st
 
 def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder: str) -> Posterior:
     def factor(site: str) -> Factor:
-        family = FAMILIES[packed["families"][site]]
+        family = ALL_FAMILIES[packed["families"][site]]
         parameters = {field.name: archive.array(f"{folder}factors/{site}/{field.name}") for field in fields(family)}
         for name, values in parameters.items():
             # A categorical's probabilities have one more axis than its site, and a multinomial's total one less.
             shape = values.shape[:-1] if family is Categorical else values.shape
+            shape = shape[: len(shapes[site])] if issubclass(family, Blocked) else shape
             require(shape == (shapes[site][:-1] if name == "total" else shapes[site]))
-            require(_within(values, *_RANGES.get(name, (-np.inf, np.inf))))
+            require(_within(values, *({} if issubclass(family, Blocked) else _RANGES).get(name, (-np.inf, np.inf))))
         return family(**parameters)
 
     if packed["form"] == "factorised":

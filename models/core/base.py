@@ -99,9 +99,6 @@ class Model(ABC):
         """What an export shows of the sites, which may have leading axes: by name, its own axes and its values."""
         return {site: (axes, sites[site]) for site, axes in self.sites.items()}
 
-    def require_savable(self) -> None:  # noqa: B027
-        """Refuse, if a fit of this model cannot be written to a file."""
-
     def continuous(self) -> "Model":
         """The model less any discrete sites, which its marginalised program sums out."""
         return self

@@ -30,8 +30,10 @@ from .inference.api import fit as fit
 from .inference.api import load as load
 from .inference.cold_start.new_items import add_items as add_items
 from .inference.cold_start.new_users import fold_in as fold_in
+from .inference.compiler.formulas import Formulas as Formulas
+from .inference.compiler.formulas import formulas as formulas
+from .inference.custom.model import Custom as Custom
 from .inference.drivers.checkpointer import Interrupted as Interrupted
-from .inference.elementwise.model import Custom as Custom
 from .inference.fit import Fit as Fit
 from .inference.posterior.families import Bernoulli as Bernoulli
 from .inference.posterior.families import Beta as Beta

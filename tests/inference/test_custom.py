@@ -120,11 +120,10 @@ def test_generic_svi_learns_a_param_and_takes_any_site_name(framework):
     assert fit.to_frames()["a.mean"]["mean"].item() == pytest.approx(3, abs=0.3)  # 1.5 if the centre stayed at 0
 
 
-def test_what_a_custom_fit_cannot_do_is_refused(tmp_path):
+def test_what_a_custom_fit_cannot_do_is_refused():
     one = case(programs.hierarchy, "pyro")
     fit = zf.fit(custom(one), one.data)
     for attempt in (
-        lambda: fit.save(tmp_path / "fit"),
         lambda: zf.recommend(fit, 0),
         lambda: zf.predict(fit, [(0, 0)]),
     ):

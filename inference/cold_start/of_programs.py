@@ -1,0 +1,151 @@
+"""New users of a compiled program. They take the places of the first fitted users, so that no size in it changes."""
+
+from concurrent.futures import Executor
+from typing import Any, NoReturn
+
+import numpy as np
+from scipy import sparse
+
+from zipfact.counts.table import Counts, subtable
+from zipfact.errors import InputError, listing
+from zipfact.inference.cold_start.frozen import HUGE_VALUE, TOLERANCE, sites_of
+from zipfact.inference.custom.model import Call, CompiledModel
+from zipfact.inference.drivers.steps import assigning, drawing
+from zipfact.inference.fit import Fit
+from zipfact.inference.kernels.compiled import CompiledKernels
+from zipfact.inference.kernels.drawing import DrawingKernels
+from zipfact.inference.limits import require_finite
+from zipfact.inference.posterior.families import Point
+from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
+
+_MAX_SWEEPS = 1000
+_WARMUP, _SWEEPS_PER_DRAW = 50, 3
+
+
+def given_the_program(fit: Fit, new: Counts, seed: int, pool: Executor | None) -> Posterior:
+    """The users' sites for `new`, which has the fit's items."""
+    assert isinstance(fit.model, CompiledModel)
+    room, items, rng = fit.model.counts.shape[0], np.arange(new.shape[1]), np.random.default_rng(seed)
+    parts = (np.arange(first, min(first + room, new.shape[0])) for first in range(0, new.shape[0], room))
+    found, *more = (_inferred(fit, fit.model, subtable(new, rows, items), rng, pool) for rows in parts)
+    for part in more:
+        found = found.extended(part)
+    return found
+
+
+def _refuse(why: str) -> NoReturn:
+    raise InputError(f"Users cannot be folded into this Custom program, since {why}. Fit it again with them.")
+
+
+def _inferred(
+    fit: Fit, model: CompiledModel, new: Counts, rng: np.random.Generator, pool: Executor | None
+) -> Posterior:
+    from zipfact.inference.compiler.engine import Engine  # which loads JAX
+    from zipfact.inference.compiler.rules import first_block
+
+    compiled, sites, posterior = (
+        Call(model.call.custom, _with_users(model, new)).compiled,
+        sites_of(model, "user"),
+        fit.posterior,
+    )
+    rows = compiled.user_rows()
+    if rows is None or any("user" in axes[1:] for axes in model.sites.values()):
+        _refuse("its users are not independent rows, on the first axis of each of their sites")
+    if fit.method not in ("cavi", "svi", "gibbs") and not isinstance(posterior, Draws):
+        _refuse(f"{fit.method} gave its sites other families than their updates have")
+    joint, _ = rows.restricted(np.arange(new.shape[0]))
+    kernels = DrawingKernels(rng, pool) if isinstance(posterior, Draws) else CompiledKernels(np.float64, pool)
+    step = drawing(kernels) if isinstance(kernels, DrawingKernels) else assigning(kernels)
+    engine = Engine(joint, compiled.rules, kernels)
+    groups = [
+        part for phase in compiled.phases for group in phase if (part := tuple(one for one in group if one in rows.own))
+    ]
+    own = {
+        name: step(
+            name,
+            first_block(
+                engine.variables[name], compiled.rules[name], joint.block_axes.get(name, 0), np.random.default_rng(0)
+            ),
+        )
+        for name in rows.own
+    }
+
+    def swept(shared: Any, sweeps: int) -> None:
+        state = engine.expectations({**shared, **own})
+        for _ in range(sweeps):
+            before = [state.blocks[site].mean for site in sites]
+            engine.release()
+            for group in groups:
+                engine.update(group, state, step)
+            if all(
+                np.allclose(state.blocks[site].mean, old, TOLERANCE, 1e-12)
+                for site, old in zip(sites, before, strict=True)
+            ):
+                break
+        own.update({name: state.blocks[name] for name in own})
+        require_finite(sum(np.sum(own[site].mean) for site in sites), HUGE_VALUE)
+
+    if isinstance(posterior, Factorised):
+        swept(posterior.factors, _MAX_SWEEPS)
+        return Factorised({site: own[site].map(np.asarray) for site in sites})
+    assert isinstance(posterior, Draws)
+    drawn: dict[str, list[Any]] = {site: [] for site in sites}
+    for number, values in enumerate(posterior.for_means()):
+        swept(
+            {site: Point(value) for site, value in values.items()},
+            _SWEEPS_PER_DRAW if number % posterior.length else _WARMUP,
+        )
+        for site in sites:
+            drawn[site].append(own[site].mean)
+    return Draws({site: np.reshape(each, (posterior.chains, -1, *each[0].shape)) for site, each in drawn.items()})
+
+
+def _with_users(model: CompiledModel, new: Counts) -> dict[str, Any]:
+    table, arrays, size = model.table, model.compiled.traced.arrays, new.shape[0]
+    assert table
+    data, pairs = dict(model.call.data), new.matrix.tocoo()
+    if None in table.arguments or (table.family == "Normal" and table.counts.kind == "binary"):
+        _refuse("its table is not one of its arguments as it stands, or has values below 0")
+    changed: dict[Any, Any] = {}
+    if len(table.arguments) == 1:
+        changed[table.arguments[0]] = new.matrix
+        if f"{table.arguments[0]} unknown" in arrays or isinstance(data[table.arguments[0]], Counts):  # type: ignore[index]
+            del changed[table.arguments[0]]
+            given = data[table.arguments[0]]  # type: ignore[index]
+            parts = {
+                name: sparse.vstack([getattr(new, name), getattr(given, name)[size:]], "csr")
+                for name in ("matrix", "unknown")
+            }
+            data[table.arguments[0]] = Counts(**vars(given) | parts)  # type: ignore[index]
+    else:
+        kept = arrays[table.arguments[1]] >= size  # type: ignore[index]
+        for name, values in zip(table.arguments, (pairs.data, pairs.row, pairs.col), strict=True):
+            data[name] = np.concatenate([values.astype(np.result_type(arrays[name], values)), arrays[name][kept]])  # type: ignore[index]
+    for name, array in arrays.items():
+        source = model.compiled.traced.algebra.data(array)
+        if (
+            name in table.arguments
+            or name.endswith(" unknown")
+            or "user" not in (table.side_of((source, axis)) for axis in range(array.ndim))
+        ):
+            continue
+        if array.ndim == 1 and name in new.user_attributes:
+            changed[name] = new.user_attributes[name].to_numpy(array.dtype)
+        elif array.shape == table.counts.shape and array.dtype == bool and table.counts.nonzeros:
+            seen = table.counts.matrix.tocoo()
+            known = np.zeros(new.shape, bool) if table.counts.kind == "ratings" else ~new.unknown.toarray()
+            known[pairs.row, pairs.col] = True
+            changed[name] = known == array[seen.row[0], seen.col[0]]
+        else:
+            _refuse(
+                f"it reads {name!r} for each user" + ", which the new counts' user attributes lack" * (array.ndim == 1)
+            )
+    if others := [one for one in table.of_users if not one.name or len(one.shape) > 1]:
+        _refuse(f"their rates depend on {listing(one.name or 'data worked out in the program' for one in others)}")
+    for name, head in changed.items():
+        old = arrays[name]
+        if sparse.issparse(old):
+            data[name] = sparse.vstack([sparse.csr_array(head), old[size:]], "csr")
+        else:
+            data[name] = np.concatenate([head.toarray() if sparse.issparse(head) else head, old[size:]])
+    return data

@@ -1,0 +1,1 @@
+"""From a plain NumPyro or Pyro program to closed-form updates. docs/compiler.md follows the steps."""

@@ -1,0 +1,355 @@
+"""Auxiliary variables in a sweep. None is stored: each is worked out, or drawn, when a site needs its sums."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any, Protocol
+
+import numpy as np
+from scipy import sparse, special
+
+from zipfact.errors import InputError
+from zipfact.inference.compiler.contraction import Sum, blocks_of, log_expm1, lookups_by, positions_of
+from zipfact.inference.compiler.expectations import Expectations, Messages, Natural, Request
+from zipfact.inference.compiler.joint import Auxiliary, statistics_in
+from zipfact.inference.compiler.terms import (
+    Atom,
+    Data,
+    Index,
+    Lookup,
+    Poly,
+    Statistic,
+    Subscript,
+    Symbol,
+    Term,
+    atoms_in,
+    indices_in,
+    is_known,
+    renamed,
+)
+from zipfact.inference.kernels.drawing import DrawingKernels
+from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.reference import Count, Kernels
+from zipfact.inference.kernels.tiles import tiled
+from zipfact.models.core.namespace import Array
+from zipfact.models.core.observations import Poisson
+
+Seeds = Callable[[tuple[int, ...]], Array]  # the shares of a mixture's components that a start pretends to have
+
+_GAMMA_TERMS = 8  # of a Pólya-Gamma's series; one more Gamma has the mean and the variance of the rest
+_KEPT_BLOCKS = 8
+
+
+class Local(Protocol):
+    inside: set[str]  # the sites that it is conditioned on
+    outside: set[str]  # those in its weight, whose updates sum it out
+
+    def release(self) -> None:
+        """Let it follow the state again. Until then it keeps what it was when it was first asked."""
+
+    def add_to(self, natural: Natural, request: Request, read: Expectations, state: Expectations) -> None:
+        """`read` is `state`, perhaps with a site at other nodes."""
+
+    def bound(self, read: Expectations) -> float: ...
+
+
+def local_for(auxiliary: Auxiliary, block_axes: Mapping[str, int], kernels: Kernels) -> Local:
+    auxiliary = on_stored_cells(auxiliary)
+    if isinstance(kernels, DrawingKernels) and auxiliary.kind in ("split", "positive"):
+        known = tuple(term.without(*statistics_in(term)) for term in auxiliary.weight)
+        if len(auxiliary.indices) == 1 and is_known(known) and (Sum(known, auxiliary.indices)() % 1).any():
+            raise InputError(
+                f"Gibbs sampling splits whole counts, and {auxiliary.statement!r} has fractions. Use cavi."
+            )
+    return Split.of(auxiliary, kernels) or Streamed(auxiliary, block_axes, kernels)
+
+
+def stored_cells(poly: Poly, indices: Sequence[Index]) -> tuple[Sequence[Any], Sequence[Array]] | None:
+    """If each term has a sparse table on the same two of the indices: those two, and the cells that any stores."""
+
+    def table_in(term: Term) -> Atom | None:
+        tables = (atom for atom in term.atoms if isinstance(atom.source, Data) and atom.source.is_sparse)
+        return next(
+            (atom for atom in tables if {*atom.subscripts} <= {*indices} and len({*atom.subscripts}) == 2), None
+        )
+
+    tables: list[Any] = list(map(table_in, poly))
+    if not all(tables) or len({frozenset(atom.subscripts) for atom in tables}) != 1:
+        return None
+    own, each = tables[0].subscripts, [atom.data.values.astype(bool) for atom in tables]
+    each = [one if atom.subscripts == own else one.T for one, atom in zip(each, tables, strict=True)]
+    return own, sparse.coo_array(sum(each[1:], each[0])).coords
+
+
+def on_stored_cells(auxiliary: Auxiliary) -> Auxiliary:
+    """In long form, over the cells that have a weight, if those are known to be few."""
+    indices, weight = auxiliary.indices, auxiliary.weight
+    found = stored_cells(weight, indices)
+    is_count = auxiliary.kind in ("split", "positive") and not any(
+        atom.is_a("exp") for atom in atoms_in(auxiliary.argument)
+    )
+    is_dense = is_known(weight) and not any(
+        atom.source.is_sparse for atom in atoms_in(weight) if isinstance(atom.source, Data)
+    )
+    if not found and not (len(indices) > 1 and is_count and is_dense):
+        return auxiliary
+    own, places = found or (indices, np.nonzero(Sum(weight, indices).whole()))
+    cell = Index(len(places[0]))
+    changes: dict[object, object] = {
+        one: Lookup(Data(at), (cell,), one.size) for one, at in zip(own, places, strict=True)
+    }
+    return auxiliary.renamed(changes, (cell, *(index for index in indices if index not in own)))
+
+
+def entries_of(auxiliary: Auxiliary) -> int:
+    return prod(one.size for one in auxiliary.indices) * sum(
+        prod(i.size for i in part.indices) for part in auxiliary.parts
+    )
+
+
+class Split:
+    """A split whose terms are each a row's factor times a column's, which is what the allocation kernel takes."""
+
+    outside: set[str] = frozenset()  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, auxiliary: Auxiliary, kernels: Kernels) -> "Split | None":
+        atoms = [atom for term in auxiliary.argument for atom in term.atoms]
+        if auxiliary.kind not in ("split", "positive") or len(auxiliary.indices) != 1 or not is_known(auxiliary.weight):
+            return None
+        if not all(isinstance(atom.source, Data) or atom.is_a("value", "complement") for atom in atoms):
+            return None
+        reach = [lookups_by(auxiliary.indices[0], atom.subscripts) for atom in atoms]
+        ends: list[Any] = list(dict.fromkeys(one for found in reach for one in found))
+        if len(ends) > 2 or any(len(found) > 1 for found in reach) or (len(ends) == 2 and auxiliary.indices[0] in ends):
+            return None
+        # A site on both sides needs one draw's sums by rows and by columns, and the kernel draws afresh for each.
+        sides = {
+            (atom.variable, found[:1] == ends[:1])
+            for atom, found in zip(atoms, reach, strict=True)
+            if atom.is_a("value", "complement")
+        }
+        if isinstance(kernels, DrawingKernels) and len(sides) > len(dict(sides)):
+            return None
+        places = [positions_of(end, auxiliary.indices) for end in ends] + [np.zeros(auxiliary.indices[0].size, int)]
+        shape = (*(end.size for end in ends), 1)[:2]
+        table = sparse.csr_array((Sum(auxiliary.weight, auxiliary.indices).whole(), tuple(places[:2])), shape)
+        table.eliminate_zeros()
+        return (
+            None if auxiliary.kind == "positive" and (table.data != 1).any() else cls(auxiliary, ends, table, kernels)
+        )
+
+    def __init__(
+        self, auxiliary: Auxiliary, ends: Sequence[Subscript], table: sparse.csr_array, kernels: Kernels
+    ) -> None:
+        self._kernels, self._count = kernels, Count.VALUE if auxiliary.kind == "split" else Count.POSITIVE
+        rows = [Index(size) for size in table.shape]
+        self._factors: list[list[Sum]] = [[], []]
+        self._symbols: list[list[Symbol]] = [[], []]
+        terms: list[list[Term]] = [[], []]
+        for term, part in zip(auxiliary.argument, auxiliary.parts, strict=True):
+            atoms = renamed(term, dict(zip(ends, rows, strict=False))).atoms
+            for side, row in enumerate(rows):
+                own = [atom for atom in atoms if (rows[0] in indices_in(atom.subscripts)) != side]
+                out, symbol = (row, *part.indices), Symbol("split")
+                product = Term(term.coefficient if side else 1.0, tuple(_as_statistic(one, "exp_") for one in own))
+                self._factors[side].append(Sum((product,), out, kernels=kernels))
+                self._symbols[side].append(symbol)
+                logs = [_as_statistic(atom) for atom in own if isinstance(atom.source, Statistic)]
+                terms[side] += [
+                    Term(one.power, (one._replace(power=1.0), Atom(symbol, out)), frozenset(out)) for one in logs
+                ]
+        self._messages = [Messages(tuple(one), {}, kernels) for one in terms]
+        self._widths = [prod(one.shape[1:]) for one in self._factors[0]]
+        row_bytes = sum(self._widths) * kernels.dtype.itemsize
+        self._pairs = [tiled(Pairs.of(one, kernels.dtype), row_bytes) for one in (table, table.T.tocsr())]
+        self.inside = self._messages[0].sites | self._messages[1].sites
+        self.release()
+
+    def release(self) -> None:
+        self._held: dict[int, Array] = {}
+
+    def _side(self, side: int, read: Expectations) -> Array:
+        """Shape (n_rows, the number of terms)."""
+        columns = [
+            one.whole(read).reshape(one.shape[0], n) for one, n in zip(self._factors[side], self._widths, strict=True)
+        ]
+        return columns[0] if len(columns) == 1 else np.hstack(columns)
+
+    def add_to(self, natural: Natural, request: Request, read: Expectations, state: Expectations) -> None:
+        if request.is_on_nodes or request.partner:
+            return
+        sides = [side for side in (0, 1) if request.site in self._messages[side].sites]
+        if not self._held.keys() >= {*sides}:
+            factors = self._side(0, state), self._side(1, state)
+            self._held = {
+                s: self._kernels.allocate(self._pairs[s], factors[s], factors[1 - s], self._count) for s in sides
+            }
+        for side in sides:
+            parts = np.split(self._held[side], np.cumsum(self._widths)[:-1], axis=1)
+            for symbol, part, factor in zip(self._symbols[side], parts, self._factors[side], strict=True):
+                read.symbols[symbol] = part.reshape(factor.shape)
+            self._messages[side].add_to(natural, request, read)
+            read.symbols.clear()
+
+    def bound(self, read: Expectations) -> float:
+        pairs, factors = self._pairs[0], (self._side(0, read), self._side(1, read))
+        if self._count == Count.VALUE:
+            return float(self._kernels.count_terms(pairs, *factors) + pairs.tally.log_factorials)
+        return float(self._kernels.sum_terms(pairs, *factors, lambda _, rates: log_expm1(rates.astype(float) + 1e-300)))
+
+
+def _as_statistic(atom: Atom, prefix: str = "") -> Atom:
+    if not isinstance(atom.source, Statistic):
+        return atom
+    return atom._replace(source=Statistic(atom.variable, prefix + ("log" if atom.is_a("value") else "log_complement")))
+
+
+class _Block:
+    def __init__(self, auxiliary: Auxiliary, block_axes: Mapping[str, int], kernels: Kernels) -> None:
+        self.auxiliary, self.ndim = auxiliary, len(auxiliary.indices)
+        self.weight = Sum(auxiliary.weight, auxiliary.indices)
+        self.scores = [Sum(part.score, (*auxiliary.indices, *part.indices)) for part in auxiliary.parts]
+        self.inner, self.outer = (Messages(poly, block_axes, kernels) for poly in (auxiliary.inner, auxiliary.outer))
+
+    def flat_scores(self, read: Expectations, weight: Array) -> Array:
+        """Shape (*indices, the number of terms). An axis of nodes has whatever length the state gives it."""
+        scores = [one(read) for one in self.scores]
+        own = np.broadcast_shapes(weight.shape, *(one.shape[: self.ndim] for one in scores))
+        whole = (
+            np.broadcast_to(one, (*own, *plan.shape[self.ndim :]))
+            for one, plan in zip(scores, self.scores, strict=True)
+        )
+        flat = [one.reshape(*own, prod(one.shape[self.ndim :])) for one in whole]
+        return flat[0] if len(flat) == 1 else np.concatenate(flat, -1)
+
+    def give(self, read: Expectations, flat: Array) -> None:
+        shapes = [plan.shape[self.ndim :] for plan in self.scores]
+        parts = np.split(flat, np.cumsum([prod(shape) for shape in shapes])[:-1], -1)
+        for part, values, shape in zip(self.auxiliary.parts, parts, shapes, strict=True):
+            read.symbols[part.symbol] = values.reshape(*flat.shape[:-1], *shape)
+
+
+class Streamed:
+    """Any auxiliary variable, a block of its cells at a time."""
+
+    def __init__(self, auxiliary: Auxiliary, block_axes: Mapping[str, int], kernels: Kernels) -> None:
+        self._kind, self._kernels, self.is_mixture = auxiliary.kind, kernels, auxiliary.is_mixture
+        parts = [auxiliary]
+        if longest := max(auxiliary.shown, key=lambda one: one.size, default=None):
+            runs = blocks_of(longest, 2 * entries_of(auxiliary))
+            parts = [
+                auxiliary.renamed(
+                    {longest: run},
+                    tuple(next(indices_in([run])) if one == longest else one for one in auxiliary.indices),
+                )
+                for run in runs
+            ]
+        self._blocks = [_Block(part, block_axes, Kernels()) for part in parts]
+        self.inside, self.outside = self._blocks[0].inner.sites, self._blocks[0].outer.sites
+        self.seeds: Seeds | None = None
+        self.release()
+
+    def release(self) -> None:
+        self._state: Expectations | None = None
+        self._held: dict[int, Array] = {}
+
+    def add_to(self, natural: Natural, request: Request, read: Expectations, state: Expectations) -> None:
+        is_outside = request.site in self.outside
+        if not is_outside and self._state is None:
+            self._state = state.copy()
+            self._seed = int(self._kernels.rng.integers(2**63)) if isinstance(self._kernels, DrawingKernels) else None
+        if not any(
+            request.is_on_nodes == (key[0] == "weights")
+            for key in (self._blocks[0].outer if is_outside else self._blocks[0].inner).to(
+                request.site, request.partner
+            )
+        ):
+            return
+        own: Natural = {}
+        for number, block in enumerate(self._blocks):
+            if is_outside:
+                read.symbols[block.auxiliary.value] = bound(
+                    self._kind, block.flat_scores(read, np.ones([1] * block.ndim))
+                )
+            else:
+                block.give(read, self._coefficients(number))
+            (block.outer if is_outside else block.inner).add_to(own, request, read)
+            own = {key: [sum(parts[1:], parts[0])] for key, parts in own.items()}
+        read.symbols.clear()
+        for key, parts in own.items():
+            natural.setdefault(key, []).extend(parts)
+
+    def _coefficients(self, number: int) -> Array:
+        """The same at each call until `release`, even where they are drawn and too many to keep."""
+        if number in self._held:
+            return self._held[number]
+        block = self._blocks[number]
+        assert self._state
+        weight = np.maximum(block.weight(self._state), 0)
+        scores = block.flat_scores(self._state, weight)
+        weight = np.broadcast_to(weight, scores.shape[:-1])
+        if self.seeds and self.is_mixture:
+            found = weight[..., None] * self.seeds(scores.shape)
+        elif self._seed is None:
+            found = expected(self._kind, weight, scores)
+        else:
+            found = drawn(self._kind, weight, scores, np.random.default_rng([self._seed, number]))
+        if number < _KEPT_BLOCKS:
+            self._held[number] = found
+        return found
+
+    def bound(self, read: Expectations) -> float:
+        weights = ((block, block.weight(read)) for block in self._blocks)
+        return sum(
+            float(np.sum(weight * bound(self._kind, block.flat_scores(read, weight)))) for block, weight in weights
+        )
+
+
+def bound(kind: str, scores: Array) -> Array:
+    """F, from the scores along the last axis."""
+    if kind == "scale":
+        return -np.log(np.maximum(-scores[..., 0], 1e-300))
+    if kind == "logistic":
+        size = np.sqrt(np.maximum(-2 * scores[..., 0], 0))
+        return -size / 2 - np.log1p(np.exp(-size))
+    top = scores.max(-1)
+    log_total = top + np.log(np.exp(scores - top[..., None]).sum(-1))
+    return log_total if kind == "split" else log_expm1(np.exp(log_total) + 1e-300)
+
+
+def expected(kind: str, weight: Array, scores: Array) -> Array:
+    """weight × the gradient of F, which is the auxiliary variable's mean."""
+    if kind == "scale":
+        return weight[..., None] / np.maximum(-scores, 1e-300)
+    if kind == "logistic":
+        size = np.sqrt(np.maximum(-2 * scores, 1e-16))
+        return weight[..., None] * np.tanh(size / 2) / (2 * size)
+    if kind == "positive":
+        rate = np.exp(scores).sum(-1) + 1e-300
+        weight = weight * rate / -np.expm1(-rate)
+    return weight[..., None] * special.softmax(scores, -1)
+
+
+def drawn(kind: str, weight: Array, scores: Array, rng: np.random.Generator) -> Array:
+    if kind == "scale":
+        return rng.standard_gamma(weight[..., None]) / np.maximum(-scores, 1e-300)
+    if kind == "logistic":
+        return polya_gamma(weight[..., None], np.sqrt(np.maximum(-2 * scores, 0)), rng)
+    counts = weight.round().astype(np.int64)
+    if kind == "positive":
+        cells = np.repeat(np.arange(counts.size), counts.ravel())
+        each = Poisson(np.exp(scores).sum(-1).ravel()[cells]).draw_positive(rng)
+        counts = np.bincount(cells, each, counts.size).reshape(counts.shape).astype(np.int64)
+    return rng.multinomial(counts, special.softmax(scores, -1)).astype(float)
+
+
+def polya_gamma(trials: Array, tilt: Array, rng: np.random.Generator) -> Array:
+    """PG(trials, tilt), from its series of Gammas."""
+    tilt = np.maximum(tilt, 0.01)  # below which the variance loses its digits, and nothing changes by 1e-5
+    mean, draws = np.tanh(tilt / 2) / (2 * tilt), np.zeros(tilt.shape)
+    variance = (2 * np.tanh(tilt / 2) - tilt * (1 - np.tanh(tilt / 2) ** 2)) / (4 * tilt**3)
+    for term in range(_GAMMA_TERMS):
+        scale = 1 / (2 * np.pi**2 * (term + 0.5) ** 2 + tilt**2 / 2)
+        draws += scale * rng.standard_gamma(trials, tilt.shape)
+        mean, variance = mean - scale, variance - scale**2
+    return draws + rng.standard_gamma(trials * mean**2 / variance) * variance / mean

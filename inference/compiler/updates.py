@@ -1,0 +1,166 @@
+"""A compiled program's updates, as the drivers take them."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from zipfact.counts.table import Counts
+from zipfact.inference.compiler.auxiliaries import Split, Streamed
+from zipfact.inference.compiler.collapsing import move_spread, spreads_of
+from zipfact.inference.compiler.compiling import Compiled
+from zipfact.inference.compiler.engine import Engine, Group
+from zipfact.inference.compiler.minibatches import Minibatches
+from zipfact.inference.compiler.rules import TABULATED, first_block
+from zipfact.inference.compiler.terms import Variable
+from zipfact.inference.drivers.steps import assigning
+from zipfact.inference.kernels.drawing import DrawingKernels
+from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.methods import SVI
+from zipfact.inference.posterior.families import Point
+from zipfact.inference.protocol import State, Step, Trials, Updates
+from zipfact.models.core.namespace import Array
+
+_LARGE = 30_000  # terms, from which the zoo's precision and tolerance serve
+_MIN_FLOAT32_SHAPE = 0.05
+_TRIALS, _TRIAL_WORK, _TRIAL_SWEEPS = 12, 3_000_000, 15
+
+
+class CompiledUpdates(Updates[Any]):
+    """Its model has the attribute `compiled`."""
+
+    sweeps = 1000
+    if_not_converged = "More sweeps may improve it."
+
+    def __init__(self, model: Any, kernels: Kernels) -> None:
+        super().__init__(model, kernels)
+        self._compiled: Compiled = model.compiled
+        self._best: State | None = None
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self._compiled.joint, self._compiled.rules, self.kernels)
+
+    @cached_property
+    def _spreads(self) -> dict[Group, list[Variable]]:
+        return {group: spreads_of(self._engine, group) for phase in self._compiled.phases for group in phase}
+
+    @property
+    def tolerance(self) -> float:  # type: ignore[override]
+        """Factors trade scale so slowly that their ELBO creeps up long after their products have settled."""
+        has_factors = self._compiled.table or any(isinstance(local, Split) for local in self._engine.locals)
+        return 1e-9 if not has_factors else 1e-5 if self._compiled.work >= _LARGE else 1e-7
+
+    @cached_property
+    def overshot_sites(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Gamma factors, where nothing reads their logarithms but the allocation kernel."""
+        rules, locals_ = self._compiled.rules, self._engine.locals
+        if TABULATED in rules.values():
+            return ()
+        factors = {
+            one.name for one in self._compiled.joint.variables if len(one.shape) > 1 and rules[one.name].name == "Gamma"
+        }
+        others = {site for local in locals_ if isinstance(local, Streamed) for site in local.inside}
+        return tuple(
+            {site for local in locals_ if isinstance(local, Split) for site in local.inside} & factors - others
+        )
+
+    @classmethod
+    def precision(cls, model: Any) -> DTypeLike:
+        """float32 is for large Poisson factorizations, whose sums have no terms that cancel."""
+        compiled: Compiled = model.compiled
+        is_plain = all(rule.name == "Gamma" for rule in compiled.rules.values()) and compiled.work >= _LARGE
+        kinds = {one.kind for one in compiled.joint.auxiliaries}
+        if not (is_plain and kinds and kinds <= {"split", "positive"}) or compiled.has_towering_count:
+            return np.float64
+        return np.float32 if compiled.least_prior_shape >= _MIN_FLOAT32_SHAPE else np.float64
+
+    def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
+        """The engine holds the data."""
+        return []
+
+    def start(self, counts: Counts, rng: np.random.Generator) -> State:
+        joint, rules = self._compiled.joint, self._compiled.rules
+        blocks = {
+            one.name: first_block(one, rules[one.name], joint.block_axes.get(one.name, 0), rng)
+            for one in joint.variables
+        }
+        if isinstance(self.kernels, DrawingKernels):
+            blocks = {name: Point(block.draw(rng)) for name, block in blocks.items()}
+        return State({}, {}, blocks)
+
+    def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
+        """A mixture's components start near a few observations each, and the best of several short fits is kept.
+
+        The chains of a sampler share that start, and so the order of the components.
+        """
+        joint = self._compiled.joint
+        if not any(one.support == "finite" for one in joint.variables) and not any(
+            one.is_mixture for one in joint.auxiliaries
+        ):
+            return self.start(counts, rng)
+        if self._best is None:
+            size = self._compiled.work + sum(np.prod(one.shape) for one in joint.variables)
+            settle, n_trials = trials(self, counts), int(np.clip(_TRIAL_WORK // size, 3, _TRIALS))
+            starts = (self._seeded(counts, rng, [0.0, 1.0, 0.0, 0.3][trial % 4]) for trial in range(n_trials))
+            self._best = max((settle(start, _TRIAL_SWEEPS) for start in starts), key=lambda found: found[0])[1]
+        return self._best
+
+    def _seeded(self, counts: Counts, rng: np.random.Generator, breadth: float) -> State:
+        engine, step = self._engine, assigning(self.kernels)
+        state = engine.expectations(self.start(counts, rng).map(step).shared)
+        discrete = [one for one in engine.joint.variables if one.support == "finite"]
+        groups = [
+            group for phase in self._compiled.phases for group in phase if engine.variables[group[0]] not in discrete
+        ]
+        for seeds in (_even_shares, partial(_seeded_shares, breadth, int(rng.integers(2**63)))):
+            for one in discrete:
+                shares = seeds((*one.shape, one.states))
+                state.pretend(one.name, shares)
+            for local in engine.locals:
+                if isinstance(local, Streamed):
+                    local.seeds = seeds
+            for group in 3 * groups:
+                engine.release()
+                engine.update(group, state, step)
+        for local in engine.locals:
+            if isinstance(local, Streamed):
+                local.seeds = None
+        return State({}, {}, state.blocks)
+
+    def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
+        engine = self._engine
+        current = engine.expectations(state.shared)
+        for phase in self._compiled.phases:
+            engine.release()
+            for group in phase:
+                if isinstance(self.kernels, DrawingKernels):
+                    for spread in self._spreads[group]:
+                        move_spread(engine, group, spread, current, self.kernels.rng)
+                engine.update(group, current, step)
+        engine.release()
+        return State({}, {}, current.blocks)
+
+    def objective(self, shards: Sequence[Shard], state: State) -> Array:
+        return self._engine.objective(self._engine.expectations(state.shared))
+
+    def minibatches(self, method: SVI, state: State, rng: np.random.Generator) -> Minibatches:
+        return Minibatches(self, self._compiled, self._engine, method, state, rng)
+
+
+def _even_shares(shape: tuple[int, ...]) -> Array:
+    return np.full(shape, 1 / shape[-1])
+
+
+def _seeded_shares(breadth: float, seed: int, shape: tuple[int, ...]) -> Array:
+    """Most of a component's weight lies on a few rows, drawn at random: one, or at a breadth of 1 its share of all."""
+    rng, n_components = np.random.default_rng(seed), shape[-1]
+    shares = np.full(shape, 0.2 / n_components).reshape(-1, n_components)
+    each = len(shares) / n_components
+    for component in range(n_components):
+        rows = rng.integers(len(shares), size=max(round(each**breadth), 1))
+        np.add.at(shares[:, component], rows, 0.8 * each / len(rows))
+    return shares.reshape(shape)
