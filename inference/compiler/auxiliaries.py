@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse, special
 
 from zipfact.errors import InputError
-from zipfact.inference.compiler.contraction import Sum, blocks_of, log_expm1, lookups_by, positions_of
+from zipfact.inference.compiler.contraction import Sum, blocks_of, log_expm1
 from zipfact.inference.compiler.expectations import Expectations, Messages, Natural, Request
 from zipfact.inference.compiler.joint import Auxiliary, statistics_in
 from zipfact.inference.compiler.terms import (
@@ -17,19 +17,13 @@ from zipfact.inference.compiler.terms import (
     Index,
     Lookup,
     Poly,
-    Statistic,
-    Subscript,
-    Symbol,
     Term,
     atoms_in,
     indices_in,
     is_known,
-    renamed,
 )
 from zipfact.inference.kernels.drawing import DrawingKernels
-from zipfact.inference.kernels.pairs import Pairs
-from zipfact.inference.kernels.reference import Count, Kernels
-from zipfact.inference.kernels.tiles import tiled
+from zipfact.inference.kernels.reference import Kernels
 from zipfact.models.core.namespace import Array
 from zipfact.models.core.observations import Poisson
 
@@ -52,15 +46,13 @@ class Local(Protocol):
     def bound(self, read: Expectations) -> float: ...
 
 
-def local_for(auxiliary: Auxiliary, block_axes: Mapping[str, int], kernels: Kernels) -> Local:
-    auxiliary = on_stored_cells(auxiliary)
+def require_whole_counts(auxiliary: Auxiliary, kernels: Kernels) -> None:
     if isinstance(kernels, DrawingKernels) and auxiliary.kind in ("split", "positive"):
         known = tuple(term.without(*statistics_in(term)) for term in auxiliary.weight)
         if len(auxiliary.indices) == 1 and is_known(known) and (Sum(known, auxiliary.indices)() % 1).any():
             raise InputError(
                 f"Gibbs sampling splits whole counts, and {auxiliary.statement!r} has fractions. Use cavi."
             )
-    return Split.of(auxiliary, kernels) or Streamed(auxiliary, block_axes, kernels)
 
 
 def stored_cells(poly: Poly, indices: Sequence[Index]) -> tuple[Sequence[Any], Sequence[Array]] | None:
@@ -104,104 +96,6 @@ def entries_of(auxiliary: Auxiliary) -> int:
     return prod(one.size for one in auxiliary.indices) * sum(
         prod(i.size for i in part.indices) for part in auxiliary.parts
     )
-
-
-class Split:
-    """A split whose terms are each a row's factor times a column's, which is what the allocation kernel takes."""
-
-    outside: set[str] = frozenset()  # type: ignore[assignment]
-
-    @classmethod
-    def of(cls, auxiliary: Auxiliary, kernels: Kernels) -> "Split | None":
-        atoms = [atom for term in auxiliary.argument for atom in term.atoms]
-        if auxiliary.kind not in ("split", "positive") or len(auxiliary.indices) != 1 or not is_known(auxiliary.weight):
-            return None
-        if not all(isinstance(atom.source, Data) or atom.is_a("value", "complement") for atom in atoms):
-            return None
-        reach = [lookups_by(auxiliary.indices[0], atom.subscripts) for atom in atoms]
-        ends: list[Any] = list(dict.fromkeys(one for found in reach for one in found))
-        if len(ends) > 2 or any(len(found) > 1 for found in reach) or (len(ends) == 2 and auxiliary.indices[0] in ends):
-            return None
-        # A site on both sides needs one draw's sums by rows and by columns, and the kernel draws afresh for each.
-        sides = {
-            (atom.variable, found[:1] == ends[:1])
-            for atom, found in zip(atoms, reach, strict=True)
-            if atom.is_a("value", "complement")
-        }
-        if isinstance(kernels, DrawingKernels) and len(sides) > len(dict(sides)):
-            return None
-        places = [positions_of(end, auxiliary.indices) for end in ends] + [np.zeros(auxiliary.indices[0].size, int)]
-        shape = (*(end.size for end in ends), 1)[:2]
-        table = sparse.csr_array((Sum(auxiliary.weight, auxiliary.indices).whole(), tuple(places[:2])), shape)
-        table.eliminate_zeros()
-        return (
-            None if auxiliary.kind == "positive" and (table.data != 1).any() else cls(auxiliary, ends, table, kernels)
-        )
-
-    def __init__(
-        self, auxiliary: Auxiliary, ends: Sequence[Subscript], table: sparse.csr_array, kernels: Kernels
-    ) -> None:
-        self._kernels, self._count = kernels, Count.VALUE if auxiliary.kind == "split" else Count.POSITIVE
-        rows = [Index(size) for size in table.shape]
-        self._factors: list[list[Sum]] = [[], []]
-        self._symbols: list[list[Symbol]] = [[], []]
-        terms: list[list[Term]] = [[], []]
-        for term, part in zip(auxiliary.argument, auxiliary.parts, strict=True):
-            atoms = renamed(term, dict(zip(ends, rows, strict=False))).atoms
-            for side, row in enumerate(rows):
-                own = [atom for atom in atoms if (rows[0] in indices_in(atom.subscripts)) != side]
-                out, symbol = (row, *part.indices), Symbol("split")
-                product = Term(term.coefficient if side else 1.0, tuple(_as_statistic(one, "exp_") for one in own))
-                self._factors[side].append(Sum((product,), out, kernels=kernels))
-                self._symbols[side].append(symbol)
-                logs = [_as_statistic(atom) for atom in own if isinstance(atom.source, Statistic)]
-                terms[side] += [
-                    Term(one.power, (one._replace(power=1.0), Atom(symbol, out)), frozenset(out)) for one in logs
-                ]
-        self._messages = [Messages(tuple(one), {}, kernels) for one in terms]
-        self._widths = [prod(one.shape[1:]) for one in self._factors[0]]
-        row_bytes = sum(self._widths) * kernels.dtype.itemsize
-        self._pairs = [tiled(Pairs.of(one, kernels.dtype), row_bytes) for one in (table, table.T.tocsr())]
-        self.inside = self._messages[0].sites | self._messages[1].sites
-        self.release()
-
-    def release(self) -> None:
-        self._held: dict[int, Array] = {}
-
-    def _side(self, side: int, read: Expectations) -> Array:
-        """Shape (n_rows, the number of terms)."""
-        columns = [
-            one.whole(read).reshape(one.shape[0], n) for one, n in zip(self._factors[side], self._widths, strict=True)
-        ]
-        return columns[0] if len(columns) == 1 else np.hstack(columns)
-
-    def add_to(self, natural: Natural, request: Request, read: Expectations, state: Expectations) -> None:
-        if request.is_on_nodes or request.partner:
-            return
-        sides = [side for side in (0, 1) if request.site in self._messages[side].sites]
-        if not self._held.keys() >= {*sides}:
-            factors = self._side(0, state), self._side(1, state)
-            self._held = {
-                s: self._kernels.allocate(self._pairs[s], factors[s], factors[1 - s], self._count) for s in sides
-            }
-        for side in sides:
-            parts = np.split(self._held[side], np.cumsum(self._widths)[:-1], axis=1)
-            for symbol, part, factor in zip(self._symbols[side], parts, self._factors[side], strict=True):
-                read.symbols[symbol] = part.reshape(factor.shape)
-            self._messages[side].add_to(natural, request, read)
-            read.symbols.clear()
-
-    def bound(self, read: Expectations) -> float:
-        pairs, factors = self._pairs[0], (self._side(0, read), self._side(1, read))
-        if self._count == Count.VALUE:
-            return float(self._kernels.count_terms(pairs, *factors) + pairs.tally.log_factorials)
-        return float(self._kernels.sum_terms(pairs, *factors, lambda _, rates: log_expm1(rates.astype(float) + 1e-300)))
-
-
-def _as_statistic(atom: Atom, prefix: str = "") -> Atom:
-    if not isinstance(atom.source, Statistic):
-        return atom
-    return atom._replace(source=Statistic(atom.variable, prefix + ("log" if atom.is_a("value") else "log_complement")))
 
 
 class _Block:

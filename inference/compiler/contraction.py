@@ -288,6 +288,12 @@ def lookups_by(index: Index, subscripts: Subscripts) -> list[Subscript]:
     return list(dict.fromkeys(found))
 
 
+def in_order(rows: Array, columns: Array, order: Array, shape: tuple[int, int]) -> Pairs:
+    """These pairs, repeats and all, in an order that sorts the rows. They have no values yet."""
+    starts = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=shape[0]))]).astype(np.uint64)
+    return Pairs(starts, columns[order].astype(np.uint32), np.empty(0), shape[1])
+
+
 def _linked(
     index: Index, atoms: list[Atom], out: Subscripts, kernels: Kernels, keeps_missing: bool, links: list[_Operand]
 ) -> tuple[list[Atom], Subscripts, _Operand] | None:
@@ -327,8 +333,7 @@ def _linked(
         (Term(1.0, tuple(across), frozenset(indices_of(*across)) - {far, *carried}),), (far, *carried), None, kernels
     )
     order = np.argsort(places[0], kind="stable")
-    starts = np.concatenate([[0], np.cumsum(np.bincount(places[0], minlength=near.size))]).astype(np.uint64)
-    pairs = Pairs(starts, places[1][order].astype(np.uint32), np.empty(0), far.size)
+    pairs = in_order(places[0], places[1], order, (near.size, far.size))
     fixed = replace(pairs, values=kernels.cast(weights.whole()[order])) if is_fixed else None
 
     def product(read: Read) -> Array:
@@ -336,7 +341,9 @@ def _linked(
         flat = np.broadcast_to(matrix, (far.size, *matrix.shape[1:])).reshape(far.size, -1)
         values = fixed.values if fixed else weights.whole(read)[order]
         if kernels is _PLAIN:
-            summed = sparse.csr_array((values, pairs.columns, starts.astype(np.int64)), (near.size, far.size)) @ flat
+            summed = (
+                sparse.csr_array((values, pairs.columns, pairs.starts.astype(np.int64)), (near.size, far.size)) @ flat
+            )
         else:
             summed = kernels.sum_over(fixed or pairs, flat, values)
         return summed.reshape(near.size, *matrix.shape[1:])

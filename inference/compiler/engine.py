@@ -10,11 +10,12 @@ import networkx as nx
 import numpy as np
 from scipy import linalg, special
 
-from zipfact.inference.compiler.auxiliaries import local_for
+from zipfact.inference.compiler.auxiliaries import Local, Streamed, on_stored_cells, require_whole_counts
 from zipfact.inference.compiler.contraction import Sum
 from zipfact.inference.compiler.expectations import Expectations, Messages, Natural, Request, total
 from zipfact.inference.compiler.joint import Joint, statistics_in
 from zipfact.inference.compiler.rules import Given, Rule, covariance_of, entropy, precision_of
+from zipfact.inference.compiler.splits import Split
 from zipfact.inference.compiler.terms import Index, Term, Variable
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.families import Factor, Gamma, Point
@@ -66,7 +67,10 @@ class Engine:
         self.joint, self.rules, self.kernels = joint, rules, kernels
         self.variables = {variable.name: variable for variable in joint.variables}
         self._messages = Messages(joint.plain, joint.block_axes, kernels)
-        self.locals = [local_for(one, joint.block_axes, kernels) for one in joint.auxiliaries]
+        self.locals: list[Local] = []
+        for auxiliary in map(on_stored_cells, joint.auxiliaries):
+            require_whole_counts(auxiliary, kernels)
+            self.locals.append(Split.of(auxiliary, kernels) or Streamed(auxiliary, joint.block_axes, kernels))
         atoms = (atom for _, term in joint.every_term() for atom in statistics_in(term))
         self.on_nodes = {atom.variable.name for atom in atoms if atom.is_a("weights")}
 

@@ -130,7 +130,7 @@ class Messages:
                 if site in own and (partner is None or partner in own):
                     atoms = [own[name] for name in (site, partner) if name]
                     shape = tuple(size for atom in atoms for size in shape_of(atom, self._axes))
-                    terms, outs, _ = found.setdefault((atoms[0].name, atoms[0].power), ([], [], shape))  # type: ignore[arg-type]
+                    terms, outs, _ = found.setdefault((atoms[0].name, atoms[0].power), ([], [], shape))
                     terms.append(term.without(*atoms))
                     outs.append(tuple(one for atom in atoms for one in atom.subscripts))
             sums = {key: Sum(tuple(terms), outs, shape, self._kernels) for key, (terms, outs, shape) in found.items()}

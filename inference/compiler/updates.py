@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.counts.table import Counts
-from zipfact.inference.compiler.auxiliaries import Split, Streamed
+from zipfact.inference.compiler.auxiliaries import Streamed
 from zipfact.inference.compiler.collapsing import move_spread, spreads_of
 from zipfact.inference.compiler.compiling import Compiled
 from zipfact.inference.compiler.engine import Engine, Group
 from zipfact.inference.compiler.minibatches import Minibatches
 from zipfact.inference.compiler.rules import TABULATED, first_block
+from zipfact.inference.compiler.splits import Split
 from zipfact.inference.compiler.terms import Variable
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.drawing import DrawingKernels

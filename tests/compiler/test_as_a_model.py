@@ -183,7 +183,7 @@ def test_restarts_keep_the_best_and_threads_change_nothing():
 
 
 @pytest.mark.parametrize(
-    "name", ["zero_inflated_factors", "cell_covariate", "negative_binomial", "normal_factorization", "lda_of_tokens"]
+    "name", ["zero_inflated_factors", "three_ways", "negative_binomial", "normal_factorization", "lda_of_tokens"]
 )
 def test_sums_in_blocks_are_the_sums(name, monkeypatch):
     program, data = bound(name, as_sparse=True)

@@ -130,6 +130,6 @@ def test_what_a_custom_fit_cannot_do_is_refused():
         with pytest.raises(zf.InputError, match="Custom"):
             attempt()
     with pytest.raises(zf.InputError, match="cannot be fitted by gibbs"):
-        zf.fit(custom(one), one.data, method="gibbs")
+        zf.fit(zf.Custom(one.program, one.q, {"any": print}), one.data, method="gibbs")
     with pytest.raises(zf.InputError, match="init must be"):
         zf.fit(custom(other := case(programs.regression, "pyro")), other.data, init=fit)

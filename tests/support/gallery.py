@@ -124,6 +124,14 @@ def cell_covariate(m, r, shown):
 
 
 @program
+def three_ways(m, counts, user, item, yes):
+    rate = (
+        m.gamma("theta", U, 20)[user] * m.gamma("beta", I, 20)[item] * m.gamma("season", 2, 20)[user * item % 2]
+    ).sum(-1)
+    m.observe("counts", m.dist.Poisson(rate * (1 + yes)), counts)
+
+
+@program
 def shared_factors_and_a_square_table(m, r, s):
     beta = m.gamma("beta", I, K)
     m.observe("r", m.dist.Poisson(m.gamma("theta", U, K) @ beta.T), r)
