@@ -13,12 +13,10 @@ from zipfact.comparisons.diagnostics.agreement import Moments, agreement, moment
 from zipfact.inference.registry import methods_of
 
 AMP = zf.models.AMPZIPF(factors=2, communities=2)
+BPF = zf.models.BPF(factors=5, user_rate=6)
 REFERENCE = zf.methods.NumPyroNUTS(draws=1000, warmup=500)
-# With full trees and chains, a table of 80 × 50 would take Pyro hours.
-SHORTER = [
-    zf.methods.PyroNUTS(draws=100, warmup=100, max_tree_depth=6),
-    zf.methods.NumPyroNUTS(draws=500, warmup=500, target_accept=0.9, max_tree_depth=8),
-]
+SHORT_PYRO = zf.methods.PyroNUTS(draws=100, warmup=100, max_tree_depth=6)  # in full, 80 × 50 would take it hours
+SAMPLERS = ["cavi", "gibbs", "numpyro-nuts"]
 
 
 def from_its_prior(model):
@@ -34,7 +32,9 @@ CASES = {
     "zip": lambda: from_its_prior(zf.models.ZIP(rate_shape=6, rate_rate=2)),
     "bpf": lambda: from_its_prior(zf.models.BPF(factors=2)),
     "gr-zipf": lambda: from_its_prior(zf.models.GRZIPF(factors=2, communities=2)),
-    "amp-zipf": lambda: two_cities(80, 50, ["cavi", "svi", "numpyro-svi", "pyro-svi", *SHORTER]),
+    "amp-zipf": lambda: two_cities(80, 50, ["cavi", "svi", "numpyro-svi", "pyro-svi", SHORT_PYRO, *SAMPLERS[1:]]),
+    "amp-zipf-samplers": lambda: two_cities(80, 50, SAMPLERS),
+    "bpf-samplers": lambda: (BPF, zf.simulate(BPF, users=200, items=300).counts, SAMPLERS),
     "amp-zipf-small": lambda: two_cities(30, 20, ["cavi", "svi", REFERENCE]),
 }
 
@@ -43,6 +43,8 @@ for name, case in CASES.items():
         model, counts, methods = case()
         comparison = zf.compare(model, counts, methods=methods, threads=1)
         print(name, comparison, sep="\n", end="\n\n", flush=True)
+        for method, rate in (comparison.table["ess"] / comparison.table["seconds"]).dropna().items():
+            print(f"{method:12} {rate:.1f} effective draws a second, in the worst quantity")
         for method, fit in comparison.fits.items() if model.name == "zip" else ():
             exact = ExactZIP(model, fit.counts)
             wanted = Moments(np.array([exact.mean["expected"]]), np.array([exact.sd["expected"]]))

@@ -42,15 +42,16 @@ sweeps = {
     for model in models
     for number in (10, 60)
 }
-seconds = least_seconds(sweeps, rounds=3)
+seconds = least_seconds(sweeps, rounds=7)
 for model in models:
     fit, moved = (zf.fit(model, table, threads=1) for table in (counts, spoilt))
     before, after = (zf.predict(one, others, intervals=False)["prediction"] for one in (fit, moved))
     found = zf.predict(fit, pairs, of="positive")
     ends = "withheld" if found["low"].isna().all() else interval(found["low"].to_numpy(), found["high"].to_numpy())
     sweep, of_hpf = (seconds[name, 60] - seconds[name, 10] for name in (model.name, "hpf"))
+    each = (after / before - 1).abs().median()
     print(
         f"{model.name}: a sweep takes {sweep / of_hpf:.2f} of HPF's; intervals {ends}; a count of a million moves the "
-        f"others' total by {after.sum() / before.sum() - 1:+.2%}, and each by a median {(after / before - 1).abs().median():.2%}",
+        f"others' total by {after.sum() / before.sum() - 1:+.2%}, and each by a median {each:.2%}",
         flush=True,
     )

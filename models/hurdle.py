@@ -164,4 +164,4 @@ def _size_shapes(level: Positions, cells: CellList) -> list[float]:
 def _covariance_within(scores: Floats, group: Positions) -> float:
     """Of a score and the mean of the others in its group."""
     others, sums = np.bincount(group)[group] - 1, np.bincount(group, scores)[group] - scores
-    return float(scores @ (sums / np.maximum(others, 1)) / max(np.count_nonzero(others), 1))
+    return float(scores @ (sums / np.maximum(others, 1)) / max(int(np.count_nonzero(others)), 1))

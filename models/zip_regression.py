@@ -52,7 +52,7 @@ class ZIPRegression(RegressionModel):
         categorical: numeric columns to take as categories, as text is.
         intercept_sd, slope_sd: of the Normal priors on the coefficients of centred and scaled columns.
         dispersion_mean, group_sd_mean: of their exponential priors. EM ignores all priors.
-        rate_terms, zero_terms: filled in by a fit.
+        rate_terms, zero_terms, references: filled in by a fit. The last has the first level of each pandas Categorical.
     """
 
     name: ClassVar[str] = "zip-regression"
@@ -73,6 +73,7 @@ class ZIPRegression(RegressionModel):
     group_sd_mean: float = 2.0
     rate_terms: Sequence[Term] = field(default=(), repr=False)
     zero_terms: Sequence[Term] = field(default=(), repr=False)
+    references: Sequence[tuple[str, str]] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         self._require_positive("intercept_sd", "slope_sd", "dispersion_mean", "group_sd_mean")
@@ -85,6 +86,7 @@ class ZIPRegression(RegressionModel):
             object.__setattr__(self, name, (columns,) if isinstance(columns, str) else tuple(map(str, columns)))
         for name in ("rate_terms", "zero_terms"):
             object.__setattr__(self, name, Term.listed(getattr(self, name)))
+        object.__setattr__(self, "references", tuple(dict(self.references).items()))
         if not isinstance(self.formula, str | None):
             raise InputError(f'formula must be text, such as "count ~ a * b | c", not {self.formula!r}.')
         if self.formula is not None and (self.rate_on or self.zero_on):
@@ -155,19 +157,27 @@ class ZIPRegression(RegressionModel):
             return table
         if (value := value or (self.formula and parse(self.formula).response)) is None:
             raise InputError("Name the column of counts: in a formula, with --value, or through Counts.from_rows.")
-        return Counts.from_rows(table, value=value, covariates=None if has_dot(self.formula or "") else self.columns)
+        counts = Counts.from_rows(table, value=value, covariates=None if has_dot(self.formula or "") else self.columns)
+        for name, cells in table.items() if isinstance(table, pd.DataFrame) else ():
+            if isinstance(cells.dtype, pd.CategoricalDtype) and str(name) in counts.user_attributes:
+                counts.user_attributes[str(name)] = (
+                    cells.cat.remove_unused_categories().cat.rename_categories(str).array
+                )
+        return counts
 
     def for_counts(self, counts: Counts) -> Self:
         if counts.shape[1] != 1:
             raise InputError("A regression takes one count a row. Give it the table, or use Counts.from_rows.")
-        model = self
+        ordered = counts.user_attributes.select_dtypes("category").items()
+        first = {name: level for name, cells in ordered for level in cells.cat.categories[:1]}
+        model = replace(self, references=tuple((dict(self.references) | first).items()))
         if self.formula is not None:
             response, taken = parse(self.formula).response, counts.columns.get("value")
             if taken is not None and plain(taken) != plain(response):
                 raise InputError(f"The formula explains {response!r}, but the counts are those of {taken!r}.")
             apart = {*map(plain, filter(None, (self.group, self.weights, self.offset)))}
             others = [name for name in counts.user_attributes if plain(name) not in apart]
-            model = replace(self, formula=with_dot_as(others, self.formula))
+            model = replace(model, formula=with_dot_as(others, self.formula))
         designs = {part: model._design(counts, part) for part in model.parts}
         if (largest := np.abs(designs["rate"].offset).max()) > _MAX_OFFSET:
             raise InputError(f"The offset {model._offset_name!r} reaches {largest:g}. {model._log_scale_advice}")
@@ -213,8 +223,8 @@ class ZIPRegression(RegressionModel):
 
     def _design(self, counts: Counts, name: str) -> Design:
         built, part = _BUILT.setdefault(counts, {}), self._part(name)
-        if (key := (part, self.categorical)) not in built:
-            built[key] = Design(part, Table(counts.user_attributes), self.categorical)
+        if (key := (part, self.categorical, self.references)) not in built:
+            built[key] = Design(part, Table(counts.user_attributes), self.categorical, dict(self.references))
         design: Design = built[key]
         return design
 

@@ -135,5 +135,7 @@ def _judged(figures: dict[str, Floats]) -> Finding:
     name, n_trials = max(scores, key=lambda name: abs(scores[name])), len(next(iter(changes.values())))
     if abs(scores[name]) > stats.t.isf(_FALSE_ALARMS / 2 / len(scores), n_trials - 1):
         way = "raises" if scores[name] > 0 else "lowers"
-        return Finding(_NAME, "failed", f"{way} {name}, by {abs(scores[name]):.1f} standard errors in {n_trials} trials")
+        return Finding(
+            _NAME, "failed", f"{way} {name}, by {abs(scores[name]):.1f} standard errors in {n_trials} trials"
+        )
     return Finding(_NAME, "passed", f"keeps the joint distribution, in {len(scores)} figures over {n_trials} trials")

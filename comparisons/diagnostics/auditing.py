@@ -1,9 +1,9 @@
-"""`audit`: which of a fit's answers can be trusted. It makes its own runs to judge by: a sampler's, and other seeds'."""
+"""`audit`: which of a fit's answers can be trusted. It judges by runs of its own: a sampler's, and other seeds'."""
 
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from zipfact.comparisons.diagnostics.agreement import Gaps, Moments, agreement
 from zipfact.comparisons.diagnostics.comparing import MAX_NUTS_TERMS
 from zipfact.comparisons.diagnostics.intervals import LEVELS
 from zipfact.comparisons.diagnostics.matching import SAME_FACTOR
-from zipfact.comparisons.diagnostics.predictive import predictive_check
+from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, predictive_check
 from zipfact.comparisons.diagnostics.subjects import generator, is_of_table
 from zipfact.comparisons.diagnostics.verdicts import joined
 from zipfact.counts.withheld import Withheld
@@ -39,7 +39,7 @@ from zipfact.serving.recommending import recommend
 from zipfact.serving.regression import draws_for_rows
 
 MIN_COVERAGE, MIN_OVERLAP = 0.85, 0.8
-_MIN_CORRELATION, _MAX_ERROR = 0.9, 0.5  # the latter in the sampler's sds
+_MIN_CORRELATION, _MAX_ERROR, _SLIGHT_ERROR = 0.9, 0.5, 0.1  # errors are in the sampler's sds
 _MIN_SWEEPS = 40  # of a chain that is cut short to keep to the budget
 _DRAWS, _LIST, _USERS, _PAIRS = 400, 10, 500, 4_000
 QUESTIONS = {
@@ -74,13 +74,15 @@ class Audit:
             that of the fit's own posterior.
         lists: with overlap, the share of a top ten that another seed gives too.
         factors: with the numbers of those that are recurring, dead and duplicates.
+        check: the posterior predictive check behind `means`.
     """
 
     means: Answer
     intervals: Answer
     lists: Answer
     factors: Answer
-    fit: Fit = field(repr=False)
+    fit: Fit
+    check: PredictiveCheck | None
 
     @property
     def answers(self) -> dict[str, Answer]:
@@ -92,7 +94,8 @@ class Audit:
 
     def __repr__(self) -> str:
         return "\n\n".join(
-            f"{name}: {'trusted' if one.trusted else 'NOT TRUSTED'}\n  {one.finding}" + f"\n  {one.remedy}" * bool(one.remedy)
+            f"{name}: {'trusted' if one.trusted else 'NOT TRUSTED'}\n  {one.finding}"
+            + f"\n  {one.remedy}" * bool(one.remedy)
             for name, one in self.answers.items()
         )
 
@@ -117,24 +120,28 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
     seeds = (fit.seed + 1 + rng.integers(2**31, size=3)).tolist()
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         reference = _reference(fit, budget, seeds.pop(), threads)
-        others = _other_fits(fit, reference, seeds, threads)
+        others, check = _other_fits(fit, reference, seeds, threads), None
         if isinstance(fit.model, Stack):
             means, intervals = _stack_means(fit, others[0], rng), _stack_intervals(fit, rng)
         else:
-            means, intervals = _means(fit, reference, rng), _intervals(fit, reference, threads, rng)
+            check = None if outcome_of(fit) is Outcome.REAL else predictive_check(fit, seed=seed)
+            means, intervals = _means(fit, reference, check, rng), _intervals(fit, reference, threads, rng)
         lists, factors = _lists(fit, others, threads, rng), _factors(fit, others)
-    return Audit(means=means, intervals=intervals, lists=lists, factors=factors, fit=fit)
+    return Audit(means=means, intervals=intervals, lists=lists, factors=factors, fit=fit, check=check)
 
 
 def _reference(fit: Fit, budget: float, seed: int, threads: int | None) -> Fit | str:
     """A sampler's run that shares no draw with the fit or with its intervals; or why there is none."""
+    if isinstance(fit.model, Stack):
+        return "A stack has no sampler."
     if (reason := sampled.why_no_gibbs(fit)) is None:
         method, each = sampled.short_run(fit), sampled.sweep_seconds(fit)
         if (sweeps := int(min(budget / each / method.chains, method.budget or 0))) >= _MIN_SWEEPS:
+            sweeps = _MIN_SWEEPS if overdispersion(fit) else sweeps  # no length would change those verdicts
             return sampled.gibbs_run(fit, replace(method, budget=sweeps), seed, threads)
         return f"A sampler needs a larger budget: give --budget {math.ceil(sampled.estimated_seconds(fit))}."
     is_posterior = not fit.posterior.is_point or isinstance(fit.model, ZIPRegression)
-    if is_posterior and not isinstance(fit.model, Stack) and fit.model.likelihood_terms(fit.counts) <= MAX_NUTS_TERMS:
+    if is_posterior and fit.model.likelihood_terms(fit.counts) <= MAX_NUTS_TERMS:
         method_ = NumPyroNUTS(chains=2, max_tree_depth=8)
         return api.fit(fit.model, fit.counts, method=method_, init=fit, seed=seed, threads=threads)
     return reason
@@ -156,33 +163,37 @@ def _drawn(fit: Fit, posterior: Posterior, quantity: str, rng: np.random.Generat
     return np.concatenate(picking(fit.model, view).draws(fit.model.quantity(quantity), _DRAWS, rng))
 
 
-def _means(fit: Fit, reference: Fit | str, rng: np.random.Generator) -> Answer:
+def _means(fit: Fit, reference: Fit | str, check: PredictiveCheck | None, rng: np.random.Generator) -> Answer:
     said, remedies, figures, both = [], [], {"correlation": math.nan, "error_in_sds": math.nan}, None
     if isinstance(reference, Fit):
         own, theirs = both = [Moments.of(_drawn(fit, one.posterior, "expected", rng)) for one in (fit, reference)]
         correlation, error, _ = agreement(own, theirs)
         figures = {"correlation": correlation, "error_in_sds": error}
-        beyond_chance = error > 3 * np.median(Gaps.of(own, theirs).error_se)
-        differ = beyond_chance and (error >= _MAX_ERROR or correlation < _MIN_CORRELATION)
+        # Cells that are nearly alike cannot correlate, however close the two are.
+        is_off = error >= _MAX_ERROR or (correlation < _MIN_CORRELATION and error > _SLIGHT_ERROR)
+        is_sure = error > 3 * np.median(Gaps.of(own, theirs).error_se)
+        how = "agree with" if not is_off else "differ from" if is_sure else "are not confirmed by"
         said.append(
-            f"Its means {'differ from' if differ else 'agree with'} a sampler's: they "
+            f"Its means {how} a sampler's: they "
             + f"correlate {correlation:.3f} and " * (not math.isnan(correlation))
-            + f"lie a median {findings.number(error)} of the sampler's sds away."
+            + f"lie a median {error:.2f} of the sampler's sds away."
             + " The sampler's chains had not mixed, so these figures are rough." * (not reference.converged)
         )
-        better = "Fit with --method gibbs, or try --restarts." if not sampled.is_sampled(fit) else "Take more --draws."
-        remedies += [better if fit.converged or sampled.is_sampled(fit) else "Run more --sweeps."] * bool(differ)
+        if is_off and sampled.is_sampled(fit):
+            remedies.append("Take more --chains and --draws.")
+        elif is_off:
+            remedies.append("Fit with --method gibbs, or try --restarts." if fit.converged else "Run more --sweeps.")
     elif fit.posterior.is_point:
         said.append("It is a point estimate, with no sampler to be held against.")
         remedies += ["It has not converged: run more --sweeps."] * (not fit.converged)
     else:
         said.append("Its means were not held against a sampler's.")
         remedies.append(reference)
-    if outcome_of(fit) is not Outcome.REAL:
-        checks = findings.replication(predictive_check(fit, draws=100, seed=int(rng.integers(2**31))))
+    if check is not None:
+        checks = findings.replication(check)
         misfits = [check for check in checks if check.grade == "problem"]
         said.append(" ".join(check.text for check in misfits) or "Tables drawn from it look like the data.")
-        figures |= {"misfits": [check.missed for check in misfits]}  # type: ignore[dict-item]
+        figures |= {"misfits": [*dict.fromkeys(check.missed for check in misfits)]}  # type: ignore[dict-item]
         if too_wide := overdispersion(fit):  # which a better method would not mend
             remedies = [str(too_wide)]
         elif misfits:
@@ -230,7 +241,11 @@ def _intervals(fit: Fit, reference: Fit | str, threads: int | None, rng: np.rand
     finding = f"The 90% intervals of predict hold about {coverage:.0%} of the true rates, if the model is right."
     if not is_own:
         finding += f" They come from a sampler; those of {fit.method}, as in to_arviz, would hold {of_own:.0%}."
-    remedy = "Fit with --method numpyro-nuts." if is_regression else "Fit with --method gibbs, and more --chains and --draws."
+    remedy = (
+        "Fit with --method numpyro-nuts."
+        if is_regression
+        else "Fit with --method gibbs, and more --chains and --draws."
+    )
     return Answer(coverage > MIN_COVERAGE, finding, remedy * (coverage <= MIN_COVERAGE), figures, table)
 
 
@@ -238,7 +253,9 @@ def _held(drawn: Floats, truths: Floats) -> pd.Series:
     """By level, the share of the truths inside the central intervals of the draws."""
     tails = (1 + np.outer([-1, 1], LEVELS)) / 2
     lows, highs = np.quantile(drawn, tails, axis=0, method="weibull")
-    return pd.Series([np.mean((low <= truths) & (truths <= high)) for low, high in zip(lows, highs, strict=True)], LEVELS)
+    return pd.Series(
+        [np.mean((low <= truths) & (truths <= high)) for low, high in zip(lows, highs, strict=True)], LEVELS
+    )
 
 
 def _some_pairs(fit: Fit, rng: np.random.Generator) -> pd.DataFrame:
@@ -252,7 +269,9 @@ def _stack_means(fit: Fit, other: Fit, rng: np.random.Generator) -> Answer:
     own, theirs = (predict(one, cells, of="expected", intervals=False)["prediction"].to_numpy() for one in (fit, other))
     both = [Moments(means, np.full(len(means), np.nan)) for means in (own, theirs)]
     correlation = agreement(*both).correlation
-    finding = f"A stack has no sampler. Its chances, set on held-out pairs, correlate {correlation:.3f} with another seed's."
+    finding = (
+        f"A stack has no sampler. Its chances, set on held-out pairs, correlate {correlation:.3f} with another seed's."
+    )
     is_trusted = not correlation < _MIN_CORRELATION
     figures = {"correlation": correlation, "error_in_sds": math.nan}
     return Answer(is_trusted, finding, "Average more runs: --set chains=24." * (not is_trusted), figures, both)
@@ -262,7 +281,9 @@ def _stack_intervals(fit: Fit, rng: np.random.Generator) -> Answer:
     pairs = _some_pairs(fit, rng)
     found = predict(fit, pairs[["user", "item"]], of="positive")
     coverage = float(pairs["value"].between(found["low"].to_numpy(), found["high"].to_numpy()).mean())
-    finding = f"A stack has intervals of values only. Those of 90% hold {coverage:.0%} of the values that it was fitted to."
+    finding = (
+        f"A stack has intervals of values only. Those of 90% hold {coverage:.0%} of the values that it was fitted to."
+    )
     remedy = "For intervals use --model hurdle." * (coverage <= MIN_COVERAGE)
     return Answer(not remedy, finding, remedy, {"coverage": coverage, "own_coverage": math.nan})
 
@@ -271,7 +292,9 @@ def _lists(fit: Fit, others: list[Fit], threads: int | None, rng: np.random.Gene
     if not others:
         return Answer(True, f"{fit.model.name} ranks no items, so this does not apply.", figures={"overlap": math.nan})
     users = fit.counts.users[np.sort(rng.permutation(fit.counts.shape[0])[:_USERS])]
-    own, *theirs = (recommend(one, users, n=_LIST, threads=threads).set_index(["user", "item"]) for one in (fit, *others))
+    own, *theirs = (
+        recommend(one, users, n=_LIST, threads=threads).set_index(["user", "item"]) for one in (fit, *others)
+    )
     if own.empty:
         return Answer(True, "Every user has every item, so there are no lists.", figures={"overlap": math.nan})
     kept = pd.concat([pd.Series(own.index.isin(one.index), own.index).groupby("user").mean() for one in theirs])
@@ -291,8 +314,13 @@ def _factors(fit: Fit, others: list[Fit]) -> Answer:
         return Answer(True, f"{fit.model.name} has no factors, so this does not apply.")
     table = factor_health(fit)
     # A lone factor is the whole, and departs from it in nothing.
-    own, *theirs = (signatures(*both) if len(table) > 1 else both[0] ** 0.5 for both in map(factor_weights, (fit, *others)))
-    cosines = [(own * run[:, order]).sum(axis=0) for run, order in zip(theirs, matched_orders(own, np.array(theirs)), strict=True)]
+    own, *theirs = (
+        signatures(*both) if len(table) > 1 else both[0] ** 0.5 for both in map(factor_weights, (fit, *others))
+    )
+    cosines = [
+        (own * run[:, order]).sum(axis=0)
+        for run, order in zip(theirs, matched_orders(own, np.array(theirs)), strict=True)
+    ]
     table["similarity"] = np.mean(cosines, axis=0)
     is_spare = table["dead"] | (table["duplicate_of"] >= 0)
     kinds = {
@@ -303,9 +331,11 @@ def _factors(fit: Fit, others: list[Fit]) -> Answer:
     }
     figures = {name: table.index[chosen].tolist() for name, chosen in kinds.items()}
     recurring, share = len(figures["recurring"]), table["share"][kinds["recurring"]].sum()
-    finding = f"Of its {len(table)} factors, {recurring} recur with another seed, and they hold {share:.0%} of the table."
+    finding = (
+        f"Of its {len(table)} factors, {recurring} recur with another seed, and they hold {share:.0%} of the table."
+    )
     for name in list(kinds)[1:]:
         finding += f" {name.capitalize()}: {joined([*map(str, figures[name])])}." if figures[name] else ""
     which = f"Interpret only {joined([*map(str, figures['recurring'])])}" if recurring else "Interpret none of them"
-    remedy = f"{which}, or fit fewer --factors, with --restarts." * (recurring < len(table))
+    remedy = f"{which}. Fewer --factors, and --restarts, make them steadier." * (recurring < len(table))
     return Answer(not remedy, finding, remedy, figures, table)

@@ -24,8 +24,8 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.methods import CAVI, NUTS, Gibbs, Method
 from zipfact.inference.posterior.mixing import mixing, probe_cells
 from zipfact.inference.registry import as_method, closed_forms, methods_of
-from zipfact.inference.request import completed_request, require_counts
-from zipfact.models.core.base import FactorModel, Model, require_model
+from zipfact.inference.request import as_counts, completed_request, require_counts
+from zipfact.models.core.base import FactorModel, Model, RegressionModel, require_model
 from zipfact.models.core.cells import Cells, Floats, Sites
 
 CORE_SHAPE = (120, 80)  # for a model of two sites; one of more gets as many times fewer cells, which NUTS can afford
@@ -93,7 +93,7 @@ class Comparison:
 
 def compare(
     model: Model | Custom,
-    counts: Counts | Mapping[str, Any],
+    counts: Any,
     *,
     methods: Sequence[str | Method] | None = None,
     quantity: str = "expected",
@@ -117,6 +117,7 @@ def compare(
     if isinstance(model, Custom):
         return _compare_custom(model, counts, methods, quantity, rng, options)
     require_model(model)
+    counts = model.read(counts) if isinstance(model, RegressionModel) else as_counts(counts)
     require_counts(counts)
     assert isinstance(counts, Counts)
     if held_out != 0:

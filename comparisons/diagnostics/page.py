@@ -19,7 +19,6 @@ from zipfact.comparisons.diagnostics.subjects import is_of_table
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.fit import Fit
-from zipfact.models import Stack
 from zipfact.models.core.base import FactorModel
 
 _DPI = 200
@@ -56,8 +55,7 @@ def render(subject: Fit | Comparison | Audit, counts: Counts | None, seed: int) 
     if isinstance(subject, Audit):
         title, headline = f"An audit of {name} by {fit.method}", audit_sections.headline(subject)
         parts = [_Part(QUESTIONS[one], [audit_sections.section(subject, one)]) for one in QUESTIONS]
-        if not isinstance(fit.model, Stack):
-            parts[0].attempt("Predictive checks", sections.replication, fit, seed)
+        parts[0].sections += [sections.replication(fit, seed, subject.check)] if subject.check else []
     elif isinstance(subject, Fit):
         title = f"A fit of {name} by {fit.method}"
         method, model = _on_the_fit(fit, seed), _on_the_model({fit.method: fit}, counts, seed)

@@ -17,7 +17,7 @@ from zipfact.comparisons.diagnostics.findings import Finding, number, share
 from zipfact.comparisons.diagnostics.importance import largest_good_k, pareto_k
 from zipfact.comparisons.diagnostics.intervals import coverage
 from zipfact.comparisons.diagnostics.matching import match_factors
-from zipfact.comparisons.diagnostics.predictive import ZEROS, predictive_check
+from zipfact.comparisons.diagnostics.predictive import ZEROS, PredictiveCheck, predictive_check
 from zipfact.comparisons.diagnostics.subjects import chains_of, continuous_sites, generator, is_of_table
 from zipfact.counts.ids import printable
 from zipfact.counts.table import Counts
@@ -151,8 +151,8 @@ def matching(fits: Mapping[str, Fit]) -> Section:
     return Section("Matched factors", text, [findings.same_factors(matched)], [charts.matching(matched)], [table])
 
 
-def replication(fit: Fit, seed: int) -> Section:
-    check = predictive_check(fit, seed=seed)
+def replication(fit: Fit, seed: int, check: PredictiveCheck | None = None) -> Section:
+    check = check or predictive_check(fit, seed=seed)
     table = check.statistics.summary()
     rows = {}
     for name, row in table.iterrows():

@@ -26,7 +26,7 @@ from zipfact.inference.posterior.mixing import LOG_JOINT, MIN_DRAWS, mixing
 from zipfact.inference.protocol import State, Step, Updates
 from zipfact.models.core.namespace import Array
 
-# Factors begin alike, and Gibbs moves mass between such factors only by a random walk. Over-relaxed CAVI is far quicker.
+# Factors begin alike, and Gibbs moves mass between such factors only by a random walk. Over-relaxed CAVI is quicker.
 _CAVI_SWEEPS, _CAVI_SHARE, _OVERSHOOT = (30, 600), 0.25, 0.8  # the share is of a chain's most sweeps
 _PLAIN_SWEEPS = 20  # before over-relaxation, which is slow to leave a poor start
 _WORK, _MAX_BUDGET = 14_000_000, 10_000  # on small data the budget is by sweeps × the size of one

@@ -54,13 +54,14 @@ def describe_request(
     arrays = dict(data)
     table = pack_counts(counts, arrays)
     parameters = [values for factor in (start or {}).values() for values in factor.parameters.values()]
+    derived = [setting.name for setting in fields(model) if not setting.repr]  # from the data, whose digest is here
     request = {
         "counts": _digest([table[part] for part in ("kind", "users", "items")], *arrays.values()),
         "attributes": _digest([table["user_attributes"], table["item_attributes"]]),
         "model": model.name,
         "method": method.name,
         "init": _digest(None, *parameters),
-        **pack_model(model)["settings"],
+        **{name: value for name, value in pack_model(model)["settings"].items() if name not in derived},
         **{f"the method's {name}": value for name, value in vars(method).items()},
         **options,
     }

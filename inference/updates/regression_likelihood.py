@@ -24,7 +24,8 @@ RATE, ZERO, DISPERSION = "rate", "zero", "dispersion"
 # A row that is zero may have any rate at all. Capped here, its square is still finite.
 _MAX_LOG = 300
 _CHUNK_ROWS = 16_384  # whose intermediate arrays stay in the cache
-_NODES = 21  # of the adaptive Gauss-Hermite rule for a group's intercept
+# Of the adaptive Gauss-Hermite rule for a group's intercept. Among many counts its posterior is nearly Normal.
+_NODES, _FEW_NODES, _MANY_COUNTS = 21, 5, 100
 _MODE_STEPS = 100
 
 
@@ -195,7 +196,8 @@ class Rows:
 
     def _integrated(self, point: Floats) -> tuple[Evaluation, Groups]:
         """The derivatives are by Louis's identity: the mean of those given the scores, less their variance."""
-        (modes, widths), (nodes, shares) = self._modes(point), np.polynomial.hermite_e.hermegauss(_NODES)
+        n_nodes = _FEW_NODES if (self._by_group @ (self.values > 0)).min() >= _MANY_COUNTS else _NODES
+        (modes, widths), (nodes, shares) = self._modes(point), np.polynomial.hermite_e.hermegauss(n_nodes)
         scores, by_group = modes + widths * nodes[:, None], self._by_group  # (n_nodes, n_groups)
         logs = np.log(shares / shares.sum())[:, None] + (nodes[:, None] ** 2 - scores**2) / 2 + np.log(widths)
         logs += [by_group @ self.terms(point, point[-1] * one[self.groups]).value for one in scores]

@@ -11,6 +11,7 @@ from scipy.special import logit
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.kernels.pairs import Shard
+from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.limits import require_finite
 from zipfact.inference.posterior.families import Point
 from zipfact.inference.protocol import State, Step, Updates
@@ -33,7 +34,8 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, point: Floats) -> "Estimate":
-        with np.errstate(all="ignore"):
+        # A chunk's products are too small for the threads of BLAS.
+        with np.errstate(all="ignore"), thread_pool(1):
             return cls(rows, point, rows.evaluate(point))
 
     def improved(self) -> "Estimate":
@@ -72,23 +74,25 @@ class Estimate(NamedTuple):
         peaked = directions[:, ~is_flat]
         return peaked / curvatures[~is_flat] @ peaked.T, directions[:, is_flat]
 
+    def _largest_gate_logit(self) -> float:
+        rows = self.rows
+        if rows.model.zero_model != "inflated":
+            return np.inf
+        return float((rows.designs[ZERO] @ self.point[rows.places[ZERO]] + rows.offsets[ZERO]).max())
+
     def vanished(self) -> list[str]:
         """The blocks that the fit has switched off, leaving a simpler model."""
-        rows, blocks = self.rows, []
-        if rows.model.zero_model == "inflated":
-            logits = rows.designs[ZERO] @ self.point[rows.places[ZERO]] + rows.offsets[ZERO]
-            blocks += [ZERO] * bool(logits.max() < np.log(_VANISHED))
-        if DISPERSION in rows.places:
-            blocks += [DISPERSION] * bool(self.point[rows.places[DISPERSION].start] < np.log(_VANISHED))
-        return blocks
+        place = self.rows.places.get(DISPERSION)
+        logs = {ZERO: self._largest_gate_logit(), DISPERSION: np.inf if place is None else self.point[place.start]}
+        return [block for block, size in logs.items() if size < np.log(_VANISHED)]
 
     def is_peak(self) -> bool:
+        """A gate that falls to 0, in any rows, only leaves them plain counts. One that rises to 1 is separation."""
         covariance, flat = self.covariance()
-        for block in self.vanished():
+        for block in {*self.vanished(), *[ZERO] * bool(self._largest_gate_logit() < -np.log(_VANISHED))}:
             flat[self.rows.places[block]] = 0
-        return bool(
-            np.abs(flat).max(initial=0) < _LONG_STEP and self.at.gradient @ covariance @ self.at.gradient < 1e-3
-        )
+        gain = self.at.gradient @ covariance @ self.at.gradient
+        return bool(np.abs(flat).max(initial=0) < _LONG_STEP and gain < _LONG_STEP)
 
 
 def starting_point(rows: Rows) -> Floats:

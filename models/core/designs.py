@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +51,9 @@ class Design:
         offset: shape (n_rows,).
     """
 
-    def __init__(self, part: Part, table: Table, categorical: Collection[str]) -> None:
-        self._part, self._levels = part, dict[str, pd.Index]()
+    def __init__(self, part: Part, table: Table, categorical: Collection[str], first: Mapping[str, str]) -> None:
+        """`first` gives the reference level of any column of text."""
+        self._part, self._first, self._levels = part, first, dict[str, pd.Index]()
         frame = pd.DataFrame({name: self._learnt(table, name, name in categorical) for name in part.columns})
         frame = frame.reindex(pd.RangeIndex(len(table.frame)))
         matrix, self._spec, labels = _evaluated(list(part.terms), frame, table)
@@ -95,6 +96,9 @@ class Design:
                 )
             if len(levels) == 1:
                 raise _constant(name)
+            if self._first.get(str(table.column(name))) in levels:
+                order = np.argsort(levels != self._first[str(table.column(name))], kind="stable")
+                codes, levels = np.argsort(order)[codes], levels[order]
             self._levels[name] = pd.Index(levels)
             if cells.dtype == object or is_category:
                 return pd.Categorical.from_codes(codes, levels)

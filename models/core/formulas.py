@@ -109,14 +109,14 @@ def _in_python(text: str) -> str:
     def respelled(found: re.Match[str]) -> str:
         return "**" if found["power"] else "" if found["cast"] else f"`{found[0]}`" if found["dotted"] else found[0]
 
-    dotted = r"\b[A-Za-z_]\w*(?:\.\w+)+\b(?![.\w]|\s*\()"
+    dotted = r"\b(?!contr\.)[A-Za-z_]\w*(?:\.\w+)+\b(?![.\w]|\s*\()"
     return re.sub(rf"{_QUOTED}|(?P<power>\^)|(?P<cast>\bas\.(?=factor\())|(?P<dotted>{dotted})", respelled, text)
 
 
 def _part(formula: Any) -> Part:
     from formulaic.utils.code import sanitize_variable_names
 
-    terms, offsets, columns, factors = [], [], [], []
+    terms, offsets, columns, factors = list[Any](), list[Any](), list[str](), list[str]()
     for term in formula:
         is_offset = any(factor.expr.startswith("offset(") for factor in term.factors)
         if is_offset and len(term.factors) > 1:
@@ -142,6 +142,8 @@ def _columns_in(node: ast.expr, term: str) -> Iterator[str]:
     match node:
         case ast.Name(name) if not name.startswith("__") and name != "np":
             yield from () if name in _CONTRASTS else (name,)
+        case ast.Attribute() if ast.unparse(node) in _CONTRASTS:
+            pass
         case ast.Constant(value) if not re.search(r"""["'`\\\n]""", str(value)):
             pass
         case ast.List(parts) | ast.Tuple(parts):

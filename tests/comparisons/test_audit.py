@@ -63,6 +63,7 @@ def test_a_chain_that_is_too_short_has_intervals_that_do_not_hold():
     assert found.figures["coverage"] == pytest.approx(real, abs=0.08)
 
 
+@pytest.mark.slow
 def test_overdispersed_counts_name_the_model_to_use():
     counts = zf.simulate(zf.models.NBF(factors=2, repeat_shape=30.0), users=60, items=40).counts
     found = zf.audit(zf.fit(BPF(factors=2), counts), budget=1)
@@ -95,7 +96,9 @@ def test_what_the_budget_leaves_unchecked_is_not_trusted():
 @pytest.mark.slow
 @each_model(without=["zipf-user", "zipf-constant", "gr-zipf-poisson"])
 def test_every_model_can_be_audited(model):
-    found = json.loads(json.dumps(zf.audit(zf.fit(model, small_counts(12, 14)), budget=0.01).to_dict(), allow_nan=False))
+    found = json.loads(
+        json.dumps(zf.audit(zf.fit(model, small_counts(12, 14)), budget=0.01).to_dict(), allow_nan=False)
+    )
     assert [type(answer["trusted"]) for answer in found.values()] == [bool] * 4
     assert all(answer["trusted"] or answer["remedy"] for answer in found.values())
 
@@ -115,6 +118,7 @@ def test_a_stack_is_audited_too():
     assert 0.5 < found.lists.figures["overlap"] <= 1
 
 
+@pytest.mark.slow
 def test_the_command_prints_json_and_writes_a_page(cli, tmp_path):
     sound()[0].save(tmp_path / "m")
     status, printed, _ = cli("audit", tmp_path / "m", "--json", "--report", tmp_path / "audit.html")

@@ -162,7 +162,10 @@ def test_coverage_is_good_only_on_enough_cells_that_the_fit_did_not_see(se, cell
 
 
 def test_chains_that_agree_on_few_effective_draws_are_not_called_good():
-    assert [findings.mixed("gibbs", Mixing(1.01, ess, 0)).grade for ess in (30, 900)] == ["caution", "good"]
+    assert [findings.mixed("gibbs", Mixing(1.01, ess, 0, 0, agree=True)).grade for ess in (30, 900)] == [
+        "caution",
+        "good",
+    ]
 
 
 def test_loo_is_arviz_s_own_where_every_cell_is_scored():

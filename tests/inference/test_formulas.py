@@ -79,6 +79,7 @@ def test_every_family_is_statsmodels(family, zeros):
     assert_like_statsmodels(planted(), "y", "x * C(town, Treatment('York')) + np.log(size)", "x", family, zeros)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not REAL.is_dir(), reason="the real data sets may not be redistributed")
 @pytest.mark.parametrize(("family", "zeros"), KINDS)
 @pytest.mark.parametrize(
@@ -219,6 +220,7 @@ def test_nested_fits_get_a_likelihood_ratio_and_others_vuongs_test():
         ("y ~ 0 + as.factor(days) + sqrt(size)", ["factor(days)[1]", "sqrt(size)"]),
         ("y ~ log(a.b) + `c d` + poly(x, 2) + bs(size, df=4)", ["c d", "poly(x, 2)[2]"]),
         ("y ~ . - school - `c d` - a.b", ["x", "town[York]"]),
+        ("y ~ C(town, contr.sum) + C(x > 0)", ["C(x > 0)[True]"]),
         ("Y ~ X:town", ["X:town[Hull]"]),
     ],
 )
@@ -229,6 +231,16 @@ def test_a_saved_formula_predicts_for_any_rows_as_for_those_fitted(formula, term
     fit.save(tmp_path / "m")
     some = zf.predict(zf.load(tmp_path / "m"), rows[3:5].drop(columns="y"), intervals=False)["prediction"]
     np.testing.assert_allclose(some, zf.predict(fit, rows, intervals=False)["prediction"][3:5])
+
+
+def test_the_first_level_of_a_pandas_categorical_is_the_reference(tmp_path):
+    rows = planted()
+    fit = regress("y ~ town", rows.assign(town=pd.Categorical(rows["town"], ["Paris", "York", "Hull", "Leeds"])))
+    fit.save(tmp_path / "m")
+    found, wanted = zf.load(tmp_path / "m"), regress("y ~ relevel(town, 'York')")
+    assert list(zf.coefficients(found).loc["rate"].index) == ["intercept", "town[Hull]", "town[Leeds]"]
+    np.testing.assert_allclose(zf.coefficients(found), zf.coefficients(wanted), atol=1e-6)
+    np.testing.assert_allclose(*(zf.predict(one, rows, intervals=False) for one in (found, wanted)), atol=1e-6)
 
 
 def test_exports_are_in_the_units_of_the_table():

@@ -86,7 +86,7 @@ def test_long_chains_are_thinned_to_be_judged(chains, monkeypatch):
     rng = np.random.default_rng(0)
     draws = Draws({site: rng.gamma(1, 1, (chains, 2000, *shape)) for site, shape in BPF.site_shapes(SMALL).items()})
     assert mixing.mixing(BPF, SMALL, draws).ess > 1000
-    monkeypatch.setattr(mixing, "_MAX_VALUES", 48 * 400)
+    monkeypatch.setattr(mixing, "_MAX_DRAWS", 400 // chains)
     thinned = mixing.mixing(BPF, SMALL, draws)
     assert thinned.agree
     assert thinned.ess < 400

@@ -115,8 +115,10 @@ def _for_intervals(fit: Fit, of: str, n_pairs: int, level: float | None, insists
     if isinstance(fit.model, Stack):
         warnings.warn("A stack has intervals of values only. For these, fit one --model.", FitWarning, stacklevel=4)
         return None
-    if n_pairs > MAX_PAIRS and not (insists or level):
-        reason: str | None = (
+    if isinstance(fit.model, Stack):
+        reason: str | None = "A stack has those of values only. For others, fit one model, as with --model hurdle."
+    elif n_pairs > MAX_PAIRS and not (insists or level):
+        reason = (
             f"They are slow for over {MAX_PAIRS:,} pairs. Ask for them with zipfact predict --intervals "
             "(intervals=True in Python), or drop their columns with --no-intervals."
         )
