@@ -1,5 +1,8 @@
 """When Gibbs chains stop, what is kept of them, and how they are judged."""
 
+from dataclasses import dataclass
+from typing import ClassVar
+
 import numpy as np
 import pytest
 from arviz_stats.base import array_stats
@@ -9,6 +12,7 @@ import zipfact as zf
 from zipfact.inference import limits
 from zipfact.inference.kernels.randomness import polya_gamma
 from zipfact.inference.posterior.mixing import ess, in_different_modes, mixing, r_hat
+from zipfact.inference.registry import closed_forms
 
 from support import MODELS, small_counts
 
@@ -64,3 +68,16 @@ def test_polya_gamma_draws_have_their_laplace_transform(tilt):
     for at in (1, 10):
         wanted, found = np.cosh(tilt / 2) / np.cosh(np.sqrt(tilt**2 / 4 + at / 2)), np.exp(-at * drawn)
         assert found.mean() == pytest.approx(wanted, abs=4 * found.std() / 100)
+
+
+def test_a_model_without_cells_is_judged_and_exported_by_its_sites():
+    @dataclass(frozen=True, kw_only=True)
+    class WithoutCells(zf.models.ZIP):
+        quantities: ClassVar = ()
+
+    zf.experimental.register(WithoutCells, gibbs=closed_forms(MODELS["zip"])["gibbs"])
+    fit = zf.fit(WithoutCells(), small_counts(), method=zf.methods.Gibbs(budget=600))
+    wanted = r_hat(np.dstack(list(fit.posterior.sites.values()))).max()
+    assert fit.converged
+    assert mixing(fit.model, fit.counts, fit.posterior).r_hat == pytest.approx(wanted)
+    assert set(fit.to_frames()) == {"gate", "rate"}
