@@ -24,7 +24,7 @@ from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.methods import NumPyroNUTS
 from zipfact.inference.placement import for_cluster
 from zipfact.inference.posterior.kinds import Posterior
-from zipfact.inference.posterior.mixing import probe_cells
+from zipfact.inference.posterior.mixing import has_cells, has_latent_users, monitored, probe_cells
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
 from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
@@ -110,8 +110,6 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
     """
     require_fit(fit)
     require_between("budget", budget)
-    if not is_of_table(fit):
-        raise InputError("An audit is of a model of a table. Measure a Custom program against a sampler with compare.")
     if isinstance(fit.counts.matrix, Withheld):
         raise InputError("An audit fits the table again, and this fit was saved without it. Audit the whole fit.")
     if (counts := for_cluster(None, fit.model, fit.counts, None, "cpu")) is not fit.counts:
@@ -124,7 +122,9 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
         if isinstance(fit.model, Stack):
             means, intervals = _stack_means(fit, others[0], rng), _stack_intervals(fit, rng)
         else:
-            check = None if outcome_of(fit) is Outcome.REAL else predictive_check(fit, seed=seed)
+            check = (
+                predictive_check(fit, seed=seed) if is_of_table(fit) and outcome_of(fit) is not Outcome.REAL else None
+            )
             means, intervals = _means(fit, reference, check, rng), _intervals(fit, reference, threads, rng)
         lists, factors = _lists(fit, others, threads, rng), _factors(fit, others)
     return Audit(means=means, intervals=intervals, lists=lists, factors=factors, fit=fit, check=check)
@@ -148,7 +148,7 @@ def _reference(fit: Fit, budget: float, seed: int, threads: int | None) -> Fit |
 
 
 def _other_fits(fit: Fit, reference: Fit | str, seeds: list[int], threads: int | None) -> list[Fit]:
-    if not isinstance(fit.model, FactorModel):
+    if not (has_cells(fit.model) and has_latent_users(fit.model)):
         return []
     if isinstance(fit.model, Stack):
         return [api.fit(fit.model, fit.counts, seed=seeds[0], threads=threads)]
@@ -158,7 +158,9 @@ def _other_fits(fit: Fit, reference: Fit | str, seeds: list[int], threads: int |
 
 
 def _drawn(fit: Fit, posterior: Posterior, quantity: str, rng: np.random.Generator) -> Floats:
-    """At the probed cells, shape (n_draws, n_cells)."""
+    """At the probed cells, shape (n_draws, n_cells). A program without a table gives entries of its sites."""
+    if not has_cells(fit.model):
+        return np.array([*map(monitored(fit.model, fit.counts), posterior.draws(_DRAWS, rng))])
     view = CellPosterior.of_pairs(fit.model, posterior, fit.model.inputs(fit.counts), *probe_cells(fit.counts))
     return np.concatenate(picking(fit.model, view).draws(fit.model.quantity(quantity), _DRAWS, rng))
 
@@ -229,7 +231,7 @@ def _intervals(fit: Fit, reference: Fit | str, threads: int | None, rng: np.rand
         remedy = "Audit a fit to a sample of a few thousand rows." if is_regression else reference
         return Answer(False, "Its intervals were not held against a sampler's.", remedy, figures)
     truths, posteriors = _drawn(fit, reference.posterior, "rate", rng), {f"{fit.method}'s own": own}
-    is_own = sampled.is_sampled(fit) or fit.posterior.is_point
+    is_own = sampled.is_sampled(fit) or fit.posterior.is_point or not has_cells(fit.model)
     if (reason := None if is_own else sampled.why_no_sampler(fit)) is None and not is_own:
         posteriors["predict"] = sampled.sampled(fit, threads).posterior
     table = pd.DataFrame({name: _held(_drawn(fit, one, "rate", rng), truths) for name, one in posteriors.items()})
@@ -238,7 +240,8 @@ def _intervals(fit: Fit, reference: Fit | str, threads: int | None, rng: np.rand
     if reason:
         finding = f"predict gives none unasked, and those of {fit.method} would hold about {of_own:.0%} of the rates."
         return Answer(False, finding, reason, figures, table)
-    finding = f"The 90% intervals of predict hold about {coverage:.0%} of the true rates, if the model is right."
+    whose, what = ("predict", "rates") if has_cells(fit.model) else ("its sites", "values")
+    finding = f"The 90% intervals of {whose} hold about {coverage:.0%} of the true {what}, if the model is right."
     if not is_own:
         finding += f" They come from a sampler; those of {fit.method}, as in to_arviz, would hold {of_own:.0%}."
     remedy = (
@@ -310,6 +313,9 @@ def _lists(fit: Fit, others: list[Fit], threads: int | None, rng: np.random.Gene
 
 
 def _factors(fit: Fit, others: list[Fit]) -> Answer:
+    if others and not isinstance(fit.model, FactorModel):
+        remedy = "Compare to_frames() under two seeds before you interpret them."
+        return Answer(False, "A program does not say which of its sites are factors, so they were not matched.", remedy)
     if not others:
         return Answer(True, f"{fit.model.name} has no factors, so this does not apply.")
     table = factor_health(fit)

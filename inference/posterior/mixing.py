@@ -10,7 +10,7 @@ from scipy.special import ndtri
 
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.posterior.kinds import Draws
-from zipfact.models.core.base import FactorModel, Model
+from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Floats, Sites
 
 LOG_JOINT = "lp"
@@ -38,6 +38,11 @@ class Mixing(NamedTuple):
 
 def has_cells(model: Model) -> bool:
     return "rate" in model.quantities
+
+
+def has_latent_users(model: Model) -> bool:
+    """As a factor model has, whose cells then differ in thousands of ways."""
+    return any("user" in axes for axes in model.sites.values())
 
 
 def probe_cells(counts: Counts, most: int = MAX_CELLS) -> tuple[Positions, Positions]:
@@ -72,7 +77,7 @@ def mixing(model: Model, counts: Counts, posterior: Draws) -> Mixing:
     values = values[:, :, np.ptp(values, axis=(0, 1)) > 0]
     if trace.shape[1] < MIN_DRAWS or not values.size:
         return Mixing(np.nan, np.nan, divergences, np.nan, agree=False)
-    each, bounds = r_hat(values), _FACTOR_R_HATS if isinstance(model, FactorModel) else {1.0: LARGEST_R_HAT}
+    each, bounds = r_hat(values), _FACTOR_R_HATS if has_latent_users(model) else {1.0: LARGEST_R_HAT}
     unmixed, is_level = each > LARGEST_R_HAT, not r_hat(trace[:, :, -1:])[0] > _LOG_JOINT_R_HAT
     agree = is_level and all(np.mean(each <= bound) >= share for share, bound in bounds.items())
     has_modes = not agree and in_different_modes(values[:, :, unmixed])

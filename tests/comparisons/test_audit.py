@@ -119,6 +119,30 @@ def test_a_stack_is_audited_too():
 
 
 @pytest.mark.slow
+def test_a_program_with_a_table_is_audited_by_its_cells_and_one_without_by_its_sites():
+    import numpyro
+    from numpyro.distributions import Gamma, Poisson
+
+    def factorized(r):
+        users, items = (
+            numpyro.sample(name, Gamma(0.3, 0.4).expand((n, 3)).to_event(2))
+            for name, n in zip("uv", r.shape, strict=True)
+        )
+        numpyro.sample("r", Poisson(users @ items.T).to_event(2), obs=r)
+
+    def product(y):
+        rate = numpyro.sample("a", Gamma(2.0, 1.0)) * numpyro.sample("b", Gamma(2.0, 1.0))
+        numpyro.sample("y", Poisson(rate).expand(y.shape).to_event(1), obs=y)
+
+    found = zf.audit(zf.fit(zf.Custom(factorized), {"r": planted().counts}, restarts=3))
+    assert [answer.trusted for answer in found.answers.values()] == [True, True, True, False]
+    assert found.lists.figures["overlap"] > 0.8
+    found = zf.audit(zf.fit(zf.Custom(product), {"y": np.random.default_rng(0).poisson(3, 20)}))
+    assert found.intervals.figures["coverage"] < 0.6  # only the product is learnt, which independent factors miss
+    assert not found.intervals.trusted
+
+
+@pytest.mark.slow
 def test_the_command_prints_json_and_writes_a_page(cli, tmp_path):
     sound()[0].save(tmp_path / "m")
     status, printed, _ = cli("audit", tmp_path / "m", "--json", "--report", tmp_path / "audit.html")

@@ -16,6 +16,7 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.limits import latent_size, sweep_size
 from zipfact.inference.methods import Gibbs
 from zipfact.inference.posterior.kinds import Draws
+from zipfact.inference.posterior.mixing import has_cells
 from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.inference.registry import closed_forms, methods_of
@@ -100,8 +101,9 @@ def gibbs_run(fit: Fit, method: Gibbs, seed: int, threads: int | None = None) ->
     """On the fit's model and table."""
     from zipfact.inference import api  # which loads the drivers
 
-    # A model's search for a start takes longer than the run, and the fit has made one.
-    init = fit if closed_forms(fit.model)["gibbs"].needs_search else None
+    # A model's search for a start takes longer than the run, and the fit has made one. Without cells, the sites
+    # themselves are read, so the run must share the fit's labels.
+    init = fit if closed_forms(fit.model)["gibbs"].needs_search or not has_cells(fit.model) else None
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         return _thinned(api.fit(fit.model, fit.counts, method=method, init=init, seed=seed, threads=threads))
 
