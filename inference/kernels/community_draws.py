@@ -19,10 +19,12 @@ def drawn_sums(kernels: DrawingKernels, pairs: Pairs, own: Nodes, other: Nodes, 
     n_rows, classes = pairs.n_rows, len(strength)
     sums = Sums(*(np.zeros((n_rows, *axis)) for axis in (own.taste.shape[1:], [classes - 1], [classes], [classes], [])))
     unknown = pairs.unknown or Pairs(np.zeros_like(pairs.starts), pairs.columns[:0], pairs.values[:0], 0)
+    mine, theirs = (tuple(np.require(part, float, ["C", "W"]) for part in side[:3]) for side in (own, other))
     arguments = (
         (pairs.starts, pairs.columns),
         (unknown.starts, unknown.columns),
-        *(tuple(np.require(part, float, ["C", "W"]) for part in side[:3]) for side in (own, other)),
+        mine,
+        theirs,
         np.array(strength, float),
         tuple(sums[:4]),
     )

@@ -48,7 +48,8 @@ def level_sums(kernels: Kernels, given: Levelled, with_levels: bool) -> LevelSum
         by_row = (np.bincount(pairs.rows, one, n_rows) for one in (events, reach))
         level_reach = kernels.sum_by_group(pairs, other[pairs.columns, 1], levels, n_levels)
         return LevelSums(next(by_row), next(by_row), np.bincount(levels, events, n_levels), level_reach)
-    arrays = [levels, *map(kernels.dense, given[2:])]
+    own, other, by_level = map(kernels.dense, given[2:])
+    arrays = levels, own, other, by_level
     events, reach = np.zeros((2, n_rows))
     level_reach = kernels.empty((n_rows * with_levels, n_levels))
     level_reach.fill(0)
@@ -72,7 +73,8 @@ def level_terms(kernels: Kernels, given: Levelled) -> tuple[float, Array]:
     if not isinstance(kernels, CompiledKernels):
         rates, reach = _plain_terms(given)
         return float(_plain_logs(None, rates[levels > 0]).sum()), np.bincount(pairs.rows, reach, pairs.n_rows)
-    arrays, reach, unwanted = [levels, *map(kernels.dense, given[2:])], np.zeros(pairs.n_rows), kernels.empty((0, 1))
+    own, other, by_level = map(kernels.dense, given[2:])
+    arrays, reach, unwanted = (levels, own, other, by_level), np.zeros(pairs.n_rows), kernels.empty((0, 1))
 
     def of_block(first: int, last: int) -> float:
         rates = _rates(pairs.runs(first, last), *arrays, reach, unwanted)

@@ -61,7 +61,7 @@ def monitored(model: Model, counts: Counts) -> Callable[[Sites], Floats]:
         # A discrete site that seldom changes would have a poor R-hat however well the chains mix.
         shapes = model.site_shapes(counts)
         entries = {
-            site: _some(int(np.prod(shapes[site])), _MONITORED) for site in getattr(model, "compared", 0) or shapes
+            site: _some(int(np.prod(shapes[site])), _MONITORED) for site in getattr(model, "compared", ()) or shapes
         }
         return lambda sites: np.concatenate([np.ravel(sites[site])[at] for site, at in entries.items()])
     cells, inputs = Cells(*probe_cells(counts, _MONITORED)), model.inputs(counts)
