@@ -52,6 +52,7 @@ nav:
       - cold-start.md
       - tags.md
       - evaluating.md
+      - trusting.md
       - diagnostics.md
       - checking.md
       - own-model.md
@@ -59,6 +60,8 @@ nav:
       - models/regional.md
       - models/bpf.md
       - models/hpf.md
+      - models/hurdle.md
+      - models/nbf.md
       - models/nnm.md
       - models/gr-zipf.md
       - models/zipf.md
