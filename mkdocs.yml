@@ -41,6 +41,7 @@ nav:
   - index.md
   - Tutorials:
       - first-lists.md
+      - covariate.md
       - tutorial.md
   - How to:
       - installing.md
@@ -54,6 +55,7 @@ nav:
       - evaluating.md
       - trusting.md
       - diagnostics.md
+      - compiler.md
       - checking.md
       - own-model.md
   - Models:

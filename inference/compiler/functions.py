@@ -224,7 +224,7 @@ class Algebra:
         if is_known(condition, *branches) or not is_known(condition):
             return self.call("select", condition, *branches)
         rest = subtract(ONE, condition)
-        if not _sparse_in(condition) and free_in(condition):
+        if not sparse_in(condition) and free_in(condition):
             condition, rest = self.folded("ne", condition, ()), self.folded("not", condition)
             if flags := [atom.source for atom in atoms_in(condition, rest) if isinstance(atom.source, Data)]:
                 flags[0].opposite, flags[1].opposite = flags[1], flags[0]
@@ -256,7 +256,8 @@ class Algebra:
         if atom.is_a(*_LOGS) and is_positive(atom):
             return alone(Atom(Statistic(atom.variable, _LOGS[atom.name]), atom.subscripts))
         size = alone(atom) if is_positive(atom) else _call("abs", alone(atom))
-        return self.folded("log", size) if is_known(size) else _call("log", size)
+        # The log of a sparse table is dense, so it waits for the cells that need it.
+        return self.folded("log", size) if is_known(size) and not sparse_in(size) else _call("log", size)
 
     def _log_sum(self, poly: Poly) -> Poly:
         if is_known(poly) and not any(atom.is_a("exp") for atom in atoms_in(poly)):
@@ -288,7 +289,7 @@ class Algebra:
             indices = tuple(map(Index, shape))
             arguments = tuple(_with_subscripts(poly, indices) for poly in arguments)
         recipe = alone(Atom(Call(name, arguments)))
-        tables = _sparse_in(*arguments)
+        tables = sparse_in(*arguments)
         if len(indices) != 2 or not tables or any({*atom.subscripts} != {*indices} for atom in tables):
             require_memory(24 * np.prod([float(one.size) for one in indices]), f"The {name} of the data", "Use less.")
             shape = tuple(index.size for index in indices)
@@ -301,7 +302,7 @@ class Algebra:
         table.data[:] = values
         table.eliminate_zeros()
         flag = alone(Atom(stored, indices))
-        elsewhere = self.folded(name, *(tuple(one for one in poly if not _sparse_in((one,))) for poly in arguments))
+        elsewhere = self.folded(name, *(tuple(one for one in poly if not sparse_in((one,))) for poly in arguments))
         recipe = multiply(recipe, flag) if elsewhere else recipe
         part = alone(Atom(self._derived(table, (recipe, indices)), indices)) if table.nnz else ()
         if elsewhere == ONE and table.nnz == cell.size and (table.data == 1).all():
@@ -373,7 +374,7 @@ def _factored(poly: Poly, may_leave: Callable[[Atom], bool]) -> tuple[list[Atom]
 
     def shared(term: Term) -> dict[object, Atom]:
         atoms = (atom for atom in term.atoms if not term.summed & {*indices_of(atom)} and may_leave(atom))
-        return {(atom_signature(atom), atom.power): atom for atom in atoms if not _sparse_in(alone(atom))}
+        return {(atom_signature(atom), atom.power): atom for atom in atoms if not sparse_in(alone(atom))}
 
     each = list(map(shared, poly))
     keys = [key for key in (each[0] if each else ()) if all(key in one for one in each)]
@@ -381,7 +382,7 @@ def _factored(poly: Poly, may_leave: Callable[[Atom], bool]) -> tuple[list[Atom]
     return [each[0][key] for key in keys], add(*rest)
 
 
-def _sparse_in(*polys: Poly) -> list[Atom]:
+def sparse_in(*polys: Poly) -> list[Atom]:
     return [atom for atom in atoms_in(*polys) if isinstance(atom.source, Data) and atom.source.is_sparse]
 
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from zipfact.errors import InputError
 from zipfact.inference.compiler.contraction import Sum
-from zipfact.inference.compiler.functions import Algebra, all_positive, is_positive
+from zipfact.inference.compiler.functions import Algebra, all_positive, is_positive, sparse_in
 from zipfact.inference.compiler.terms import (
     LOG_ZERO,
     Atom,
@@ -284,7 +284,7 @@ class _Builder:
             raise
 
     def _worked_out(self, atom: Atom) -> Poly:
-        if isinstance(atom.source, Call) and is_known(alone(atom)):
+        if isinstance(atom.source, Call) and is_known(alone(atom)) and not sparse_in(alone(atom)):
             return self.algebra.folded("wrap", alone(atom))
         return alone(atom)
 

@@ -1,5 +1,6 @@
 """A compiled program has what the zoo has: every driver, checkpoints, files, lists, predictions and new users."""
 
+import runpy
 import tracemalloc
 from functools import cache
 
@@ -15,6 +16,7 @@ import zipfact as zf
 from zipfact.inference.compiler import contraction
 from zipfact.inference.drivers.checkpointer import Checkpointer
 
+from support import ROOT
 from support.gallery import I, U, bound, data_of_gallery
 
 
@@ -244,3 +246,21 @@ def test_gibbs_agrees_with_nuts(name, framework):
         len(next(iter(found.moments.values())).mean)
         == {"factorization": U * I, "varying_intercepts": U + 6, "regression": 5}[name]
     )
+
+
+@pytest.mark.slow
+def test_the_tutorial_finds_a_planted_influence(tmp_path, monkeypatch, capsys):
+    rng = np.random.default_rng(0)
+    listens = rng.random((60, 200)) < 0.03
+    listens[1::2] |= listens[::2] & (rng.random((30, 200)) < 0.8)
+    pd.DataFrame(np.argwhere(listens), columns=["user", "item"]).to_csv(tmp_path / "listens.csv", index=False)
+    pd.DataFrame({"user": range(1, 60, 2), "friend": range(0, 60, 2)}).to_csv(tmp_path / "friends.csv", index=False)
+    script = ROOT / "examples" / "friends_covariate.py"
+    monkeypatch.setattr("sys.argv", [script, tmp_path / "listens.csv", tmp_path / "friends.csv"])
+    influence = runpy.run_path(str(script))["influence"]
+    is_led = influence.index.astype(int) % 2 == 1
+    assert influence[is_led].mean() > 2 * influence[~is_led].mean()
+    page, printed = (ROOT / "docs" / "covariate.md").read_text(), capsys.readouterr().out
+    for excerpt in page.split("```py\n")[1:]:
+        assert excerpt.partition("```")[0] in script.read_text()
+    assert page.split("```text\n")[2].partition("```")[0] in printed

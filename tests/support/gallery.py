@@ -63,7 +63,7 @@ def data_of_gallery():
         "gaps": np.where(known, r, np.nan),
         "known": known,
         "days": rng.uniform(1, 3, U),
-        "shown": rng.uniform(0.5, 2, (U, I)),
+        "shown": np.maximum(rng.uniform(0.5, 2, (U, I)) - 1, 0),
         "traits": rng.random((I, 2)),
         "group": rng.integers(K, size=U),
         "user": user,
@@ -84,7 +84,7 @@ def bound(name, framework="numpyro", as_sparse=False):
     wanted = function.__code__.co_varnames[1 : function.__code__.co_argcount]
     data = {key: data_of_gallery()[key] for key in wanted}
     if as_sparse:
-        data |= {key: sparse.csr_array(data[key]) for key in data.keys() & {"r", "s", "present"}}
+        data |= {key: sparse.csr_array(data[key]) for key in data.keys() & {"r", "s", "present", "shown"}}
     return (lambda **given: function(kit, **given)), data
 
 
