@@ -36,6 +36,7 @@ from zipfact.models.regional.regions import item_regions, user_homes
 from zipfact.models.stack import MEMBERS, Stack
 
 MAX_ITEMS = 2**24 - 1
+_VALIDATION_USERS, _SHARE_FOR_WEIGHTS = (200, 3_000), 0.15  # fewer than the most only under a budget
 _SWEEPS = 60  # of a chain on the training part. On all pairs it makes two thirds as many more
 _CHAINS, _PAIRS_IN_ALL_CHAINS = (2, 12), 8_000_000
 _MAX_FACTORS, _MAX_TABLE_VALUES = 256, 100_000_000
@@ -46,7 +47,7 @@ _WALK_STEPS, _SECONDS_TO_WALK = 4, 30.0
 _SECONDS_TO_WIDEN, _WORTH_WIDENING = 90.0, 1.03
 _REGIONAL_TOLERANCE = 3e-5
 # On one core, roughly. They only serve to keep to a budget.
-_SECONDS_A_REGIONAL_VALUE, _SECONDS_A_SCORE = 1.5e-5, 1.5e-7
+_SECONDS_A_REGIONAL_VALUE, _SECONDS_A_SCORE, _SECONDS_A_LIST = 1.5e-5, 2e-7, 1.5e-3
 
 T = TypeVar("T")
 
@@ -105,7 +106,9 @@ class _Job:
         self.seeds, self.seconds = np.random.SeedSequence(seed), defaultdict[str, float](float)
         self.tried, self.chosen, self.notes = {"popularity"}, dict[str, Any](), list[str]()
         # Time that is promised to the steps to come. Weighing the members is the first of those.
-        self.owed = _SECONDS_A_SCORE * min(counts.shape[0], 3_000) * counts.shape[1] / threads
+        each = (_SECONDS_A_SCORE * counts.shape[1] / threads + _SECONDS_A_LIST) * (1 + has_place(counts))
+        lists = int(np.clip(_SHARE_FOR_WEIGHTS * (model.budget or math.inf) / each, *_VALIDATION_USERS))
+        self.owed = each * min(counts.shape[0], lists)
 
         counts, self.regional = with_regions(counts), None
         if has_place(counts) and "regional" in model.members:
@@ -116,7 +119,10 @@ class _Job:
             size = counts.nonzeros + sum(map(math.prod, regional.site_shapes(placed).values())) / 10
             if self._affords("regional", _SECONDS_A_REGIONAL_VALUE * size * 2, share=0.7):
                 counts, self.regional = placed, regional
-        self.counts, self.validation = counts, Validation.drawn(counts, np.random.default_rng(self._seed()), pool)
+        self.counts, self.validation = (
+            counts,
+            Validation.drawn(counts, lists, np.random.default_rng(self._seed()), pool),
+        )
         self.stored = narrow(seen_pairs(self.validation.train))
         self.trial = Trial(Blend(popularity=_popularity(self.validation.train)), BPF(), {})
         self.regional_fit: Fitted | None = None
@@ -133,7 +139,9 @@ class _Job:
             self.tried.add("regional")
             self.owed += self.seconds["regional"] / 2
         best = 0.0
-        if "least-squares" in wanted and self._affords("least-squares", 1.3 * self._seconds_to_alternate(), share=0.8):
+        if "least-squares" in wanted and self._affords(
+            "least-squares", self._seconds_to_alternate() / self.threads, share=0.8
+        ):
             with self.stage("least-squares"):
                 best = self._try_least_squares()
             self.tried.add("least-squares")
@@ -239,7 +247,8 @@ class _Job:
         seed, stored = self._seed(), self.stored
 
         def run(alternation: Alternation, sweeps: int) -> tuple[Blend, Alternation]:
-            return replace(self.trial.blend, least_squares=alternation.run(stored, sweeps, self.pool)), alternation
+            member = alternation.run(stored, sweeps, self.pool, self._clock(time.perf_counter() + 0.6 * self._left()))
+            return replace(self.trial.blend, least_squares=member), alternation
 
         def tried(strength: float) -> tuple[Blend, Alternation]:
             return run(Alternation(stored, strength, np.random.default_rng(seed)), least_squares.SWEEPS)

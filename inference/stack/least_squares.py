@@ -4,6 +4,7 @@ They minimise Σ c_ui (stored_ui − x_u·y_i)² + λ (‖x‖² + ‖y‖²), w
 """
 
 import math
+from collections.abc import Callable
 from concurrent.futures import Executor
 from copy import copy
 from typing import NamedTuple
@@ -82,7 +83,9 @@ class Alternation:
         wider.items = np.hstack([self.items, rng.standard_normal((n_items, factors - had), np.float32) / 10])
         return wider
 
-    def run(self, stored: sparse.csr_array, sweeps: int, pool: Executor | None) -> LeastSquares:
+    def run(
+        self, stored: sparse.csr_array, sweeps: int, pool: Executor | None, is_over: Callable[[], bool] = bool
+    ) -> LeastSquares:
         by_item = narrow(stored.T)
         confidence = float(np.clip(0.8 * math.sqrt(math.prod(stored.shape) / (stored.nnz + 1)), 2, 50))
         noise = sum(math.sqrt(typical(np.diff(table.indptr) + 1.0)) for table in (stored, by_item))
@@ -95,6 +98,8 @@ class Alternation:
         for _ in range(sweeps):
             self.users = swept(stored, self.users, self.items)
             self.items = swept(by_item, self.items, self.users)
+            if is_over():
+                break
         items = self.items @ _whitening(self.items, penalty)[0]
         sizes = np.square(items).sum(axis=0)
         self.is_full = bool(sizes.min() > _FULL)

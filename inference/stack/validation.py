@@ -20,7 +20,6 @@ from zipfact.models.regional.regions import item_regions, user_homes
 
 LIST_LENGTH = 20
 _SHARE, _SHARE_OF_TRAVELLERS = 0.15, 0.35
-_MAX_USERS = 3_000  # lose pairs, which is enough to weigh the members
 _CANDIDATES, _ABSENT = 150, 60  # of each list, for the weights and for the link
 _DISCOUNTS = 1 / np.log2(np.arange(2, LIST_LENGTH + 2))
 
@@ -84,13 +83,14 @@ class Validation:
     pool: Executor | None
 
     @classmethod
-    def drawn(cls, counts: Counts, rng: np.random.Generator, pool: Executor | None) -> "Validation":
+    def drawn(cls, counts: Counts, most: int, rng: np.random.Generator, pool: Executor | None) -> "Validation":
+        """At `most` so many users lose pairs at random, and so many a trip."""
         rows, on_trip = counts.matrix.tocoo().row, np.zeros(counts.nonzeros, bool)
         if has(counts, "region") and counts.nonzeros:
             region, names = item_regions(counts)
             region = np.where((names == "")[region], -1, region)
             on_trip = splits.trips(counts, region, user_homes(counts), _SHARE_OF_TRAVELLERS, rng)
-        travellers, users = (np.sort(rng.permutation(np.unique(own))[:_MAX_USERS]) for own in (rows[on_trip], rows))
+        travellers, users = (np.sort(rng.permutation(np.unique(own))[:most]) for own in (rows[on_trip], rows))
         on_trip &= np.isin(rows, travellers)
         at_random = np.isin(rows, users) & ~on_trip & (rng.random(len(rows)) < _SHARE)
         train = splits.split_at(counts, at_random | on_trip).train
