@@ -43,13 +43,17 @@ nav:
       - first-lists.md
       - covariate.md
       - tutorial.md
+      - single-cell.md
   - How to:
       - installing.md
       - data.md
+      - stack.md
       - fitting.md
       - cluster.md
       - saving.md
       - serving.md
+      - deploying.md
+      - scikit-learn.md
       - cold-start.md
       - tags.md
       - evaluating.md
@@ -83,6 +87,8 @@ nav:
       - reference/diagnostics.md
       - reference/plots.md
       - reference/studies.md
+      - reference/single_cell.md
+      - reference/sklearn.md
       - reference/experimental.md
   - Developing:
       - architecture.md
