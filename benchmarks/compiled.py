@@ -80,7 +80,9 @@ def sweeps():
         "a covariate of the cell": (zf.Custom(with_a_covariate), {"r": r, "shown": large_table(1)}),
     }
     works = {
-        (name, length): lambda request=request, length=length: zf.fit(*request, sweeps=length, tol=0, objective_every=EVERY)
+        (name, length): lambda request=request, length=length: zf.fit(
+            *request, sweeps=length, tol=0, objective_every=EVERY
+        )
         for name, request in requests.items()
         for length in (EVERY, EVERY + SWEEPS)
     }
@@ -89,7 +91,11 @@ def sweeps():
     print(f"{r.nnz:,} pairs")
     for name, one in each.items():
         print(f"{name}: {1e3 * one:.0f} ms a sweep, {one / each['BPF by hand']:.2f} times BPF's")
-    print("plain, in a new process: {:.1f} s to the end of the first sweep, {:.0f} MB".format(*in_fresh_process(first_fit)))
+    print(
+        "plain, in a new process: {:.1f} s to the end of the first sweep, {:.0f} MB".format(
+            *in_fresh_process(first_fit)
+        )
+    )
 
 
 def normal_factors(y, known, factors):
@@ -124,7 +130,10 @@ def race(title, methods, score):
             if reached >= target or length >= most:
                 break
             length *= 2
-        print(f"  {name}: {time.perf_counter() - began:.2f} s, {length} steps, {reached:.4f}" + ", short" * bool(reached < target))
+        print(
+            f"  {name}: {time.perf_counter() - began:.2f} s, {length} steps, {reached:.4f}"
+            + ", short" * bool(reached < target)
+        )
 
 
 def answers():
@@ -151,7 +160,10 @@ def answers():
     }
     race("Poisson factorization", methods, lambda rates: stats.poisson.logpmf(r, rates)[~known].mean())
 
-    y, seen = rng.normal(rng.normal(size=(shape[0], factors)) @ rng.normal(size=(factors, shape[1]))), rng.random(shape) < 0.1
+    y, seen = (
+        rng.normal(rng.normal(size=(shape[0], factors)) @ rng.normal(size=(factors, shape[1]))),
+        rng.random(shape) < 0.1,
+    )
     program, data = zf.Custom(normal_factors), {"y": y, "known": seen, "factors": factors}
     methods = {
         "compiled": (means(program, data), 4, 512),

@@ -46,6 +46,7 @@ from zipfact.inference.storage.archive import Arrays, File, damaged
 from zipfact.inference.storage.checkpoints import (
     describe_request,
     read_checkpoint,
+    saved_option,
     with_saved_defaults,
     write_checkpoint,
 )
@@ -53,6 +54,8 @@ from zipfact.inference.storage.saving import read_fit, with_history
 from zipfact.models.core.base import Model
 from zipfact.models.stack import Stack
 from zipfact.writing import FilePath, require_writable
+
+_LARGE_TABLE = 100_000
 
 
 def fit(
@@ -64,7 +67,7 @@ def fit(
     tol: float | None = None,
     restarts: int = 1,
     init: Fit | None = None,
-    objective_every: int = 1,
+    objective_every: int | None = None,
     threads: int | None = None,
     device: Literal["cpu", "gpu"] = "cpu",
     client: Any = None,
@@ -86,10 +89,11 @@ def fit(
         restarts: fit from this many starts and keep the highest objective.
         init: an earlier fit to start from. Users and items are matched by id, so the counts may have new ones.
         objective_every: sweeps between evaluations of the objective, which is always evaluated after the last.
+            By default 1; or 5 from 100,000 pairs, unless `sweeps` or `tol` is given.
         threads: by default one per core. Closed-form methods give the same result for any number.
         device: "gpu" runs cavi on the first GPU that JAX finds.
-        client: a Dask client, to run cavi for BPF, HPF, GR-ZIPF or Regional on its workers. `counts` may then come
-            from `read_shards`, or be the path of a table, which the workers read if it is Parquet.
+        client: a Dask client, to run cavi for BPF, HPF, GR-ZIPF, Regional or a `Custom` on its workers. `counts` may
+            then come from `read_shards`, or be the path of a table, which the workers read if it is Parquet.
         progress: show a bar on standard error. By default only on a terminal.
         checkpoint: a file that keeps up with the fit. `load` opens it at any time as the fit so far.
         checkpoint_every: seconds between checkpoints. By default 10, or more if writing one takes over half a second.
@@ -120,6 +124,12 @@ def fit(
     require_device(model, method, device)
     if restarts > 1 and isinstance(method, MCMC):
         raise InputError(f"{method.name} has chains, not restarts. Set the number of chains instead.")
+
+    if objective_every is None:
+        # An evaluation costs over half a sweep.
+        is_open_ended = sweeps is None and tol is None and counts.nonzeros >= _LARGE_TABLE
+        objective_every = saved_option(resumed, "objective_every") if resumed else 5 if is_open_ended else 1
+        options["objective_every"] = objective_every
 
     def as_fit(result: RunResult) -> Fit:
         seconds = time.perf_counter() - began

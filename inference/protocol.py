@@ -118,6 +118,10 @@ class Updates(ABC, Generic[M]):
         """For updates that are not `TwoSided`: what svi runs, with the methods of `drivers.svi.Stochastic`."""
         raise InputError(f"svi needs updates that are TwoSided, and those of {self.model.name} are not.")
 
+    def on_cluster(self, counts: Counts) -> Any:
+        """For updates that are not `TwoSided`: a `CoordinateAscent` on the workers that hold these counts."""
+        raise InputError(f"A cluster needs updates that are TwoSided, and those of {self.model.name} are not.")
+
     def at_optimum(self, shards: Sequence[Shard], state: State) -> bool:
         """A second opinion on a fit whose objective has stopped rising."""
         return True

@@ -73,7 +73,8 @@ def require_counts(counts: object) -> None:
 
 def require_options(*, sweeps: Any, tol: Any, restarts: Any, objective_every: Any, seed: Any) -> None:
     require_whole("restarts", restarts, most=MAX_RESTARTS)
-    require_whole("objective_every", objective_every)
+    if objective_every is not None:
+        require_whole("objective_every", objective_every)
     require_whole("seed", seed, least=0, most=MAX_SEED)
     if sweeps is not None:
         require_whole("sweeps", sweeps, most=MAX_SWEEPS)

@@ -41,6 +41,7 @@ def _inferred(
     fit: Fit, model: CompiledModel, new: Counts, rng: np.random.Generator, pool: Executor | None
 ) -> Posterior:
     from zipfact.inference.compiler.engine import Engine  # which loads JAX
+    from zipfact.inference.compiler.minibatches import parted
     from zipfact.inference.compiler.rules import first_block
 
     compiled, sites, posterior = (
@@ -57,9 +58,7 @@ def _inferred(
     kernels = DrawingKernels(rng, pool) if isinstance(posterior, Draws) else CompiledKernels(np.float64, pool)
     step = drawing(kernels) if isinstance(kernels, DrawingKernels) else assigning(kernels)
     engine = Engine(joint, compiled.rules, kernels)
-    groups = [
-        part for phase in compiled.phases for group in phase if (part := tuple(one for one in group if one in rows.own))
-    ]
+    groups, _ = parted(compiled, rows.own)
     own = {
         name: step(
             name,

@@ -1,6 +1,6 @@
 """A log joint made ready for sweeps: each site's target given the others, and the ELBO."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import combinations
@@ -71,8 +71,7 @@ class Engine:
         for auxiliary in map(on_stored_cells, joint.auxiliaries):
             require_whole_counts(auxiliary, kernels)
             self.locals.append(Split.of(auxiliary, kernels) or Streamed(auxiliary, joint.block_axes, kernels))
-        atoms = (atom for _, term in joint.every_term() for atom in statistics_in(term))
-        self.on_nodes = {atom.variable.name for atom in atoms if atom.is_a("weights")}
+        self.on_nodes = {site for site, name in joint.sites_by_statistic() if name == "weights"}
 
     def expectations(self, blocks: Mapping[str, Factor]) -> Expectations:
         return Expectations(blocks, self.joint.block_axes)
@@ -178,19 +177,21 @@ class Engine:
                 terms.append(term)
         return Sum(tuple(terms), (), kernels=self.kernels), shapes
 
-    def objective(self, state: Expectations) -> float:
+    def objective(self, state: Expectations, own: Collection[str] | None = None) -> float:
+        """With the entropies of all the state's sites, or else of `own`."""
         terms, shapes = self._objective
         value = float(terms(state)) + sum(local.bound(state) for local in self.locals)
         for site, block in state.blocks.items():
             shape, size = shapes.get(site, 1.0), prod(self.variables[site].shape)
-            if isinstance(block, Gamma):
+            is_own = own is None or site in own
+            if is_own and isinstance(block, Gamma):
                 means = np.broadcast_to(block.mean, self.variables[site].shape)
                 whole = self.kernels.column_totals(means.reshape(len(means), -1)) if means.ndim > 1 and size else means
                 value += np.sum(whole, dtype=np.float64) + size * special.gammaln(shape)
                 value -= block.divergence_from_gamma(self.kernels, shape, 1.0)
             elif site in shapes:
                 value += (shape - 1) * np.sum(block.log_mean, dtype=np.float64)  # type: ignore[attr-defined]
-            else:
+            elif is_own:
                 value += entropy(block)
         return float(value)
 

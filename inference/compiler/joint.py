@@ -132,6 +132,9 @@ class Joint:
     def plain(self) -> Poly:
         return tuple(term for poly in self.terms.values() for term in poly)
 
+    def sites_by_statistic(self) -> set[tuple[str, str]]:
+        return {(atom.variable.name, atom.name) for _, term in self.every_term() for atom in statistics_in(term)}
+
     def every_term(self) -> Iterator[tuple[str, Term]]:
         yield from ((statement, term) for statement, poly in self.terms.items() for term in poly)
         yield from ((one.statement, term) for one in self.auxiliaries for term in (*one.inner, *one.outer))

@@ -4,6 +4,7 @@ A shared site's natural parameters are the sum of what each minibatch last said,
 (memoised inference: Hughes and Sudderth, 2013). So the noise dies out by itself, and no step size is needed.
 """
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,8 +16,7 @@ from zipfact.inference.compiler.expectations import Key, Natural, total
 from zipfact.inference.drivers.records import Position, UnsuitedRecordError
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.methods import SVI
-from zipfact.inference.posterior.families import Factor
-from zipfact.inference.protocol import State, Updates
+from zipfact.inference.protocol import Blocks, State, Updates
 from zipfact.models.core.namespace import Array
 
 _MAX_BATCHES = 32  # each keeps a copy of the shared sites' statistics
@@ -50,12 +50,10 @@ class Minibatches:
             joint, places = rows.restricted(np.sort(part))
             self._batches.append(_Batch(engine(joint), places))
         self._own, self._rest = rows.own, engine(rows.shared)
-        groups = [group for phase in compiled.phases for group in phase]
-        groups = [part for one in groups for part in (_if(one, self._own, True), _if(one, self._own, False)) if part]
-        self._local = [group for group in groups if group[0] in self._own]
+        self._local, others = parted(compiled, self._own)
         # The terms that have a site inside a function are no sum of statistics, so it waits for the end of the sweep.
-        self._late = [group for group in groups if group not in self._local and group[0] in whole.on_nodes]
-        self._shared = [group for group in groups if group not in self._local + self._late]
+        self._late = [group for group in others if group[0] in whole.on_nodes]
+        self._shared = [group for group in others if group not in self._late]
         self._memory: dict[str, Array] = {}
 
     def sweep(self) -> State:
@@ -65,10 +63,7 @@ class Minibatches:
         blocks, parts, is_first = dict(self.state.shared), {}, not self._memory
         for done, number in enumerate(self.rng.permutation(len(self._batches)).tolist(), 1):
             engine, places = self._batches[number]
-            own = {
-                site: blocks[site].map(partial(np.take, indices=at, axis=self._own[site]))
-                for site, at in places.items()
-            }
+            own = rows_of(blocks, places, self._own)
             state = engine.expectations(blocks | {site: self._step(site, block) for site, block in own.items()})
             for group in self._local:
                 engine.update(group, state, self._step)
@@ -84,9 +79,8 @@ class Minibatches:
             engine.release()
             parts[number] = {site: state.blocks.pop(site) for site in places}
             blocks |= state.blocks
-        for site, axis in self._own.items():
-            order = np.argsort(np.concatenate([self._batches[number].places[site] for number in parts]))
-            blocks[site] = self._step(site, _joined([part[site] for part in parts.values()], axis, order))
+        whole = rejoined(list(parts.values()), [self._batches[number].places for number in parts], self._own)
+        blocks |= {site: self._step(site, block) for site, block in whole.items()}
         state = self._whole.expectations(blocks)
         for group in self._late:
             self._whole.update(group, state, self._step)
@@ -115,10 +109,25 @@ class Minibatches:
         position.rewind(self.rng, "steps")
 
 
-def _if(group: Group, own: dict[str, int], is_own: bool) -> Group:
-    return tuple(site for site in group if (site in own) == is_own)
+def parted(compiled: Compiled, own: Mapping[str, int]) -> tuple[list[Group], list[Group]]:
+    """The updates of the rows' own sites, and those of the shared ones, each in the order of a sweep."""
+    groups = [group for phase in compiled.phases for group in phase]
+    local, shared = (
+        [part for group in groups if (part := tuple(site for site in group if (site in own) == is_own))]
+        for is_own in (True, False)
+    )
+    return local, shared
 
 
-def _joined(blocks: list[Factor], axis: int, order: Array) -> Factor:
-    each = zip(*(block.parameters.values() for block in blocks), strict=True)
-    return type(blocks[0])(*(np.concatenate(parts, axis).take(order, axis) for parts in each))
+def rows_of(blocks: Blocks, places: Mapping[str, Array], axes: Mapping[str, int]) -> Blocks:
+    return {site: blocks[site].map(partial(np.take, indices=at, axis=axes[site])) for site, at in places.items()}
+
+
+def rejoined(parts: Sequence[Blocks], places: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> Blocks:
+    """Undo `rows_of`."""
+    whole = {}
+    for site, axis in axes.items():
+        order = np.argsort(np.concatenate([own[site] for own in places]))
+        each = zip(*(part[site].parameters.values() for part in parts), strict=True)
+        whole[site] = type(parts[0][site])(*(np.concatenate(one, axis).take(order, axis) for one in each))
+    return whole

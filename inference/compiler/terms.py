@@ -1,5 +1,6 @@
 """Sums of indexed products, such as Σ_k θ[u,k] β[i,k]: the form that every expression of a program is brought to."""
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +17,8 @@ from zipfact.models.core.namespace import Array
 LOG_ZERO = -(2.0**100)
 MAX_TERMS = 5_000
 
-_serial = count().__next__
+# From the clock, so that a cluster's worker makes no index that passes for one of its client's.
+_serial = count(time.time_ns()).__next__
 
 
 class UnreadableError(Exception):

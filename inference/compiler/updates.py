@@ -148,6 +148,11 @@ class CompiledUpdates(Updates[Any]):
     def objective(self, shards: Sequence[Shard], state: State) -> Array:
         return self._engine.objective(self._engine.expectations(state.shared))
 
+    def on_cluster(self, counts: Counts) -> Any:
+        from zipfact.inference.compiler.cluster import ProgramAscent  # which loads Dask
+
+        return ProgramAscent(self, self._compiled, counts.matrix)
+
     def minibatches(self, method: SVI, state: State, rng: np.random.Generator) -> Minibatches:
         return Minibatches(self, self._compiled, self._engine, method, state, rng)
 

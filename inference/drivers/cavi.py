@@ -74,8 +74,10 @@ def ascent_for(updates: Updates[Any], counts: Counts) -> CoordinateAscent:
     if isinstance(counts.matrix, WorkerRows):
         from zipfact.inference.drivers.cluster import ClusterAscent
 
-        assert isinstance(updates, TwoSided)
-        return ClusterAscent(updates, counts)
+        ascent: CoordinateAscent = (
+            ClusterAscent(updates, counts) if isinstance(updates, TwoSided) else updates.on_cluster(counts)
+        )
+        return ascent
     if updates.kernels.traces:
         from zipfact.inference.drivers.device import DeviceAscent
 

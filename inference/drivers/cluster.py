@@ -53,7 +53,7 @@ class _Resident:
         return self.size
 
 
-class _WorkerKernels(CompiledKernels):
+class WorkerKernels(CompiledKernels):
     """Threads cannot be sent, so these kernels use those of the task that calls them."""
 
     @property
@@ -88,8 +88,8 @@ class ClusterAscent(CoordinateAscent):
 
     def objective(self, state: Any) -> float:
         with explained():
-            terms = self._rows.map(_on_threads, _user_terms, self._sent, self._residents, *state)
-            terms.append(submitted(self._client, _on_threads, _shared_terms, self._sent, state.rest))
+            terms = self._rows.map(on_threads, _user_terms, self._sent, self._residents, *state)
+            terms.append(submitted(self._client, on_threads, _shared_terms, self._sent, state.rest))
             return float(sum(self._client.gather(terms)))
 
     def gathered(self, state: Any) -> State:
@@ -100,9 +100,9 @@ class ClusterAscent(CoordinateAscent):
 
     def _swept(self, state: Spread) -> Spread:
         with explained():
-            shards = self._rows.map(_on_threads, _update_users, self._sent, self._residents, *state)
+            shards = self._rows.map(on_threads, _update_users, self._sent, self._residents, *state)
             statistics = reduced(self._client, added, self._rows.map(itemgetter(1), shards))
-            rest = submitted(self._client, _on_threads, _update_rest, self._sent, state.rest, *statistics)
+            rest = submitted(self._client, on_threads, _update_rest, self._sent, state.rest, *statistics)
             if error := rest.exception():  # which waits for the sweep
                 raise error
         return Spread(shards, rest)
@@ -121,7 +121,7 @@ class ClusterAscent(CoordinateAscent):
 
     def _send_updates(self) -> Future:
         kernels = self.updates.kernels
-        return sent(self._client, deepcopy(self.updates, {id(kernels): _WorkerKernels(kernels.dtype)}))
+        return sent(self._client, deepcopy(self.updates, {id(kernels): WorkerKernels(kernels.dtype)}))
 
 
 def _outline(counts: Counts, users: slice) -> Counts:
@@ -135,7 +135,7 @@ def _resident(updates: TwoSided[Any], outline: Counts, block: sparse.csr_array) 
     return _Resident(shard, 2 * (block.data.nbytes + block.indptr.nbytes))
 
 
-def _on_threads(work: Callable[..., object], *arguments: object) -> object:
+def on_threads(work: Callable[..., object], *arguments: object) -> object:
     # An overflow shows in the objective, where it gets a message of its own.
     with thread_pool(get_worker().state.nthreads) as pool, np.errstate(all="ignore"):
         token = _POOL.set(pool)

@@ -107,6 +107,14 @@ def with_saved_defaults(model: Model, path: Path) -> Model:
         return replace(model, **{name: saved[name] for name in left})
 
 
+def saved_option(path: Path, name: str) -> int:
+    """A whole number of the checkpoint's request. A file that is no checkpoint is refused when it is read."""
+    with opened(path) as archive:
+        value = archive.manifest.get("checkpoint", {}).get("request", {}).get(name, 1)
+        require(type(value) is int and value > 0)
+        return int(value)
+
+
 def read_checkpoint(path: Path, request: Manifest, shapes: Shapes) -> tuple[float, Record]:
     """The seconds spent so far, and the record."""
     with opened(path) as archive:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from scipy import sparse
 
 import zipfact as zf
 from zipfact.counts import blocks, shards, stored
+from zipfact.inference.compiler.cluster import ProgramAscent
 from zipfact.inference.drivers import cluster
 from zipfact.inference.drivers.checkpointer import Checkpointer
 from zipfact.inference.updates.regional import start as regional_start
@@ -23,6 +25,7 @@ from zipfact.inference.updates.regional.alignment import matched_orders
 from zipfact.models.regional.regions import item_regions
 
 from support import FULL_REGIONAL, described_counts
+from support.gallery import bound
 
 BPF = zf.models.BPF(factors=3)
 EXACT = {"method": zf.methods.CAVI(dtype="float64", overshoot=0.8), "sweeps": 4, "tol": 0, "seed": 5}
@@ -188,7 +191,7 @@ def test_a_killed_worker_changes_nothing_and_the_graph_stays_small(client, folde
     objective, tasks = cluster.ClusterAscent.objective, []
 
     def watched(climber, state):
-        tasks.append(sum(key.startswith("_on_threads") for key in list(client.cluster.scheduler.tasks)))
+        tasks.append(sum(key.startswith("on_threads") for key in list(client.cluster.scheduler.tasks)))
         if len(tasks) == 6:
             os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
         return objective(climber, state)
@@ -326,3 +329,57 @@ def test_without_dask_the_error_says_how_to_get_it(cli, folder, monkeypatch):
     status, _, error = cli("fit", folder, "--scheduler", " ")
     assert status == 2
     assert '".[dask]"' in error
+
+
+@pytest.mark.parametrize("name", ["hierarchy_in_plates", "long_form", "masked", "normal_factorization"])
+def test_a_compiled_program_takes_the_same_steps(client, name, monkeypatch):
+    monkeypatch.setattr("zipfact.inference.compiler.cluster.SWEEPS_REMEMBERED", 2)
+    program, data = bound(name, as_sparse=True)
+    found, wanted = (zf.fit(zf.Custom(program), data, client=one, **EXACT) for one in (client, None))
+    assert found.objective == pytest.approx(wanted.objective, rel=1e-9)
+    assert zf.recommend(found, 0, n=2)["item"].tolist() == zf.recommend(wanted, 0, n=2)["item"].tolist()
+
+
+def test_a_program_with_no_users_is_refused(client):
+    program, data = bound("regression")
+    with pytest.raises(zf.InputError, match="shares out users"):
+        zf.fit(zf.Custom(program), data, client=client)
+
+
+@pytest.mark.slow
+def test_workers_that_are_programs_of_their_own_in_folders_of_their_own(cities, tmp_path, monkeypatch):
+    def started(name, *arguments):
+        (home := tmp_path / name).mkdir()
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        command = [sys.executable, "-m", "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]
+        command += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", str(tmp_path / "scheduler.json")]
+        programs.append(subprocess.Popen(command, cwd=home, env=os.environ | {"TMPDIR": str(home)}, **quiet))
+
+    def killing(ascent, state):
+        calls.append(None)
+        if len(calls) == 5:
+            programs[len(killed) + 1].kill()
+            killed.append(True)
+        return objectives[type(ascent)](ascent, state)
+
+    programs, killed, calls, options = [], [], [], EXACT | {"sweeps": 12}
+    objectives = {kind: kind.objective for kind in (cluster.ClusterAscent, ProgramAscent)}
+    program, data = bound("factorization", as_sparse=True)
+    try:
+        started("scheduler", "scheduler", "--port", "0")
+        for name in "abc":
+            started(name, "worker", "--no-nanny", "--nthreads", "1")
+        with Client(scheduler_file=tmp_path / "scheduler.json", set_as_default=False, timeout=120) as client:
+            client.wait_for_workers(3, timeout=120)
+            for kind in objectives:
+                monkeypatch.setattr(kind, "objective", killing)
+            for model, given in ((BPF, cities), (zf.Custom(program), data)):
+                calls.clear()
+                found = zf.fit(model, given, client=client, **options)
+                assert found.objective == pytest.approx(zf.fit(model, given, **options).objective, rel=1e-9)
+            assert len(killed) == 2
+            assert len(client.nthreads()) == 1
+    finally:
+        for one in programs:
+            one.kill()
+            one.wait()

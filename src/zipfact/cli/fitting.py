@@ -27,7 +27,7 @@ class Run:
     sweeps: Annotated[int | None, Option(help="The most passes over the data, or steps, or a chain's length.")] = None
     tol: Annotated[float | None, Option(help="Stop at this relative gain per sweep. 0 runs every sweep.")] = None
     restarts: Annotated[int, Option(help="Keep the best of this many starts.")] = 1
-    objective_every: Annotated[int, Option(help="Sweeps between evaluations of the objective (ELBO).")] = 1
+    objective_every: Annotated[int | None, Option(help="Sweeps between evaluations of the objective (ELBO).")] = None
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint that this command left.")] = False
     checkpoint_every: Annotated[float | None, Option(metavar="SECONDS", help="By default 10 or more.")] = None
     threads: o.Threads = None
