@@ -201,7 +201,7 @@ def arrays_in(data: Mapping[str, Any]) -> dict[str, Array]:
             value = value.matrix
         if getattr(value, "is_sparse", False) or getattr(value, "is_sparse_csr", False):
             raise InputError(
-                f"{name!r} is a sparse tensor. Give it as a SciPy matrix: the program still sees a tensor."
+                f"{name!r} is a sparse tensor. Give a SciPy matrix: the program still sees a tensor."
             )
         if sparse.issparse(value):
             if value.ndim != 2:

@@ -239,7 +239,7 @@ def test_loading_needs_the_program_that_was_fitted(tmp_path):
 def test_gibbs_agrees_with_nuts(name, framework):
     program, data = bound(name, framework, as_sparse=True)
     nuts = (zf.methods.NumPyroNUTS if framework == "numpyro" else zf.methods.PyroNUTS)(chains=2, warmup=300, draws=500)
-    found = zf.compare(zf.Custom(program), data, methods=["cavi", "gibbs", nuts])
+    found = zf.compare(zf.Custom(program), data, methods=["cavi", zf.methods.Gibbs(chains=2, warmup=200, draws=2000), nuts])
     assert found.table.loc["gibbs", "correlation"] > 0.99
     assert found.table.loc["gibbs", "worst_error"] < 0.3
     assert (
@@ -256,7 +256,7 @@ def test_the_tutorial_finds_a_planted_influence(tmp_path, monkeypatch, capsys):
     pd.DataFrame(np.argwhere(listens), columns=["user", "item"]).to_csv(tmp_path / "listens.csv", index=False)
     pd.DataFrame({"user": range(1, 60, 2), "friend": range(0, 60, 2)}).to_csv(tmp_path / "friends.csv", index=False)
     script = ROOT / "examples" / "friends_covariate.py"
-    monkeypatch.setattr("sys.argv", [script, tmp_path / "listens.csv", tmp_path / "friends.csv"])
+    monkeypatch.setattr("sys.argv", ["script", str(tmp_path / "listens.csv"), str(tmp_path / "friends.csv")])
     influence = runpy.run_path(str(script))["influence"]
     is_led = influence.index.astype(int) % 2 == 1
     assert influence[is_led].mean() > 2 * influence[~is_led].mean()

@@ -11,6 +11,7 @@ import pytest
 from numpyro.infer.util import log_density
 
 import zipfact as zf
+from zipfact.inference.compiler import auxiliaries
 from zipfact.inference.compiler.compiling import Compiled
 from zipfact.inference.compiler.engine import Engine
 from zipfact.inference.kernels.reference import Kernels
@@ -122,9 +123,7 @@ def test_draws_of_a_factor_have_its_moments(name):
 _WITHOUT_LABELS = [name for name in GALLERY if "mixture" not in name and name not in ("hidden_markov", "lda_of_tokens")]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [one for one in _WITHOUT_LABELS if one != "zero_inflation_by_indicators"])
-def test_gibbs_draws_meet_steins_identity(name):
+def assert_meets_steins_identity(name):
     """Under the posterior, E[x ∂ log p / ∂x] is −1 for each unconstrained entry, whatever mode a chain is in."""
     program, data = bound(name)
     fit = zf.fit(zf.Custom(program), data, method=zf.methods.Gibbs(chains=1, warmup=200, draws=2400))
@@ -140,3 +139,17 @@ def test_gibbs_draws_meet_steins_identity(name):
         for figures in (slope.mean(1), (gap * slope).mean(1) + 1):
             runs = figures.reshape(24, -1).mean(1)
             assert abs(runs.mean()) < 5 * runs.std(ddof=1) / np.sqrt(24), site
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [one for one in _WITHOUT_LABELS if one != "zero_inflation_by_indicators"])
+def test_gibbs_draws_meet_steins_identity(name):
+    assert_meets_steins_identity(name)
+
+
+@pytest.mark.slow
+def test_that_identity_sees_a_wrong_auxiliary_draw(monkeypatch):
+    right = auxiliaries.polya_gamma
+    monkeypatch.setattr(auxiliaries, "polya_gamma", lambda *given: 1.3 * right(*given))
+    with pytest.raises(AssertionError):
+        assert_meets_steins_identity("logistic_regression")

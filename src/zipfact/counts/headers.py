@@ -68,10 +68,12 @@ def with_header(cells: pd.DataFrame, separator: str, file: File) -> Table:
 
 def _has_row_names(rows: pd.DataFrame, titles: list[str]) -> bool:
     """R's write.table has no cell above its row names. Those of a long table are the rows' numbers."""
+    if titles[-1] != "":
+        return False
     names = rows.iloc[:, 0]
     is_long = plain(titles[0]) in (*NAMES["user"], *NAMES["item"])
     has_names = names.tolist() == [str(at + 1) for at in range(len(names))] if is_long else names.is_unique
-    return bool(titles[-1] == "" and has_names and (rows.iloc[:, -1] != "").all())
+    return bool(has_names and (rows.iloc[:, -1] != "").all())
 
 
 def _header_naming_ids(head: pd.DataFrame) -> int | None:
