@@ -27,8 +27,6 @@ from zipfact.inference.kernels.reference import Kernels
 from zipfact.models.core.namespace import Array
 from zipfact.models.core.observations import Poisson
 
-Seeds = Callable[[tuple[int, ...]], Array]  # the shares of a mixture's components that a start pretends to have
-
 _GAMMA_TERMS = 8  # of a Pólya-Gamma's series; one more Gamma has the mean and the variance of the rest
 _KEPT_BLOCKS = 8
 
@@ -120,7 +118,7 @@ class _Block:
         shapes = [plan.shape[self.ndim :] for plan in self.scores]
         parts = np.split(flat, np.cumsum([prod(shape) for shape in shapes])[:-1], -1)
         for part, values, shape in zip(self.auxiliary.parts, parts, shapes, strict=True):
-            read.symbols[part.symbol] = values.reshape(*flat.shape[:-1], *shape)
+            read.symbols[part.symbol] = values.reshape((*flat.shape[:-1], *shape))
 
 
 class Streamed:
@@ -140,12 +138,21 @@ class Streamed:
             ]
         self._blocks = [_Block(part, block_axes, Kernels()) for part in parts]
         self.inside, self.outside = self._blocks[0].inner.sites, self._blocks[0].outer.sites
-        self.seeds: Seeds | None = None
+        self._pretended: list[Array] = []
         self.release()
 
     def release(self) -> None:
         self._state: Expectations | None = None
         self._held: dict[int, Array] = {}
+
+    def pretend(self, state: Expectations, seeding: Callable[[Array], Array] | None) -> None:
+        """Hold a mixture's shares at `seeding` of those that it has now; or, with None, let them go."""
+        self._pretended = []
+        for block in self._blocks if seeding else ():
+            assert seeding
+            weight = block.weight(state)
+            shares = special.softmax(block.flat_scores(state, weight), -1)
+            self._pretended.append(np.asarray(weight)[..., None] * seeding(shares))
 
     def add_to(self, natural: Natural, request: Request, read: Expectations, state: Expectations) -> None:
         is_outside = request.site in self.outside
@@ -175,16 +182,14 @@ class Streamed:
 
     def _coefficients(self, number: int) -> Array:
         """The same at each call until `release`, even where they are drawn and too many to keep."""
-        if number in self._held:
-            return self._held[number]
+        if self._pretended or number in self._held:
+            return (self._pretended or self._held)[number]
         block = self._blocks[number]
         assert self._state
         weight = np.maximum(block.weight(self._state), 0)
         scores = block.flat_scores(self._state, weight)
         weight = np.broadcast_to(weight, scores.shape[:-1])
-        if self.seeds and self.is_mixture:
-            found = weight[..., None] * self.seeds(scores.shape)
-        elif self._seed is None:
+        if self._seed is None:
             found = expected(self._kind, weight, scores)
         else:
             found = drawn(self._kind, weight, scores, np.random.default_rng([self._seed, number]))

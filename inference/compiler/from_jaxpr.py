@@ -246,7 +246,7 @@ class Reader:
             case "slice":
                 strides = options["strides"] or [1] * len(shape)
                 return partial(self._sliced, first, options["start_indices"], strides, shape)
-            case "dynamic_slice" if not first.is_known or not all(one.is_known for one in inputs):
+            case "dynamic_slice" if not all(one.is_known for one in inputs):
                 return partial(self._picked, first, inputs[1:], shape)
             case "split":
                 starts = [0] * len(shape)
@@ -268,7 +268,7 @@ class Reader:
                 axis = options["axis"]
                 parts = [self._reshaped(one, (*shape[:axis], 1, *shape[axis + 1 :])) for one in inputs]
                 return partial(self._joined, parts, axis)
-            case "gather" if options["mode"].name != "CLIP" or not first.is_known:
+            case "gather" if options["mode"].name != "CLIP" or not all(one.is_known for one in inputs):
                 return self._gathered(first, inputs[1], options["dimension_numbers"], options["slice_sizes"], shape)
         if name in _UNCHANGED:
             return inputs[number].at

@@ -364,6 +364,8 @@ def exp(poly: Poly) -> Poly:
                 return Atom(
                     Statistic(variable, "value" if name == "log" else "complement"), subscripts, term.coefficient
                 )
+            case [Atom(Call("log", arguments), _, 1)] if not term.summed and latents_in(*arguments):
+                return Atom(Call("wrap", arguments), (), term.coefficient)
         return Atom(Call("exp", ((term._replace(coefficient=1.0),),)), (), term.coefficient)
 
     return normalised(Term(1.0, tuple(map(of_term, poly))))

@@ -9,7 +9,7 @@ from zipfact.models.core.namespace import Array
 
 LogDensity = Callable[[Array], Array]  # at nodes along a last axis
 
-DROP = 32.0  # in log density, beyond which a rule does not reach
+DROP = 20.0  # in log density, beyond which a rule does not reach
 ROUNDS = 200
 _CANDIDATES = 20
 
@@ -53,7 +53,7 @@ def tabulated(log_density: LogDensity, nodes: Array, low: Array, high: Array) ->
         scores = on_the_line(log_density, free, low, high)
         matters = scores >= scores.max(-1, keepdims=True) - DROP
         before, after = matters.argmax(-1)[..., None], matters[..., ::-1].argmax(-1)[..., None]
-        is_short, is_loose = (before == 0) | (after == 0), before + after > size // 3
+        is_short, is_loose = (before == 0) | (after == 0), before + after > size // 4
         if not (is_short | is_loose).any():
             break
         margin = np.maximum((size - before - after) // 16, 1)

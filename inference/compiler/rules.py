@@ -225,7 +225,7 @@ def first_block(variable: Variable, rule: Rule, axis: int, rng: np.random.Genera
         family = Wishart if name == "Wishart" else InverseWishart
         return family.centred_on(None, np.broadcast_to(np.eye(shape[-1]), shape))  # type: ignore[arg-type]
     if name == "Gamma":
-        return Gamma(*(1 + 0.1 * rng.random((2, *shape), dtype=np.float32)))
+        return Gamma(*(1 + 0.1 * rng.random((2, *shape), dtype=np.float32 if len(shape) > 1 else float)))
     noise = 0.1 * rng.standard_normal(shape)
     if name == "Normal":
         return Normal(noise, np.full(shape, 0.1))

@@ -200,9 +200,7 @@ def arrays_in(data: Mapping[str, Any]) -> dict[str, Array]:
                 arrays[f"{name} unknown"] = sparse.csr_array(value.unknown, dtype=bool)
             value = value.matrix
         if getattr(value, "is_sparse", False) or getattr(value, "is_sparse_csr", False):
-            raise InputError(
-                f"{name!r} is a sparse tensor. Give a SciPy matrix: the program still sees a tensor."
-            )
+            raise InputError(f"{name!r} is a sparse tensor. Give a SciPy matrix: the program still sees a tensor.")
         if sparse.issparse(value):
             if value.ndim != 2:
                 raise InputError(f"The sparse argument {name!r} must have two axes.")

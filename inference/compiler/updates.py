@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from math import prod
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.counts.table import Counts
-from zipfact.inference.compiler.auxiliaries import Streamed
+from zipfact.inference.compiler.auxiliaries import Streamed, entries_of
 from zipfact.inference.compiler.collapsing import move_spread, spreads_of
 from zipfact.inference.compiler.compiling import Compiled
 from zipfact.inference.compiler.engine import Engine, Group
 from zipfact.inference.compiler.minibatches import Minibatches
 from zipfact.inference.compiler.rules import TABULATED, first_block
+from zipfact.inference.compiler.seeding import Seeding, evenly, merged_and_split, on_few_rows
 from zipfact.inference.compiler.splits import Split
-from zipfact.inference.compiler.terms import Variable
+from zipfact.inference.compiler.terms import Statistic, Variable
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import Shard
@@ -27,6 +30,7 @@ from zipfact.models.core.namespace import Array
 
 _LARGE = 30_000  # terms, from which the zoo's precision and tolerance serve
 _MIN_FLOAT32_SHAPE = 0.05
+_BREADTHS = (0.0, 1.0, 0.0, 0.3)
 _TRIALS, _TRIAL_WORK, _TRIAL_SWEEPS = 12, 3_000_000, 15
 
 
@@ -96,7 +100,8 @@ class CompiledUpdates(Updates[Any]):
     def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
         """A mixture's components start near a few observations each, and the best of several short fits is kept.
 
-        The chains of a sampler share that start, and so the order of the components.
+        Further fits try to move a spare component to where one is lacking. The chains of a sampler share that
+        start, and so the order of the components.
         """
         joint = self._compiled.joint
         if not any(one.support == "finite" for one in joint.variables) and not any(
@@ -106,30 +111,38 @@ class CompiledUpdates(Updates[Any]):
         if self._best is None:
             size = self._compiled.work + sum(np.prod(one.shape) for one in joint.variables)
             settle, n_trials = trials(self, counts), int(np.clip(_TRIAL_WORK // size, 3, _TRIALS))
-            starts = (self._seeded(counts, rng, [0.0, 1.0, 0.0, 0.3][trial % 4]) for trial in range(n_trials))
-            self._best = max((settle(start, _TRIAL_SWEEPS) for start in starts), key=lambda found: found[0])[1]
+            found = []
+            for trial in range(n_trials):
+                pooled = self._seeded(self.start(counts, rng), evenly)
+                breadth = _BREADTHS[trial % len(_BREADTHS)]
+                found.append(settle(self._seeded(pooled, partial(on_few_rows, breadth, rng)), _TRIAL_SWEEPS))
+            best = max(found, key=itemgetter(0))
+            widths = [one.states for one in joint.variables if one.support == "finite"]
+            widths += [
+                entries_of(one) // prod(i.size for i in one.indices) for one in joint.auxiliaries if one.is_mixture
+            ]
+            for attempt in range(min(2 * (max(widths) - 2), n_trials)):
+                tried = settle(self._seeded(best[1], partial(merged_and_split, attempt, rng)), _TRIAL_SWEEPS)
+                best = max(best, tried, key=itemgetter(0))
+            self._best = best[1]
         return self._best
 
-    def _seeded(self, counts: Counts, rng: np.random.Generator, breadth: float) -> State:
+    def _seeded(self, start: State, seeding: Seeding) -> State:
+        """After a few updates of the continuous sites, with each mixture's shares held where `seeding` puts them."""
         engine, step = self._engine, assigning(self.kernels)
-        state = engine.expectations(self.start(counts, rng).map(step).shared)
+        state = engine.expectations(start.map(step).shared)
         discrete = [one for one in engine.joint.variables if one.support == "finite"]
-        groups = [
-            group for phase in self._compiled.phases for group in phase if engine.variables[group[0]] not in discrete
-        ]
-        for seeds in (_even_shares, partial(_seeded_shares, breadth, int(rng.integers(2**63)))):
-            for one in discrete:
-                shares = seeds((*one.shape, one.states))
-                state.pretend(one.name, shares)
-            for local in engine.locals:
-                if isinstance(local, Streamed):
-                    local.seeds = seeds
-            for group in 3 * groups:
+        mixtures = [local for local in engine.locals if isinstance(local, Streamed) and local.is_mixture]
+        for one in discrete:
+            state.pretend(one.name, seeding(state(Statistic(one, "indicator"), 1)))
+        for local in mixtures:
+            local.pretend(state, seeding)
+        for group in 3 * [group for phase in self._compiled.phases for group in phase]:
+            if engine.variables[group[0]] not in discrete:
                 engine.release()
                 engine.update(group, state, step)
-        for local in engine.locals:
-            if isinstance(local, Streamed):
-                local.seeds = None
+        for local in mixtures:
+            local.pretend(state, None)
         return State({}, {}, state.blocks)
 
     def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
@@ -155,18 +168,3 @@ class CompiledUpdates(Updates[Any]):
 
     def minibatches(self, method: SVI, state: State, rng: np.random.Generator) -> Minibatches:
         return Minibatches(self, self._compiled, self._engine, method, state, rng)
-
-
-def _even_shares(shape: tuple[int, ...]) -> Array:
-    return np.full(shape, 1 / shape[-1])
-
-
-def _seeded_shares(breadth: float, seed: int, shape: tuple[int, ...]) -> Array:
-    """Most of a component's weight lies on a few rows, drawn at random: one, or at a breadth of 1 its share of all."""
-    rng, n_components = np.random.default_rng(seed), shape[-1]
-    shares = np.full(shape, 0.2 / n_components).reshape(-1, n_components)
-    each = len(shares) / n_components
-    for component in range(n_components):
-        rows = rng.integers(len(shares), size=max(round(each**breadth), 1))
-        np.add.at(shares[:, component], rows, 0.8 * each / len(rows))
-    return shares.reshape(shape)

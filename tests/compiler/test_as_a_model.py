@@ -239,7 +239,9 @@ def test_loading_needs_the_program_that_was_fitted(tmp_path):
 def test_gibbs_agrees_with_nuts(name, framework):
     program, data = bound(name, framework, as_sparse=True)
     nuts = (zf.methods.NumPyroNUTS if framework == "numpyro" else zf.methods.PyroNUTS)(chains=2, warmup=300, draws=500)
-    found = zf.compare(zf.Custom(program), data, methods=["cavi", zf.methods.Gibbs(chains=2, warmup=200, draws=2000), nuts])
+    found = zf.compare(
+        zf.Custom(program), data, methods=["cavi", zf.methods.Gibbs(chains=2, warmup=200, draws=2000), nuts]
+    )
     assert found.table.loc["gibbs", "correlation"] > 0.99
     assert found.table.loc["gibbs", "worst_error"] < 0.3
     assert (

@@ -53,7 +53,11 @@ def test_a_mixtures_sampler_has_the_exact_posterior(is_summed):
     def program(counts):
         rate, choice = sample("rate", dist.Gamma(shapes)), dist.Categorical(jnp.array([0.4, 0.6]))
         with plate("rows", 5):
-            law = dist.MixtureSameFamily(choice, dist.Poisson(rate)) if is_summed else dist.Poisson(rate[sample("z", choice)])
+            law = (
+                dist.MixtureSameFamily(choice, dist.Poisson(rate))
+                if is_summed
+                else dist.Poisson(rate[sample("z", choice)])
+            )
             sample("counts", law, obs=counts)
 
     members = np.eye(2)[np.array(list(product((0, 1), repeat=5)))]
@@ -65,14 +69,19 @@ def test_a_mixtures_sampler_has_the_exact_posterior(is_summed):
 
 @pytest.mark.parametrize(
     ("prior", "known"),
-    [(dist.HalfCauchy(2.0), stats.halfcauchy(0, 2)), (dist.Uniform(0.5, 2.0), stats.uniform(0.5, 1.5)), (dist.LogNormal(0.0), stats.lognorm(1))],
+    [
+        (dist.HalfCauchy(2.0), stats.halfcauchy(0, 2)),
+        (dist.Uniform(0.5, 2.0), stats.uniform(0.5, 1.5)),
+        (dist.LogNormal(0.0), stats.lognorm(1)),
+    ],
 )
 def test_a_scalar_with_no_rule_has_the_evidence_and_the_moments_of_its_integral(prior, known):
     def program(y):
         sample("y", dist.Normal(0.0, sample("sd", prior)), obs=y)
 
     evidence, first, second = (
-        integrate.quad(lambda sd, p=p: sd**p * known.pdf(sd) * stats.norm.pdf(Y, 0, sd).prod(), *known.support())[0] for p in range(3)
+        integrate.quad(lambda sd, p=p: sd**p * known.pdf(sd) * stats.norm.pdf(Y, 0, sd).prod(), *known.support())[0]
+        for p in range(3)
     )
     mean, sd = first / evidence, np.sqrt(second / evidence - (first / evidence) ** 2)
     fit = zf.fit(zf.Custom(program), {"y": Y})
@@ -91,10 +100,34 @@ def test_the_sampler_goes_down_the_neck_of_a_funnel():
         sample("y", dist.Normal(effects, noise), obs=y)
 
     grid = np.linspace(-12, 6, 4000)
-    chances = special.softmax(grid + stats.halfcauchy.logpdf(np.exp(grid), 0, 5) + stats.norm.logpdf(Y, 0, np.hypot(np.exp(grid)[:, None], noise)).sum(1))
+    chances = special.softmax(
+        grid
+        + stats.halfcauchy.logpdf(np.exp(grid), 0, 5)
+        + stats.norm.logpdf(Y, 0, np.hypot(np.exp(grid)[:, None], noise)).sum(1)
+    )
     draws = zf.fit(zf.Custom(program), {"y": Y}, method=LONG_RUN).posterior.sites["tau"]
     for edge in (-2, 0, 1):
         assert (np.log(draws) < edge).mean() == pytest.approx(chances[grid < edge].sum(), abs=0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mixture_finds_all_of_six_clusters(seed):
+    rng, centres = np.random.default_rng(seed), 6.0 * np.array(list(product(range(3), range(2))))
+    points = rng.normal(centres[rng.integers(6, size=1500)], 0.7)
+
+    def program(points):
+        shares, means = (
+            sample("shares", dist.Dirichlet(jnp.ones(6))),
+            sample("means", dist.Normal(0, 100).expand([6, 2])),
+        )
+        sd = sample("sd", dist.HalfCauchy(1.0).expand([6, 1]))
+        with plate("rows", len(points)):
+            z = sample("z", dist.Categorical(shares))
+            sample("points", dist.Normal(means[z], sd[z]).to_event(1), obs=points)
+
+    found = zf.fit(zf.Custom(program), {"points": points}).to_frames()["means"].to_numpy()
+    assert np.linalg.norm(centres[:, None] - found, axis=-1).min(1).max() < 0.3
 
 
 def normal(name, *shape):
@@ -146,7 +179,9 @@ def state_space():
 
 
 def gate_by_logits():
-    sample("counts", dist.ZeroInflatedDistribution(dist.Poisson(gamma("rate")), gate_logits=normal("w") * Y), obs=COUNTS)
+    sample(
+        "counts", dist.ZeroInflatedDistribution(dist.Poisson(gamma("rate")), gate_logits=normal("w") * Y), obs=COUNTS
+    )
 
 
 def reparameterised_and_scaled():
@@ -156,22 +191,44 @@ def reparameterised_and_scaled():
         sample("y", dist.Normal(effect), obs=Y)
 
 
+def overdispersed_by_logits():
+    mean = gamma("theta", 5, 2) @ gamma("beta", 2)
+    sample("counts", dist.NegativeBinomialLogits(2.0, jnp.log(mean) - np.log(2)), obs=COUNTS)
+
+
+def scalar_cauchy():
+    sample("y", dist.Normal(sample("mean", dist.Cauchy())), obs=Y)
+
+
 def joined_and_reshaped():
     rates = jnp.concatenate([gamma("a", 2), gamma("b", 3)[::-1]]) * gamma("c", 5, 2).reshape(2, 5).sum(0)
     sample("counts", dist.Poisson(rates), obs=COUNTS)
 
 
-CONSTRUCTS = [autoregression, contests, change_point, mixture_by_logsumexp, mixture_by_logaddexp, normal_inverse_wishart]
-CONSTRUCTS += [state_space, gate_by_logits, reparameterised_and_scaled, joined_and_reshaped]
+CONSTRUCTS = [
+    autoregression,
+    contests,
+    change_point,
+    mixture_by_logsumexp,
+    mixture_by_logaddexp,
+    normal_inverse_wishart,
+]
+CONSTRUCTS += [state_space, gate_by_logits, reparameterised_and_scaled, joined_and_reshaped, scalar_cauchy]
+CONSTRUCTS += [overdispersed_by_logits]
 
 
 @pytest.mark.parametrize("program", CONSTRUCTS)
 def test_a_construct_is_read_as_numpyro_reads_it(program):
     compiled, rng = Compiled(program, {}), np.random.default_rng(0)
     joint, rules = compiled.joint, compiled.rules
-    values = {one.name: first_block(one, rules[one.name], joint.block_axes.get(one.name, 0), rng).draw(rng) for one in joint.variables}
+    values = {
+        one.name: first_block(one, rules[one.name], joint.block_axes.get(one.name, 0), rng).draw(rng)
+        for one in joint.variables
+    }
     engine = Engine(joint, rules, Kernels())
     with jax.enable_x64(True):
         expected = float(jax.jit(lambda given: log_density(program, (), {}, given)[0])(values))
-    assert engine.objective(engine.expectations({site: Point(one) for site, one in values.items()})) == pytest.approx(expected, rel=1e-9)
+    assert engine.objective(engine.expectations({site: Point(one) for site, one in values.items()})) == pytest.approx(
+        expected, rel=1e-9
+    )
     assert np.diff(zf.fit(zf.Custom(program), {}, sweeps=10, tol=0).objective).min() > -1e-6
