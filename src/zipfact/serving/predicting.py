@@ -154,7 +154,7 @@ class _Asked:
             return np.zeros(0)
         if isinstance(self.fit.model, RegressionModel):  # whose inputs are of these rows alone
             return CellPosterior(self.fit.posterior, self.inputs, cells).mean(self.mean).astype(float)
-        if len(self.rows) < sum(self.fit.counts.shape):
+        if len(self.rows) < sum(self.fit.counts.shape) or isinstance(self.fit.model, Stack):
             return posterior_means(self.fit, self.mean, self.rows, self.columns).astype(float)
         view = CellPosterior(self.fit.posterior, self.inputs, cells)
         return view.mean(lambda sites, cells: in_chunks(partial(self.mean, sites), cells)).astype(float)
