@@ -25,6 +25,7 @@ from support import (
     table,
 )
 from support.archives import CHECKPOINTS, DEFAULTS, VISITS
+from support.gallery import bound, moments_of
 
 # Each model by its default method, then the other forms that a posterior is saved in.
 CASES = [
@@ -84,3 +85,11 @@ for name, (model, counts, method) in CHECKPOINTS.items():
         with TemporaryDirectory() as folder:
             ended = zf.fit(model, counts, method=method, sweeps=6, checkpoint=copy(path, folder), resume=True)
         np.savetxt(path.with_suffix(".txt"), ended.objective, fmt="%.8g")
+
+# Between them, these programs have every family that only the compiler gives.
+for name in ("masked", "wishart_mixture", "regression", "robust_regression", "hidden_markov"):
+    path = ROOT / "tests" / "fixtures" / f"v{FORMAT_VERSION}-{name}.program"
+    if not path.exists():
+        program, data = bound(name, as_sparse=True)
+        (fit := zf.fit(zf.Custom(program), data, sweeps=20)).save(path)
+        np.savetxt(path.with_suffix(".moments"), moments_of(fit), fmt="%.10g")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from zipfact.inference.compiler.compiling import Compiled
 from zipfact.inference.compiler.expectations import Key, shape_of
 from zipfact.inference.compiler.joint import Auxiliary, statistics_in
-from zipfact.inference.compiler.notation import MATCH, Names, Notation
+from zipfact.inference.compiler.notation import MATCH, Names, Notation, wrapped
 from zipfact.inference.compiler.source import source_of
 from zipfact.inference.compiler.terms import (
     ONE,
@@ -48,7 +48,7 @@ class Formulas:
                 return f"\n{line.remark}"
             return "  " * (1 + line.depth) + line.formula + f"   ({line.remark})" * bool(line.remark)
 
-        return "\n".join(map(printed, _Derivation(self._compiled, is_latex=False).lines())).strip()
+        return "\n".join(map(printed, _in_lines(_Derivation(self._compiled, is_latex=False)))).strip()
 
     __repr__ = __str__
 
@@ -62,7 +62,7 @@ class Formulas:
             remark = rf" \qquad \text{{({line.remark})}}" * bool(line.remark)
             return "&" + r"\quad " * (1 + line.depth) + derivation.notation.finished(line.formula) + remark
 
-        return "\\begin{aligned}\n" + " \\\\\n".join(map(typeset, derivation.lines())) + "\n\\end{aligned}"
+        return "\\begin{aligned}\n" + " \\\\\n".join(map(typeset, _in_lines(derivation))) + "\n\\end{aligned}"
 
     def _repr_latex_(self) -> str:
         return f"$$\n{self.latex()}\n$$"
@@ -84,6 +84,13 @@ def formulas(program: Callable[..., Any], data: Mapping[str, Any]) -> Formulas:
     compiled = Compiled(getattr(program, "program", program), data)
     assert compiled.rules
     return Formulas(compiled)
+
+
+def _in_lines(derivation: "_Derivation") -> Iterator[Line]:
+    for line in derivation.lines():
+        first, *others = wrapped(line.formula)
+        yield line._replace(formula=first)
+        yield from (Line("", text, line.depth + 2) for text in others)
 
 
 class _Derivation:

@@ -33,6 +33,7 @@ MATCH = Symbol("=")
 
 _LETTERS = {True: "nmjtsrpq", False: "kldcgh"}  # for long axes, and for short ones
 _LONG_AXIS = 25
+_LINE_WIDTH = 100
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 _SIGNS = {"lt": "<", "le": "≤", "gt": ">", "ge": "≥", "eq": "=", "ne": "≠", "and": "∧", "or": "∨"}
 _IN_LATEX = {
@@ -66,8 +67,9 @@ class Notation:
         is_latex: bool = False,
     ) -> None:
         """`letters` are those of some axes, and `taken` the program's own names, which no letter or label may be."""
-        self._axes, self._letters, self._block_axes, self.is_latex = axes, dict(letters), block_axes, is_latex
+        self._axes, self._block_axes, self.is_latex = axes, block_axes, is_latex
         self._taken = {*taken}
+        self._letters = {axis: letter for axis, letter in letters.items() if letter not in self._taken}
         self.labels: dict[Source, str] = {}
         self.constants: list[Data] = []
 
@@ -87,6 +89,8 @@ class Notation:
         """Upright. A user's name stays text, whatever it holds."""
         if not self.is_latex:
             return "".join(letter if letter.isprintable() else " " for letter in text)
+        if text in ("log", "exp", "det", "cosh"):
+            return f"\\{text}"
         special = {"\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim ", " ": r"\ "}
         escaped = re.sub(
             r"[^A-Za-z0-9]", lambda m: special.get(m[0], "\\" * (m[0] in "_{}$%&#") + m[0] * m[0].isprintable()), text
@@ -175,7 +179,7 @@ class Notation:
         return self._times([*front, self.summed([names[index] for index in bound], self._times(factors))])
 
     def _times(self, factors: Iterable[str]) -> str:
-        return (r"\, " if self.is_latex else " ").join(filter(None, factors))
+        return (r"\ " if self.is_latex else " ").join(filter(None, factors))
 
     def atom(self, atom: Atom, names: Names, expect: bool = False) -> str:
         source = atom.source
@@ -261,6 +265,21 @@ class Notation:
                 f"{self.word('log')} Γ" if call.name == "lgamma" else self.word(call.name)
             ) + f"({', '.join(texts)})"
         return self.raised(text, power)
+
+
+def wrapped(formula: str) -> list[str]:
+    """In lines that break before a sign, where no brace or bracket is open."""
+    lines = [""]
+    for part in re.split(r"(?= [+−] )", formula):
+        is_open = any(lines[-1].count(left) != lines[-1].count(right) for left, right in ("{}", "[]"))
+        if (
+            len(lines[-1]) > _LINE_WIDTH / 3
+            and not is_open
+            and len(re.sub(r"\\[A-Za-z]+|[{}^]", "", lines[-1] + part)) > _LINE_WIDTH
+        ):
+            lines.append("")
+        lines[-1] += part
+    return [line.strip() for line in lines]
 
 
 def number(value: float) -> str:

@@ -18,7 +18,7 @@ from zipfact.errors import InputError, listing
 from zipfact.inference.custom.binding import call_of, model_for, packed_data, unpacked_data
 from zipfact.inference.custom.model import Custom, ProgramModel
 from zipfact.inference.drivers.records import RunResult
-from zipfact.inference.posterior.block_families import ALL_FAMILIES, Blocked
+from zipfact.inference.posterior.block_families import ALL_FAMILIES, Blocked, Tabulated
 from zipfact.inference.posterior.families import Categorical, Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted, Posterior
 from zipfact.inference.registry import AFTER_FIT, CONDENSERS, ZOO, adjustment_of
@@ -53,6 +53,7 @@ _CSR_PARTS = ("data", "indices", "indptr")
 # Of a factor's parameters, by name. The others may be any finite number.
 _POSITIVE = ("shape", "rate", "yes", "no", "concentration")
 _RANGES = {**dict.fromkeys(_POSITIVE, (np.nextafter(0, 1), np.inf)), "scale": (0, np.inf), "probs": (0, 1)}
+_FURTHER_AXES = {"covariance": 1, "transitions": 2}  # after those of the site
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -278,7 +279,9 @@ def _unpack_posterior(packed: Manifest, archive: Archive, shapes: Shapes, folder
         for name, values in parameters.items():
             # A categorical's probabilities have one more axis than its site, and a multinomial's total one less.
             shape = values.shape[:-1] if family is Categorical else values.shape
-            shape = shape[: len(shapes[site])] if issubclass(family, Blocked) else shape
+            if more := _FURTHER_AXES.get(name, 0) + (family is Tabulated):
+                require(len({*values.shape[-more:]}) == 1)
+                shape = shape[:-more]
             require(shape == (shapes[site][:-1] if name == "total" else shapes[site]))
             require(_within(values, *({} if issubclass(family, Blocked) else _RANGES).get(name, (-np.inf, np.inf))))
         return family(**parameters)

@@ -17,7 +17,7 @@ from zipfact.inference.compiler import contraction
 from zipfact.inference.drivers.checkpointer import Checkpointer
 
 from support import ROOT
-from support.gallery import I, U, bound, data_of_gallery
+from support.gallery import I, U, bound, data_of_gallery, moments_of
 
 
 def gamma(name, *shape):
@@ -217,6 +217,12 @@ def test_a_sum_over_all_cells_states_its_cost_first():
         zf.fit(zf.Custom(inflated), {"r": sparse.eye_array(100_000)})
     with pytest.raises(zf.InputError, match="made dense"):
         zf.fit(zf.Custom(inflated), {"r": sparse.eye_array(100_000)}, method="numpyro-nuts")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "tests" / "fixtures").glob("*.program")), ids=lambda path: path.stem)
+def test_a_program_saved_in_any_format_opens_with_the_same_answers(path):
+    fit = zf.load(path, model=zf.Custom(bound(path.stem.partition("-")[2])[0]))
+    assert moments_of(fit) == pytest.approx(np.loadtxt(path.with_suffix(".moments")), rel=1e-8)
 
 
 def test_loading_needs_the_program_that_was_fitted(tmp_path):

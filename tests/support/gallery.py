@@ -88,6 +88,10 @@ def bound(name, framework="numpyro", as_sparse=False):
     return (lambda **given: function(kit, **given)), data
 
 
+def moments_of(fit):
+    return np.concatenate([np.ravel(one) for moment in ("mean", "sd") for one in fit.to_frames(moment).values()])
+
+
 @program
 def factorization(m, r):
     m.observe("r", m.dist.Poisson(m.gamma("theta", U, K) @ m.gamma("beta", I, K).T), r)
