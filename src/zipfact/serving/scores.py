@@ -124,7 +124,7 @@ def cosines(fit: Fit, side: str) -> Scorer:
         # A factor's scale can move freely between the two sides, but their product cannot.
         amounts = own * other.sum(axis=0, dtype=float)
         parts.append((np.sign(amounts) * np.sqrt(shares(amounts**2, axis=1))).astype(np.float32))
-    directions = np.hstack(parts) * len(parts) ** -0.5
+    directions = np.ascontiguousarray(np.hstack(parts)) * len(parts) ** -0.5  # or taking one row would copy them all
     return Product(dots=((directions, directions),)).among
 
 

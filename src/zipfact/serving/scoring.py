@@ -23,6 +23,7 @@ from zipfact.inference.posterior.quantities import CellPosterior, Quantity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Floats, Grid, Sites
 from zipfact.models.core.observations import Hurdle
+from zipfact.models.stack import Stack
 
 # The sites of this many pairs are gathered at a time, which keeps them in the processor's cache.
 _CHUNK_PAIRS = 4096
@@ -36,6 +37,8 @@ Scorer = Callable[[Positions], BlockScores]  # from the columns to choose among
 def posterior_means(fit: Fit, quantity: Quantity, rows: Positions, columns: Positions) -> Floats:
     """At each pair, along the first axis."""
     view = CellPosterior.of_pairs(fit.model, fit.posterior, served_inputs(fit), rows, columns)
+    if isinstance(fit.model, Stack) and quantity != fit.model.taste_at:  # which takes each user's pairs together
+        return view.mean(quantity)
     return view.mean(lambda sites, cells: in_chunks(partial(quantity, sites), cells))
 
 
