@@ -113,9 +113,6 @@ def _for_intervals(fit: Fit, of: str, n_pairs: int, level: float | None, insists
     if is_point and not is_of_values and not isinstance(fit.model, RegressionModel):
         return None
     if isinstance(fit.model, Stack):
-        warnings.warn("A stack has intervals of values only. For these, fit one --model.", FitWarning, stacklevel=4)
-        return None
-    if isinstance(fit.model, Stack):
         reason: str | None = "A stack has those of values only. For others, fit one model, as with --model hurdle."
     elif n_pairs > MAX_PAIRS and not (insists or level):
         reason = (
