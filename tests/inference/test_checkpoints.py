@@ -217,7 +217,7 @@ def test_so_does_a_custom_program_but_not_on_other_data(every_checkpoint, path):
         np.testing.assert_equal(numbers(zf.fit(MIXTURE, data, checkpoint=copy, resume=True, **options)), unbroken)
     with pytest.raises(zf.InputError, match="other counts"):
         zf.fit(MIXTURE, {"y": data["y"] + 1}, checkpoint=path, resume=True, **options)
-    with pytest.raises(zf.InputError, match="checkpoint of a Custom program"):
+    with pytest.raises(zf.InputError, match="the fit of a program"):
         zf.load(path)
 
 

@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import sparse
 
@@ -211,7 +210,7 @@ def test_a_batch_fit_over_too_many_pairs_is_refused_with_an_estimate_and_advice(
 
 def test_the_wrong_kind_of_argument_is_explained():
     with pytest.raises(zf.InputError, match="from_frame"):
-        zf.fit(MODELS["bpf"], pd.DataFrame())
+        zf.fit(MODELS["bpf"], {"user": [0]})
     with pytest.raises(zf.InputError, match="with its settings"):
         zf.fit(zf.models.BPF, small_counts())
 

@@ -60,5 +60,6 @@ def test_it_outlasts_saving_folding_in_and_continuing(tmp_path):
     fit.save(tmp_path / "m")
     grown = zf.fold_in(zf.load(tmp_path / "m"), pd.DataFrame({"user": ["ana"], "item": ["venue-0"]}))
     for of in ("value", "rate"):
-        assert zf.predict(grown, pair, of=of).equals(zf.predict(fit, pair, of=of))
+        # Intervals come from a sampler's run on the table, which now has another user.
+        assert zf.predict(grown, pair, of=of, intervals=False).equals(zf.predict(fit, pair, of=of, intervals=False))
     assert zf.fit(fit.model, grown.counts, init=grown, sweeps=2).rescale == pytest.approx(fit.rescale, rel=0.01)

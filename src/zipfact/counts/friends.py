@@ -13,11 +13,14 @@ from zipfact.counts.cells import read_ids
 from zipfact.counts.columns import Table
 from zipfact.counts.ids import find, spelled
 from zipfact.counts.roles import identified
+from zipfact.errors import InputError
 
 
 def with_friends(attributes: pd.DataFrame, listed: Table) -> pd.DataFrame:
     """The users' attributes with their friends, and with any users who have only friends. Friendship goes both ways."""
     listed, roles = side_table(listed, "user", "friend", needs="friend")
+    if roles["user"] == roles["friend"]:
+        raise InputError(f"There is no column user in {listed.source}. {listed.sample()} Give one that name.")
     listed = identified(listed, roles["friend"])
     users = with_listed(attributes.index, listed, roles, "user")
     ends = []

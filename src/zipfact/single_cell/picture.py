@@ -10,7 +10,7 @@ from zipfact.errors import InputError
 def factor_choice(table: pd.DataFrame) -> Figure:
     """Held-out likelihood and stability, from `single_cell.choose_factors`. Choose where both are still high."""
     if not (isinstance(table, pd.DataFrame) and {"held_out", "stability", "least_stable", "spare"} <= {*table}):
-        raise InputError("factor_choice draws the table that zipfact.single_cell.choose_factors returns.")
+        raise InputError("factor_choice takes the table that zipfact.single_cell.choose_factors returns.")
     figure, line = canvas.new_figure(2 * canvas.WIDTH), {"marker": "o", "markersize": 4.5, "linewidth": 2}
     left, right = figure.subplots(1, 2)
     canvas.styled(left, "Held-out likelihood", "Factors", "Nats a molecule, above one factor")
