@@ -55,5 +55,5 @@ $(BIN)/python:
 	touch $@ .venv/core-installed
 
 .venv/bench-installed: .venv/core-installed
-	$(INSTALL) hpfrec cornac implicit scikit-learn
+	$(INSTALL) hpfrec cornac implicit scikit-learn bayespy
 	touch $@

@@ -61,6 +61,7 @@ def large_table(seed):
 
 
 def first_fit():
+    warnings.simplefilter("ignore", zf.ConvergenceWarning)
     r = large_table(0)
     began = time.perf_counter()
     zf.fit(zf.Custom(plain), {"r": r}, sweeps=1)

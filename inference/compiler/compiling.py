@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -149,10 +150,12 @@ class Compiled:
             if len(sizes := sorted(index.size for index in indices if isinstance(index, Index))) > 1:
                 found[statement] = max(found.get(statement, 0), prod(sizes))
 
-        for auxiliary in map(on_stored_cells, self.joint.auxiliaries):
+        lowered = replace(self.joint, auxiliaries=tuple(map(on_stored_cells, self.joint.auxiliaries)))
+        for auxiliary in lowered.auxiliaries:
             note(auxiliary.statement, auxiliary.indices)
-        for statement, term in self.joint.every_term():
-            for atom in term.atoms:
+        for statement, term in lowered.every_term():
+            is_on_stored = any(isinstance(atom.source, Data) and atom.source.is_sparse for atom in term.atoms)
+            for atom in () if is_on_stored else term.atoms:
                 if atom.arguments or atom.is_a("indicator"):
                     note(statement, free_in(*atom.arguments) or atom.subscripts[:-1])
         return list(found.items())

@@ -195,11 +195,23 @@ def test_sums_in_blocks_are_the_sums(name, monkeypatch):
     assert zf.fit(zf.Custom(program), data, sweeps=3).objective == pytest.approx(whole, rel=1e-10)
 
 
-def test_nothing_of_the_dense_size_is_built():
+def with_a_sparse_covariate(r, days):
+    rate = gamma("theta", r.shape[0], 3) @ gamma("beta", 3, r.shape[1]) + gamma("w") * r.T
+    numpyro.sample("r", dist.Poisson(rate).mask(~(r.T > 1)), obs=r)
+
+
+def with_a_bernoulli_link(r, days):
+    rate = gamma("theta", r.shape[0], 3) @ gamma("beta", 3, r.shape[1])
+    numpyro.sample("r", dist.Bernoulli(-jnp.expm1(-days * rate)), obs=r > 0)
+
+
+@pytest.mark.filterwarnings("error::zipfact.FitWarning", "ignore::zipfact.ConvergenceWarning")
+@pytest.mark.parametrize("program", [with_days, with_a_sparse_covariate, with_a_bernoulli_link])
+def test_nothing_of_the_dense_size_is_built(program):
     rng, size = np.random.default_rng(0), 200_000
     r = sparse.csr_array((np.ones(5000), rng.integers(size, size=(2, 5000))), (size, size))
     tracemalloc.start()
-    fit = zf.fit(zf.Custom(with_days), {"r": r, "days": 1 + rng.random(size)}, sweeps=2)
+    fit = zf.fit(zf.Custom(program), {"r": r, "days": 1 + rng.random(size)}, sweeps=2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.isfinite(fit.objective).all()
