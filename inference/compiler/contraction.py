@@ -254,7 +254,7 @@ def _picking(subscripts: Subscripts, is_sparse: bool) -> tuple[Callable[[Array],
 
     def from_sparse(table: Array) -> Array:
         rows, columns = np.broadcast_arrays(*places)
-        return table[rows.ravel(), columns.ravel()].reshape(rows.shape) if rows.size else np.zeros(rows.shape)
+        return table[rows.flatten(), columns.flatten()].reshape(rows.shape) if rows.size else np.zeros(rows.shape)
 
     def from_dense(array: Array) -> Array:
         array = array.transpose(*gathered, *rest)[(..., *basic)]

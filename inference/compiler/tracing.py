@@ -226,11 +226,13 @@ def traced(function: Callable[..., Any], data: Mapping[str, Any]) -> Traced:
             run = kind(function, data, arrays, form, keeps_counts)
             try:
                 found = _read(run)
-            except (InputError, UnreadableError):
+            except InputError:
                 raise
             except Exception as error:  # a program fails in any number of ways under the other framework
                 errors.setdefault(framework, error)
                 if run.latent or run.observed:
+                    if isinstance(error, UnreadableError):
+                        raise
                     frameworks[frameworks.index(framework) + 1 :] = []
             else:
                 if found.statements:
@@ -240,6 +242,8 @@ def traced(function: Callable[..., Any], data: Mapping[str, Any]) -> Traced:
         raise InputError("The program makes no sample statement of NumPyro or of Pyro.")
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     failure = errors.get("pyro" if {"pyro", "torch"} & {*names} else frameworks[-1], next(iter(errors.values())))
+    if isinstance(failure, UnreadableError):
+        raise failure
     if isinstance(failure, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         raise UnreadableError(
             "needs the value of a latent or a sparse table in Python or NumPy, as `if` and np.sum do"

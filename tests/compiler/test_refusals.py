@@ -5,6 +5,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import param, plate, sample
+from scipy import sparse
 
 import zipfact as zf
 
@@ -80,6 +81,16 @@ def test_a_pyro_program_is_sent_to_pyro():
             zf.Custom(lambda x, y: m.observe("y", m.dist.Poisson((x @ m.normal("w", 3)).exp()), y)),
             {"x": X, "y": COUNTS},
         )
+
+
+def test_a_numpyro_program_may_work_on_its_table_first_while_pyro_is_loaded():
+    def program(r):
+        mean = jnp.asarray(r).mean()
+        sample("r", dist.Poisson(mean * gamma("theta", 9, 2) @ gamma("beta", 2, 7)), obs=r)
+
+    Kit("pyro")
+    found, wanted = (zf.fit(zf.Custom(program), {"r": r}, sweeps=2) for r in (sparse.csr_array(R), R))
+    assert found.objective == pytest.approx(wanted.objective)
 
 
 def changed(array, value):
