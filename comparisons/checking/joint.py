@@ -18,6 +18,7 @@ from zipfact.counts.table import Counts, hide_cells
 from zipfact.inference.drivers.gibbs import overrelaxing
 from zipfact.inference.drivers.steps import drawing
 from zipfact.inference.kernels.drawing import DrawingKernels
+from zipfact.inference.kernels.reference import MIN_DRAW
 from zipfact.inference.posterior.families import Point
 from zipfact.inference.protocol import Updates
 from zipfact.models.core.base import Model
@@ -97,8 +98,11 @@ def _simulated(model: Model, blank: Counts, rng: np.random.Generator) -> Iterato
             drawn = [{name: values[at] for name, values in each.items()} for at in range(_TRIALS)]
         else:
             drawn = [*map(forward, keys)]
-    known = ~blank.unknown.toarray()
+    known, whole = ~blank.unknown.toarray(), {site: np.array([one[site] for one in drawn]) for site in model.sites}
+    # A vague prior goes below the floor that the sampler's draws have, which would pass for a fault of the sampler.
+    positive = [site for site, values in whole.items() if values.min() >= 0 and (values % 1).any()]
     for one in drawn:
+        one |= {site: np.maximum(one[site], MIN_DRAW) for site in positive}
         values = np.asarray(one["counts"], float) * known
         present = np.asarray(one.get("present", values > 0)) * known
         if values.max() <= _MAX_VALUE and present.max() <= 1:
