@@ -28,6 +28,7 @@ from zipfact.inference.compiler.terms import (
     Variable,
     indices_in,
     indices_of,
+    is_known,
 )
 from zipfact.inference.kernels import markov
 
@@ -164,7 +165,11 @@ class _Writer:
             if inspect.getmodule(function) is contraction:
                 library, self._called[function] = "", None
             arguments = ", ".join(self._sum(poly, indices, is_raw) for poly in source.arguments)
-            return f"(1.0 * {library}{function.__name__}({arguments})){power}"
+            values = f"(1.0 * {library}{function.__name__}({arguments})){power}"
+            if is_raw or not is_known(*source.arguments):
+                return values
+            self._called[contraction.finite] = None
+            return f"finite({values})"
         if isinstance(source, Statistic):
             array = f"q[{source.variable.name!r}]({source.name!r}{f', {atom.power:g}' * (atom.power != 1)})"
         elif isinstance(source, Data):
@@ -202,7 +207,7 @@ class _Writer:
         ]
         for auxiliary in self._joint.auxiliaries:
             body += self._auxiliary(auxiliary)
-        return _function("auxiliaries(q, d, means=True)", [*body, "return aux"])
+        return '@np.errstate(divide="ignore")\n' + _function("auxiliaries(q, d, means=True)", [*body, "return aux"])
 
     def _auxiliary(self, one: Auxiliary) -> Iterator[str]:
         value, ndim = f"aux[{self._keys[one.value]!r}]", len(one.indices)

@@ -129,7 +129,7 @@ def test_a_regression_by_the_generic_methods_has_a_loo(method):
     exported = zf.fit(REGRESSION, counts, method=method).to_arviz(draws=100, pointwise=True)
     best = zf.fit(REGRESSION, counts).objective[-1]
     assert best - 12 < elpd(exported) < best - 2  # six parameters
-    assert "rate_standardised[age]" in az.summary(exported).index
+    assert "rate[age]" in az.summary(exported).index
 
 
 def poisson_rates(sites, data):

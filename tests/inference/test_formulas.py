@@ -161,12 +161,13 @@ def test_a_random_intercept_is_integrated_out():
 @pytest.mark.parametrize(
     ("formula", "settings"),
     [
-        ("y ~ x + town | x", {"family": "negbin", "weights": "days"}),
+        ("y ~ x + town + offset(log(days)) | x", {"family": "negbin", "weights": "days"}),
         ("y ~ x + (1 | school) | x", {"zeros": "hurdle", "link": "cloglog"}),
     ],
 )
 def test_nuts_on_the_same_program_agrees(formula, settings):
-    rows, nuts = planted(1000, group_sd=0.5), zf.methods.NumPyroNUTS(chains=2)
+    # Dispersion that the formula leaves out blurs the two kinds of zero, and the posterior's mean then leaves its mode.
+    rows, nuts = planted(1000, group_sd=0.5 * ("school" in formula)), zf.methods.NumPyroNUTS(chains=2)
     wanted, found = (zf.coefficients(regress(formula, rows, method, **settings)) for method in ("em", nuts))
     assert ((found["estimate"] - wanted["estimate"]).abs() < 0.5 * wanted["standard_error"]).all()
     np.testing.assert_allclose(found["standard_error"], wanted["standard_error"], rtol=0.25)
