@@ -28,7 +28,7 @@ M = TypeVar("M", bound=Model)
 Step = Callable[[str, Factor], Any]
 
 # exp(digamma(shape)) underflows in float32 for shapes much below this.
-_MIN_FLOAT32_SHAPE = 0.05
+MIN_FLOAT32_SHAPE = 0.05
 
 
 class State(NamedTuple):
@@ -91,7 +91,7 @@ class Updates(ABC, Generic[M]):
     def precision(cls, model: M) -> DTypeLike:
         """The narrowest floats that this model's settings allow."""
         shapes = [value for name, value in vars(model).items() if name.endswith("_shape")]
-        return np.float32 if min(shapes, default=1) >= _MIN_FLOAT32_SHAPE else np.float64
+        return np.float32 if min(shapes, default=1) >= MIN_FLOAT32_SHAPE else np.float64
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         return make_shards(counts, self.kernels.dtype, n_shards)

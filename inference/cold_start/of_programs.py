@@ -1,6 +1,7 @@
 """New users of a compiled program. They take the places of the first fitted users, so that no size in it changes."""
 
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -106,20 +107,18 @@ def _with_users(model: CompiledModel, new: Counts) -> dict[str, Any]:
     if None in table.arguments or (table.family == "Normal" and table.counts.kind == "binary"):
         _refuse("its table is not one of its arguments as it stands, or has values below 0")
     changed: dict[Any, Any] = {}
-    if len(table.arguments) == 1:
-        changed[table.arguments[0]] = new.matrix
-        if f"{table.arguments[0]} unknown" in arrays or isinstance(data[table.arguments[0]], Counts):  # type: ignore[index]
-            del changed[table.arguments[0]]
-            given = data[table.arguments[0]]  # type: ignore[index]
-            parts = {
-                name: sparse.vstack([getattr(new, name), getattr(given, name)[size:]], "csr")
-                for name in ("matrix", "unknown")
-            }
-            data[table.arguments[0]] = Counts(**vars(given) | parts)  # type: ignore[index]
+    names = [name for name in table.arguments if name]  # of the values, and in long form of their users and items
+    if len(names) > 1:
+        kept = arrays[names[1]] >= size
+        for name, values in zip(names, (pairs.data, pairs.row, pairs.col), strict=True):
+            data[name] = np.concatenate([values.astype(np.result_type(arrays[name], values)), arrays[name][kept]])
+    elif isinstance(given := data[names[0]], Counts):
+        matrix = sparse.vstack([new.matrix, given.matrix[size:]], "csr")
+        data[names[0]] = replace(
+            given, matrix=matrix, unknown=sparse.vstack([new.unknown, given.unknown[size:]], "csr")
+        )
     else:
-        kept = arrays[table.arguments[1]] >= size  # type: ignore[index]
-        for name, values in zip(table.arguments, (pairs.data, pairs.row, pairs.col), strict=True):
-            data[name] = np.concatenate([values.astype(np.result_type(arrays[name], values)), arrays[name][kept]])  # type: ignore[index]
+        changed[names[0]] = new.matrix
     for name, array in arrays.items():
         source = model.compiled.traced.algebra.data(array)
         if (

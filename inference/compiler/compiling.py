@@ -19,20 +19,14 @@ from zipfact.inference.compiler.rules import Rule, rules_of
 from zipfact.inference.compiler.tables import Table, table_of
 from zipfact.inference.compiler.terms import Data, Index, Term, UnreadableError, atoms_in, free_in, latents_in
 from zipfact.inference.compiler.tracing import Traced, traced
+from zipfact.inference.elementwise.programs import mentions_pyro, require_program
 from zipfact.inference.kernels.reference import Kernels
-
-
-class RefusedError(InputError):
-    """The compiler finds no closed-form updates, though a generic method may fit the program."""
 
 
 class Compiled:
     def __init__(self, program: Callable[..., Any], data: Mapping[str, Any]) -> None:
-        if not callable(program):
-            raise InputError(f"The program must be a NumPyro or Pyro model, which is a function, not {program!r}.")
-        if not isinstance(data, Mapping):
-            raise InputError(f"The data must be a dict of the program's arguments, not {type(data).__name__}.")
-        self.data, self._framework = data, "pyro" if {"pyro", "torch"} & {*_names_in(program)} else "numpyro"
+        require_program(program, data)
+        self.data, self._framework = data, "pyro" if mentions_pyro(program) else "numpyro"
         with self._refusing():
             self.traced: Traced = traced(program, data)
         self._framework = self.traced.framework
@@ -46,11 +40,11 @@ class Compiled:
         except (UnreadableError, NotConjugateError) as error:
             remedy = f"Fit it by a generic method: {self._framework}-svi, or {self._framework}-nuts if it is small."
             if isinstance(error, UnreadableError):
-                raise RefusedError(f"No updates can be derived: the program {error}. {remedy}") from error.__cause__
+                raise InputError(f"No updates can be derived: the program {error}. {remedy}") from error.__cause__
             poly = (error.term or Term(1.0),)
             notation = Notation(Axes([poly]), {}, {}, self.traced.variables)
             term = notation.poly(poly, notation.named(free_in(poly)))
-            raise RefusedError(
+            raise InputError(
                 f"The site {error.variable.name!r} is not conjugate: the term {term}, in the density of "
                 f"{error.statement!r}, {error.why}. {remedy}"
             ) from None
@@ -159,7 +153,3 @@ class Compiled:
                 if atom.arguments or atom.is_a("indicator"):
                     note(statement, free_in(*atom.arguments) or atom.subscripts[:-1])
         return list(found.items())
-
-
-def _names_in(program: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(getattr(getattr(program, "__code__", None), "co_names", ()))

@@ -21,7 +21,7 @@ from zipfact.inference.compiler.densities import Law, is_fraction, log_gates
 from zipfact.inference.compiler.from_jaxpr import LEAF, Reader, Tensor
 from zipfact.inference.compiler.functions import Algebra
 from zipfact.inference.compiler.terms import Poly, Support, UnreadableError, Variable
-from zipfact.inference.elementwise.programs import converted
+from zipfact.inference.elementwise.programs import converted, mentions_pyro
 from zipfact.inference.elementwise.statements import unwrapped
 from zipfact.models.core.namespace import Array, has_pyro
 
@@ -240,8 +240,7 @@ def traced(function: Callable[..., Any], data: Mapping[str, Any]) -> Traced:
                 break
     if not errors:
         raise InputError("The program makes no sample statement of NumPyro or of Pyro.")
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    failure = errors.get("pyro" if {"pyro", "torch"} & {*names} else frameworks[-1], next(iter(errors.values())))
+    failure = errors.get("pyro" if mentions_pyro(function) else frameworks[-1], next(iter(errors.values())))
     if isinstance(failure, UnreadableError):
         raise failure
     if isinstance(failure, jax.errors.JAXTypeError | jax.errors.JAXIndexError):

@@ -25,11 +25,10 @@ from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.methods import SVI
 from zipfact.inference.posterior.families import Point
-from zipfact.inference.protocol import State, Step, Trials, Updates
+from zipfact.inference.protocol import MIN_FLOAT32_SHAPE, State, Step, Trials, Updates
 from zipfact.models.core.namespace import Array
 
 _LARGE = 30_000  # terms, from which the zoo's precision and tolerance serve
-_MIN_FLOAT32_SHAPE = 0.05
 _BREADTHS = (0.0, 1.0, 0.0, 0.3)
 _TRIALS, _TRIAL_WORK, _TRIAL_SWEEPS = 12, 3_000_000, 15
 
@@ -81,7 +80,7 @@ class CompiledUpdates(Updates[Any]):
         kinds = {one.kind for one in compiled.joint.auxiliaries}
         if not (is_plain and kinds and kinds <= {"split", "positive"}) or compiled.has_towering_count:
             return np.float64
-        return np.float32 if compiled.least_prior_shape >= _MIN_FLOAT32_SHAPE else np.float64
+        return np.float32 if compiled.least_prior_shape >= MIN_FLOAT32_SHAPE else np.float64
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         """The engine holds the data."""

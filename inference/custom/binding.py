@@ -11,7 +11,7 @@ from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing
 from zipfact.inference.custom.model import Call, CompiledModel, Custom, ProgramModel, cost_of
 from zipfact.inference.drivers.warm_start import as_factors
-from zipfact.inference.elementwise.programs import converted
+from zipfact.inference.elementwise.programs import converted, require_program
 from zipfact.inference.methods import CAVI, EM, GENERIC, Gibbs, Method, PyroNUTS, PyroSVI
 from zipfact.inference.posterior.families import Factor
 from zipfact.inference.posterior.kinds import Fitted
@@ -21,8 +21,7 @@ _PLAIN = (str, int, float, bool, type(None))
 
 
 def call_of(custom: Custom, data: Any) -> Call:
-    if not isinstance(data, Mapping):
-        raise InputError(f"The data must be a dict of the program's arguments, not {type(data).__name__}.")
+    require_program(custom.program, data)
     if custom.q is None and (custom.updates or custom.splits):
         raise InputError("updates and splits need a q. Give one, or leave them out and have everything derived.")
     return Call(custom, dict(data))
@@ -69,7 +68,7 @@ def program_request(call: Call, method: Method) -> ProgramModel:
         assert model.compiled.rules
         limit = method.size_limit if isinstance(method, CAVI | Gibbs) else CAVI.size_limit
         for statement, cells_ in model.compiled.dense_sums:
-            if cells_ > max(limit, CAVI.size_limit * (limit == getattr(type(method), "size_limit", 0))):
+            if cells_ > limit:
                 raise InputError(
                     f"{cost_of(statement, cells_)} To go ahead, give cavi or gibbs a size_limit of that many."
                 )

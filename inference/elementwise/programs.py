@@ -222,12 +222,21 @@ def _holds(argument: Any, value: Array) -> bool:
     return array.shape == value.shape and bool(((array == value) | ((array != array) & (value != value))).all())
 
 
-def open_program(function: Callable[..., Any], data: Mapping[str, Any]) -> Program:
-    """Surveyed and vetted. The framework is the first whose sample statement it reaches."""
+def require_program(function: object, data: object) -> None:
     if not callable(function):
         raise InputError(f"The program must be a NumPyro or Pyro model, which is a function, not {function!r}.")
     if not isinstance(data, Mapping):
         raise InputError(f"The data must be a dict of the program's arguments, not {type(data).__name__}.")
+
+
+def mentions_pyro(function: Callable[..., Any]) -> bool:
+    """With no sample statement to go by, the names in a function's code suggest its framework."""
+    return not {"pyro", "torch"}.isdisjoint(getattr(getattr(function, "__code__", None), "co_names", ()))
+
+
+def open_program(function: Callable[..., Any], data: Mapping[str, Any]) -> Program:
+    """Surveyed and vetted. The framework is the first whose sample statement it reaches."""
+    require_program(function, data)
     # Pyro goes first: a NumPyro program stops at once without its key, where a Pyro one would run to its end.
     frameworks = sorted(["pyro"] * has_pyro() + ["numpyro"], key=lambda name: name not in sys.modules)
     errors: dict[str, Exception] = {}
@@ -249,9 +258,7 @@ def open_program(function: Callable[..., Any], data: Mapping[str, Any]) -> Progr
         if reached:
             break
     else:
-        # With no sample statement to go by, the names in the function's code suggest whose error matters.
-        names = getattr(getattr(function, "__code__", None), "co_names", ())
-        framework = "pyro" if {"pyro", "torch"} & set(names) and has_pyro() else "numpyro"
+        framework = "pyro" if mentions_pyro(function) and has_pyro() else "numpyro"
     if framework not in errors:
         raise InputError("The program makes no sample statement of NumPyro or of Pyro.")
     raise InputError(f"program(**data) failed: {errors[framework]!r}") from errors[framework]

@@ -61,7 +61,7 @@ Shapes = dict[str, tuple[int, ...]]
 def save(fit: Fitted, path: File, history: History = "all") -> None:
     arrays: Arrays = {}
     manifest = pack_fit(with_history(fit, history), arrays)
-    if isinstance(fit.model, ProgramModel):
+    if isinstance(fit.model, ProgramModel) and "program" not in manifest:
         packed_data(fit.model.call, {})  # which refuses data that no file can hold
     if condenser := CONDENSERS.get(type(fit.model)):
         manifest["implied"] = condenser.shrink(fit, arrays)
