@@ -54,10 +54,7 @@ nav:
       - serving.md
       - deploying.md
       - scikit-learn.md
-      - cold-start.md
-      - tags.md
       - evaluating.md
-      - trusting.md
       - diagnostics.md
       - compiler.md
       - checking.md
@@ -79,7 +76,6 @@ nav:
       - studies.md
       - benchmarks.md
   - Reference:
-      - commands.md
       - limits.md
       - reference/zipfact.md
       - reference/models.md

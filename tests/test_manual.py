@@ -12,48 +12,61 @@ import pytest
 from support import PUBLIC_MODULES, ROOT
 
 PAGES = {str(page.relative_to(ROOT)): page for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
-RELEASED = {
-    f"{path.stem} {page.splitlines()[0]}": page
-    for path in sorted((ROOT / "tests" / "fixtures").glob("manual-*.md"))
-    for page in path.read_text().split("\n## ")[1:]
-}
+
+
+def blocks(text):
+    """The Python blocks and the zipfact commands of a page, in order, as (language, code)."""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            yield language, code
+        elif language == "sh":
+            yield from ((language, line) for line in code.splitlines() if line.startswith("zipfact "))
+
+
+def distinct_programs():
+    """Of today's pages and then the released ones, less those whose blocks an earlier page runs in the same order."""
+    pages = {name: page.read_text() for name, page in PAGES.items()}
+    for path in sorted((ROOT / "tests" / "fixtures").glob("manual-*.md")):
+        pages |= {f"{path.stem} {page.splitlines()[0]}": page for page in path.read_text().split("\n## ")[1:]}
+    kept = {}
+    for name, text in pages.items():
+        own = [*blocks(text)]
+        if own and not any(own == other[at : at + len(own)] for other in kept.values() for at in range(len(other))):
+            kept[name] = own
+    return kept
+
+
+PROGRAMS = distinct_programs()
 
 
 @pytest.fixture
 def run(cli, tmp_path, monkeypatch):
-    """Run a page's Python blocks and zipfact commands in order, beside a copy of examples/."""
+    """Run a page's blocks beside a copy of examples/."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
 
-    def run(text):
+    def run(program):
         names = {"__name__": "__main__"}
-        for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        for language, code in program:
             if language == "python":
                 exec(code, names)
-            for line in code.splitlines() if language == "sh" else ():
-                if line.startswith("zipfact "):
-                    status, _, complaint = cli(*shlex.split(line, comments=True)[1:])
-                    assert status == 0, complaint
+            else:
+                status, _, complaint = cli(*shlex.split(code, comments=True)[1:])
+                assert status == 0, complaint
 
     return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if "```" in page.read_text()])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_the_manual_runs_as_printed(name, run):
-    run(PAGES[name].read_text())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", RELEASED)
-def test_the_programs_of_a_released_manual_still_run(name, run):
-    run(RELEASED[name])
+    run(PROGRAMS[name])
 
 
 @pytest.mark.parametrize("page", ["```python\nassert False\n```", "```sh\nzipfact fit --no-such-flag\n```"])
 def test_a_block_that_fails_is_seen(page, run):
     with pytest.raises(AssertionError):
-        run(page)
+        run(blocks(page))
 
 
 def test_links_lead_somewhere():

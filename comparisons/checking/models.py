@@ -23,9 +23,9 @@ _MORE_TABLES = 8
 def check(model: Model, *, seed: int = 0) -> Check:
     """Hold the code that fits a model against what its program implies, on a small table and in float64.
 
-    It checks each block's update, the objective, that sweeps never lower it, that minibatches are unbiased, and that
-    the two forms of the program and the two frameworks agree. A point estimate must be stationary, and a
-    Gibbs sampler must keep the joint distribution of the sites and the table.
+    It checks each block's update to 1e-8, the objective, that sweeps never lower it, that minibatches are unbiased, and
+    that the two forms of the program and the two frameworks agree. A point estimate must be stationary. A Gibbs sampler
+    gets a Geweke test on 600 drawn tables, without tags, which a right one fails one time in 10,000.
     """
     require_model(model)
     return examine(model, closed_forms(model), seed)

@@ -69,11 +69,13 @@ class Audit:
     """What `audit` returns. Each answer has `trusted`, a `finding` and a `remedy` in words, and its `figures`.
 
     Attributes:
-        means: with the figures correlation and error_in_sds, against a sampler.
-        intervals: with coverage, the share of the truth that the 90% intervals of `predict` hold, and own_coverage,
-            that of the fit's own posterior.
-        lists: with overlap, the share of a top ten that another seed gives too.
-        factors: with the numbers of those that are recurring, dead and duplicates.
+        means: trusted if in 2,000 cells they have a correlation of 0.9 with a sampler's and a median error_in_sds
+            under 0.5, and no posterior predictive check finds large misfits.
+        intervals: trusted if the 90% intervals of `predict` hold over 85% of the sampler's draws, which is their
+            coverage if the model is right. own_coverage is that of the fit's own posterior.
+        lists: trusted at an overlap of 80%, the share of a top ten that another seed gives too, over 500 users.
+        factors: trusted if all are recurring, with a match of cosine 0.8 under other seeds, and none is unstable, dead
+            or among the duplicates. Those of a `Custom` program are not matched.
         check: the posterior predictive check behind `means`.
     """
 
@@ -104,6 +106,8 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
     """Whether the fit's means, intervals, lists and factors can be trusted, and what to do where they cannot.
 
     It runs a sampler on the fit's model and table, and fits them again from other seeds with default options.
+    Without Gibbs the sampler is NUTS, up to 12,000 terms. A stack has none: its means are held against another seed's,
+    and its intervals against the values that it saw. What could not be checked is not trusted.
 
     Args:
         budget: about the most seconds of one core for that sampler, estimated from the table's size.

@@ -45,7 +45,9 @@ class Comparison:
     """What `compare` returns. Printing it shows the table, the verdicts and the notes.
 
     Attributes:
-        table: one row per method. docs/diagnostics.md explains the columns.
+        table: one row per method. correlation is of the posterior means; error_in_sds and worst_error are their median
+            and largest distance, in the reference's sds; sd_ratio and worst_ratio compare the sds; held_out_lpd is the
+            log predictive density of a hidden cell; r_hat and ess are the worst over the rates and expected counts.
         reference: the last method, which the others are measured against.
         quantity: what was compared in each cell.
         verdicts: a sentence for each method that could be judged; empty if the reference's chains disagree.
@@ -104,7 +106,12 @@ def compare(
 ) -> Comparison:
     """Fit a model by several methods and measure each against the last.
 
-    If a method is NUTS and a factor model's likelihood has more than 12,000 terms, all run on a dense core of the data.
+    Beyond Monte Carlo error, means differ from an error of 0.5 sds or a correlation under 0.9, and widths from 10%.
+    Sites that far off are named, and single cells from 2 sds or 3 times. Chains that have not mixed allow no verdict,
+    unless their means still correlate 0.9: then they are pooled, with the distance between them as their error.
+
+    If a method is NUTS and a factor model's likelihood has more than 12,000 terms, all run on a dense core of at most
+    120 × 80. On all but tiny tables, NUTS has 300 draws and trees of depth 6, since deeper ones only trade scale.
 
     Args:
         methods: names or `zipfact.methods` objects. By default the model's best, numpyro-svi and numpyro-nuts.

@@ -59,7 +59,8 @@ def compare_fits(
 
     Args:
         fits: a list, or a dict by name.
-        counts: the original table, if the fits were made to `hold_out(counts)`. Without it the score is PSIS-LOO.
+        counts: the original table, if the fits were made to `hold_out(counts)`. Without it the score is PSIS-LOO,
+            which suits factor models less: one count can sway their fit too much for reweighting.
 
     Returns:
         Columns elpd and se, scaled to the whole table; difference from the best, and its paired difference_se. For

@@ -83,7 +83,8 @@ def predictive_check(fit: Fit, *, draws: int | None = None, seed: int = 0) -> Pr
     """Draw tables from the fit, and set their zeros, values and degrees beside the data's.
 
     Beyond 2 million cells it draws the whole rows of some users and the whole columns of some items, and takes the
-    same of the data. By default there are 400 draws, or as few as 40 of a large table.
+    same of the data. By default there are 400 draws, or as few as 40 of a large table. The fit has seen the data, so
+    agreement is weak evidence. A report names a misfit only from 10% of a statistic, or 5% of the pairs.
     """
     outcome, rng = drawable_outcome_of(fit), generator(seed)
     counts = fit.counts

@@ -24,7 +24,8 @@ _POINTS = 14
 def likelihood_curves(counts: Counts, models: Models = PAPER_MODELS, **options: Unpack[Options]) -> Study:
     """Mean log-probabilities of stored pairs and of zeros, fitted and held out, over `sweeps` sweeps (100).
 
-    The table holds their last values, and the details the curves.
+    The table holds their last values, and the details the curves. if_exposed is the paper's measure, which charges
+    nothing for the chance of exposure.
     """
     setup = Setup(models, counts, options)
     sweeps = 100 if (given := options.get("sweeps")) is None else given

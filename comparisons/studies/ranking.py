@@ -40,7 +40,8 @@ def ranking(counts: Counts, models: Models = WITH_REGIONAL, **options: Unpack[Op
 def item_means(counts: Counts, models: Models = WITH_REGIONAL, **options: Unpack[Options]) -> Study:
     """Whether latent factors are personal, or only say how good an item is: the worry in the paper's conclusion.
 
-    Each user's factors are swapped for the average of those with the same home, and the rest of the fit is kept.
+    Each user's factors are swapped for the average of those with the same home, and the rest of the fit is kept. gain
+    is the NDCG@20 that this loses. like_... correlates a user's preferences with that average, popularity and so on.
     """
     setup = Setup(models, counts, options)
     task, rows = make_task(setup.counts, "random", seed=setup.seed), {}

@@ -26,7 +26,12 @@ _HOLD_OUTS = {"uniform": splits.from_each_user, "location": splits.by_location}
 
 
 def geography(counts: Counts, models: Models = WITH_REGIONAL, **options: Unpack[Options]) -> Study:
-    """How far each model's factors stand for regions. The details hold every factor's share of every region."""
+    """How far each model's factors stand for regions. The details hold every factor's share of every region.
+
+    An item's loading is its β times the sum of θ. leak is the share of the variance in items' mixtures that lies
+    between regions. in_one_region and in_one_factor are the shares of the loadings in each factor's main region, and on
+    each region's main factor. l1, l2 and sparsity are the mean norms of an item's loadings, and their mean ratio.
+    """
     setup = Setup(models, counts, options)
     counts = setup.counts
     _require_regions(counts)

@@ -45,7 +45,7 @@ class Study:
     Attributes:
         table: the findings.
         details: the longer tables behind them, by name.
-        notes: how the study was run, such as that it used a core of the data.
+        notes: how the study was run, such as on the paper's 4,734 × 1,214 where a model visits every cell.
     """
 
     table: pd.DataFrame
