@@ -11,7 +11,7 @@ from zipfact.inference.elementwise.latents import Discrete
 from zipfact.inference.posterior.families import Bernoulli, Categorical, Factor, Multinomial, Normal, as_floats
 from zipfact.models.core.namespace import Array
 
-DOUBLE_ROUNDING, SINGLE_ROUNDING = 1e-13, 2e-7
+_DOUBLE_ROUNDING = 1e-13
 _MIN_PROBABILITY = 1e-11
 
 
@@ -19,7 +19,7 @@ class Precision(NamedTuple):
     """A sum may be off by `tolerance` of its value, and by `rounding` of the summed sizes of its terms."""
 
     tolerance: float
-    rounding: float = DOUBLE_ROUNDING
+    rounding: float = _DOUBLE_ROUNDING
 
 
 class Gap(NamedTuple):
@@ -53,6 +53,10 @@ def naturals(factor: Factor) -> dict[str, Array]:
             logs, possible = np.log(numbers["probs"]), numbers["probs"] > 0
             return {"logits": logs - logs.mean(axis=-1, keepdims=True, where=possible)}
     return numbers
+
+
+def is_finite(factor: Factor) -> bool:
+    return all(np.isfinite(parameter).all() for parameter in factor.parameters.values())
 
 
 def is_single(results: Iterable[Any]) -> bool:

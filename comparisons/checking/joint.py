@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse, stats
 
 from zipfact.comparisons.checking import samples
+from zipfact.comparisons.checking.monte_carlo import threshold
 from zipfact.comparisons.checking.results import Finding
 from zipfact.counts.table import Counts, hide_cells
 from zipfact.inference.drivers.gibbs import overrelaxing
@@ -28,7 +29,6 @@ _NAME = "gibbs"
 _SHAPE = (4, 4)  # so little data that a wrong prior shows too
 _TRIALS, _MIN_TRIALS, _SWEEPS = 600, 200, 4
 _MAX_VALUE = 1_000  # tables are chosen by what they hold alone, which leaves their posteriors as they are
-_FALSE_ALARMS = 1e-4
 
 
 def joint_finding(model: Model, kind: type[Updates[Any]], rng: np.random.Generator) -> Finding:
@@ -137,7 +137,7 @@ def _judged(figures: dict[str, Floats]) -> Finding:
         return Finding(_NAME, "failed", f"never moves {still[0]}")
     scores = {name: one.mean() / stats.sem(one) for name, one in changes.items() if one.std() > 1e-12}
     name, n_trials = max(scores, key=lambda name: abs(scores[name])), len(next(iter(changes.values())))
-    if abs(scores[name]) > stats.t.isf(_FALSE_ALARMS / 2 / len(scores), n_trials - 1):
+    if abs(scores[name]) > threshold(len(scores), n_trials - 1):
         way = "raises" if scores[name] > 0 else "lowers"
         return Finding(
             _NAME, "failed", f"{way} {name}, by {abs(scores[name]):.1f} standard errors in {n_trials} trials"

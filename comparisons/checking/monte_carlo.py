@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import stats
 
-from zipfact.comparisons.checking.gaps import Precision, compared, gap
+from zipfact.comparisons.checking.gaps import Precision, compared, gap, is_finite
 from zipfact.comparisons.checking.results import Finding
 from zipfact.inference.elementwise.atoms import IMPOSSIBLE, incidence
 from zipfact.inference.elementwise.elbo import Elbo, Q
@@ -48,7 +48,7 @@ def sampled_finding(
         return Finding(site, "inconclusive", f"{reason}; nor can Monte Carlo stand in, since it involves summed sites")
     draws = max(draws // (_UNREAD_SHARE if elbo.joint.unread else 1), 10 * _BATCHES)
     with np.errstate(all="ignore"):
-        if not all(np.isfinite(parameter).all() for parameter in given.parameters.values()):
+        if not is_finite(given):
             return Finding(site, "failed", "the update has parameters that are not finite")
         rested = given if again is None else _at_rest(given, again)
         try:
@@ -136,11 +136,8 @@ def elbo_finding(elbo: Elbo, trials: Sequence[tuple[Q, float]], precision: Preci
         differences = np.nan_to_num(given - right, nan=np.inf, posinf=np.inf, neginf=-np.inf)
     if not np.isfinite(errors).all():
         return Finding("elbo", "inconclusive", f"{why_inexact(elbo)}; nor can Monte Carlo stand in")
-    test = (
-        ""
-        if elbo.exact
-        else f"{why_inexact(elbo)}. Monte Carlo can see errors of {(level + POWER_MARGIN) * errors.max():.2g}"
-    )
+    seen = (level + POWER_MARGIN) * errors.max()
+    test = "" if elbo.exact else f"{why_inexact(elbo)}. Monte Carlo can see errors of {seen:.2g}"
     if not np.isfinite(right).all():
         return Finding("elbo", "failed", "q gives probability to states that the program rules out")
     if (np.abs(differences) > allowed).any():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zipfact.comparisons.checking.declared import Declaration
-from zipfact.comparisons.checking.gaps import Precision, exact_finding, exact_gap, narrowest
+from zipfact.comparisons.checking.gaps import Precision, exact_finding, exact_gap, is_finite, narrowest
 from zipfact.comparisons.checking.monte_carlo import DRAWS, elbo_finding, sampled_finding
 from zipfact.comparisons.checking.results import Finding
 from zipfact.errors import InputError, listing
@@ -56,7 +56,7 @@ class Sweeps:
 
     def variational_findings(self) -> list[Finding]:
         """At q near the first sweep's: the objective's value, and each block's target in the order of a sweep."""
-        latents = self.declaration.latents
+        latents, broad = self.declaration.latents, self.declaration.broad
         try:
             held = {site: conformed(latents[site], one) for site, one in self.first.sites().items() if site in latents}
         except InputError as error:
@@ -65,11 +65,9 @@ class Sweeps:
             raise Unreadable(f"the state has no block for {listing(missing)}")
         elbo, findings, values = self.declaration.elbo(held), [], []
         for _ in range(_TRIALS):
-            near = {
-                site: _usable(latents[site].shaken(one, self.rng), self.declaration.broad[site])
-                for site, one in held.items()
-            }
-            q = elbo.allowed(near)
+            near = {site: latents[site].shaken(one, self.rng) for site, one in held.items()}
+            # A wrong sweep may leave parameters that no later block could be judged by.
+            q = elbo.allowed(near | {site: broad[site] for site in near if not is_finite(near[site])})
             state = self._state_at(q)
             values.append((q, self.objective(state)))
             findings += self._block_findings(elbo, state, q)
@@ -138,11 +136,6 @@ class Sweeps:
         if abs(given - right) <= _TOLERANCE * max(abs(right), 1):
             return [*findings, Finding(name, "passed", f"the program's, to {max(abs(given / right - 1), 1e-16):.0e}")]
         return [*findings, Finding(name, "failed", f"is {given:.12g}, and the program's is {right:.12g}")]
-
-
-def _usable(factor: Factor, otherwise: Factor) -> Factor:
-    """A wrong sweep may leave parameters that no later block could be judged by."""
-    return factor if all(np.isfinite(parameter).all() for parameter in factor.parameters.values()) else otherwise
 
 
 def _free_slope(value: Array, gradient: Array, support: str) -> float:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from zipfact.comparisons.checking.gaps import (
-    SINGLE_ROUNDING,
     Gap,
     Precision,
     exact_finding,
     exact_gap,
     gap,
+    is_finite,
     is_single,
     naturals,
 )
@@ -30,6 +30,7 @@ from zipfact.inference.posterior.families import Categorical, Factor, Multinomia
 _NEAR_TRIALS = 3
 _TOLERANCE = 1e-6
 _SINGLE_TOLERANCE, _SINGLE_TOLERANCE_ON_LITTLE = 1e-4, 5e-6  # float32 loses more over long sums
+_SINGLE_ROUNDING = 2e-7
 _SURELY_NOT = 1e-5
 _MAX_LOGIT = 10.0  # an error that a probability of 0 or 1 may hide
 _LEEWAY = 10  # two broad q may show one error in sizes this far apart
@@ -99,7 +100,7 @@ class Trials:
         if self.tolerance is not None:
             return Precision(self.tolerance)
         wide = _SINGLE_TOLERANCE_ON_LITTLE if on_little else _SINGLE_TOLERANCE
-        return Precision(wide if single else _TOLERANCE, SINGLE_ROUNDING)
+        return Precision(wide if single else _TOLERANCE, _SINGLE_ROUNDING)
 
     def update_finding(self, site: str, update: Update, draws: int) -> Finding:
         try:
@@ -121,7 +122,7 @@ class Trials:
         single = is_single([*returned, on_little])
         *near, broad = map(partial(_gap, problem, site, self._precision(single)), trials, returned)
         # Far from the given q, a right update may overflow. At some q, a moment that the update needs is infinite.
-        latent, far = problem.latents[site], [broad] * _is_finite(broad.given)
+        latent, far = problem.latents[site], [broad] * is_finite(broad.given)
         near, far = ([one for one in gaps if not why_invalid(latent, one.right)] for gaps in (near, far))
         if not near + far:
             return Finding(site, "inconclusive", "its complete conditional is improper, so it has no right update")
@@ -188,7 +189,7 @@ class Trials:
         values = [(q, float(as_floats(value))) for q, value in zip(trials, returned, strict=True)]
         precision = Precision(self.tolerance or _TOLERANCE / 10)
         if self.tolerance is None and is_single(returned):
-            precision = Precision(_SINGLE_TOLERANCE / 10, SINGLE_ROUNDING)
+            precision = Precision(_SINGLE_TOLERANCE / 10, _SINGLE_ROUNDING)
         usable = problem.elbo.exact and np.isfinite(values[-1][1])
         finding = elbo_finding(problem.elbo, values if usable else values[:-1], precision)
         if finding.outcome != "passed":
@@ -227,7 +228,3 @@ def _errors(found: Gap) -> list[tuple[Any, Any]]:
     """The size of each natural parameter, and of its error. A state that is ruled out in both has none."""
     pairs = zip(naturals(found.given).values(), naturals(found.right).values(), strict=True)
     return [(np.abs(right), np.where(given == right, 0, np.abs(given - right))) for given, right in pairs]
-
-
-def _is_finite(factor: Factor) -> bool:
-    return all(np.isfinite(parameter).all() for parameter in factor.parameters.values())

@@ -17,6 +17,7 @@ from zipfact.comparisons.diagnostics.matching import SAME_FACTOR
 from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, predictive_check
 from zipfact.comparisons.diagnostics.subjects import generator, is_of_table
 from zipfact.comparisons.diagnostics.verdicts import joined
+from zipfact.comparisons.fitter import is_stack
 from zipfact.counts.withheld import Withheld
 from zipfact.errors import FitWarning, InputError, require_between
 from zipfact.inference import api
@@ -28,8 +29,7 @@ from zipfact.inference.posterior.mixing import has_cells, has_latent_users, moni
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
 from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
-from zipfact.models import Stack, ZIPRegression
-from zipfact.models.core.base import FactorModel
+from zipfact.models.core.base import FactorModel, RegressionModel
 from zipfact.models.core.cells import Floats
 from zipfact.serving import sampled
 from zipfact.serving.dispersion import overdispersion
@@ -123,12 +123,11 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         reference = _reference(fit, budget, seeds.pop(), threads)
         others, check = _other_fits(fit, reference, seeds, threads), None
-        if isinstance(fit.model, Stack):
+        if is_stack(fit.model):
             means, intervals = _stack_means(fit, others[0], rng), _stack_intervals(fit, rng)
         else:
-            check = (
-                predictive_check(fit, seed=seed) if is_of_table(fit) and outcome_of(fit) is not Outcome.REAL else None
-            )
+            if is_of_table(fit) and outcome_of(fit) is not Outcome.REAL:
+                check = predictive_check(fit, seed=seed)
             means, intervals = _means(fit, reference, check, rng), _intervals(fit, reference, threads, rng)
         lists, factors = _lists(fit, others, threads, rng), _factors(fit, others)
     return Audit(means=means, intervals=intervals, lists=lists, factors=factors, fit=fit, check=check)
@@ -136,7 +135,7 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
 
 def _reference(fit: Fit, budget: float, seed: int, threads: int | None) -> Fit | str:
     """A sampler's run that shares no draw with the fit or with its intervals; or why there is none."""
-    if isinstance(fit.model, Stack):
+    if is_stack(fit.model):
         return "A stack has no sampler."
     if (reason := sampled.why_no_gibbs(fit)) is None:
         method, each = sampled.short_run(fit), sampled.sweep_seconds(fit)
@@ -144,7 +143,7 @@ def _reference(fit: Fit, budget: float, seed: int, threads: int | None) -> Fit |
             sweeps = _MIN_SWEEPS if overdispersion(fit) else sweeps  # no length would change those verdicts
             return sampled.gibbs_run(fit, replace(method, budget=sweeps), seed, threads)
         return f"A sampler needs a larger budget: give --budget {math.ceil(sampled.estimated_seconds(fit))}."
-    is_posterior = not fit.posterior.is_point or isinstance(fit.model, ZIPRegression)
+    is_posterior = not fit.posterior.is_point or isinstance(fit.model, RegressionModel)
     if is_posterior and fit.model.likelihood_terms(fit.counts) <= MAX_NUTS_TERMS:
         method_ = NumPyroNUTS(chains=2, max_tree_depth=8)
         return api.fit(fit.model, fit.counts, method=method_, init=fit, seed=seed, threads=threads)
@@ -154,7 +153,7 @@ def _reference(fit: Fit, budget: float, seed: int, threads: int | None) -> Fit |
 def _other_fits(fit: Fit, reference: Fit | str, seeds: list[int], threads: int | None) -> list[Fit]:
     if not (has_cells(fit.model) and has_latent_users(fit.model)):
         return []
-    if isinstance(fit.model, Stack):
+    if is_stack(fit.model):
         return [api.fit(fit.model, fit.counts, seed=seeds[0], threads=threads)]
     if sampled.is_sampled(fit) and isinstance(reference, Fit):
         return [reference]
@@ -208,7 +207,7 @@ def _means(fit: Fit, reference: Fit | str, check: PredictiveCheck | None, rng: n
 
 
 def _for_misfit(fit: Fit, missed: set[str]) -> str:
-    if isinstance(fit.model, ZIPRegression):
+    if isinstance(fit.model, RegressionModel):
         return "Try another --family or --zeros, or more covariates."
     if fit.counts.kind == "ratings" and outcome_of(fit) is Outcome.COUNT:
         return "It reads ratings as counts, which may still rank well. To predict them use --model nnm or gr-zipf."
@@ -221,7 +220,7 @@ def _for_misfit(fit: Fit, missed: set[str]) -> str:
 
 def _intervals(fit: Fit, reference: Fit | str, threads: int | None, rng: np.random.Generator) -> Answer:
     """The truth is one more draw from the posterior, so an interval holds it as often as an independent sampler's."""
-    figures, is_regression = {"coverage": math.nan, "own_coverage": math.nan}, isinstance(fit.model, ZIPRegression)
+    figures, is_regression = {"coverage": math.nan, "own_coverage": math.nan}, isinstance(fit.model, RegressionModel)
     if too_wide := overdispersion(fit):
         finding = f"The counts are overdispersed: 90% intervals would hold {too_wide.coverage:.0%} of them"
         figures["coverage"] = too_wide.coverage
@@ -248,11 +247,7 @@ def _intervals(fit: Fit, reference: Fit | str, threads: int | None, rng: np.rand
     finding = f"The 90% intervals of {whose} hold about {coverage:.0%} of the true {what}, if the model is right."
     if not is_own:
         finding += f" They come from a sampler; those of {fit.method}, as in to_arviz, would hold {of_own:.0%}."
-    remedy = (
-        "Fit with --method numpyro-nuts."
-        if is_regression
-        else "Fit with --method gibbs, and more --chains and --draws."
-    )
+    remedy = f"Fit with --method {'numpyro-nuts' if is_regression else 'gibbs, and more --chains and --draws'}."
     return Answer(coverage > MIN_COVERAGE, finding, remedy * (coverage <= MIN_COVERAGE), figures, table)
 
 
@@ -263,11 +258,6 @@ def _held(drawn: Floats, truths: Floats) -> pd.Series:
     return pd.Series(
         [np.mean((low <= truths) & (truths <= high)) for low, high in zip(lows, highs, strict=True)], LEVELS
     )
-
-
-def _some_pairs(fit: Fit, rng: np.random.Generator) -> pd.DataFrame:
-    pairs = fit.counts.to_frame()
-    return pairs.iloc[rng.choice(len(pairs), min(len(pairs), _PAIRS), replace=False)]
 
 
 def _stack_means(fit: Fit, other: Fit, rng: np.random.Generator) -> Answer:
@@ -285,7 +275,8 @@ def _stack_means(fit: Fit, other: Fit, rng: np.random.Generator) -> Answer:
 
 
 def _stack_intervals(fit: Fit, rng: np.random.Generator) -> Answer:
-    pairs = _some_pairs(fit, rng)
+    pairs = fit.counts.to_frame()
+    pairs = pairs.iloc[rng.choice(len(pairs), min(len(pairs), _PAIRS), replace=False)]
     found = predict(fit, pairs[["user", "item"]], of="positive")
     coverage = float(pairs["value"].between(found["low"].to_numpy(), found["high"].to_numpy()).mean())
     finding = (
@@ -307,7 +298,7 @@ def _lists(fit: Fit, others: list[Fit], threads: int | None, rng: np.random.Gene
     kept = pd.concat([pd.Series(own.index.isin(one.index), own.index).groupby("user").mean() for one in theirs])
     overlap = float(kept.mean())
     finding = f"Another seed gives {overlap:.0%} of a top ten again, over {len(users):,} users."
-    if isinstance(fit.model, Stack):
+    if is_stack(fit.model):
         remedy = "Average more runs: --set chains=24."
     elif sampled.is_sampled(fit):
         remedy = "Average more runs, with more --chains and --draws."
@@ -323,15 +314,12 @@ def _factors(fit: Fit, others: list[Fit]) -> Answer:
     if not others:
         return Answer(True, f"{fit.model.name} has no factors, so this does not apply.")
     table = factor_health(fit)
-    # A lone factor is the whole, and departs from it in nothing.
     own, *theirs = (
-        signatures(*both) if len(table) > 1 else both[0] ** 0.5 for both in map(factor_weights, (fit, *others))
+        signatures(*both) if len(table) > 1 else both[0] ** 0.5  # a lone factor departs from the whole in nothing
+        for both in map(factor_weights, (fit, *others))
     )
-    cosines = [
-        (own * run[:, order]).sum(axis=0)
-        for run, order in zip(theirs, matched_orders(own, np.array(theirs)), strict=True)
-    ]
-    table["similarity"] = np.mean(cosines, axis=0)
+    matches = np.take_along_axis(runs := np.array(theirs), matched_orders(own, runs)[:, None], axis=2)
+    table["similarity"] = (own * matches).sum(axis=1).mean(axis=0)
     is_spare = table["dead"] | (table["duplicate_of"] >= 0)
     kinds = {
         "recurring": ~is_spare & (table["similarity"] >= SAME_FACTOR),

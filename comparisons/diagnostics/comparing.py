@@ -160,21 +160,16 @@ def compare(
         if thorough:
             notes.append(f"cavi is the best of {restarts} starts, and its time covers them all.")
 
-    rows, columns = probe_cells(train)
-    names = [
-        f"cell ({printable(u)}, {printable(i)})" for u, i in zip(train.users[rows], train.items[columns], strict=True)
-    ]
+    names = _cell_names(train)
     groups = [Entries(names, {name: moments(one, quantity, rng) for name, one in fits.items()}, are_cells=True)]
     # Factors can swap places and trade scale. A regression's coefficients cannot, and its cells may hide their faults.
     shared = [site for site, axes in model.sites.items() if not {"user", "item"} & {*axes}]
     if shared and quantity == "expected" and not isinstance(model, FactorModel):
         names = entry_names(fits[chosen[-1].name], shared)
         groups.append(_entries(fits, names, lambda sites: np.concatenate([np.ravel(sites[s]) for s in shared]), rng))
-    scores = (
-        {name: test.mean(held_out_scores(one, test, _HELD_OUT_DRAWS, rng))[0] for name, one in fits.items()}
-        if test
-        else {}
-    )
+    scores = {
+        name: test.mean(held_out_scores(one, test, _HELD_OUT_DRAWS, rng))[0] for name, one in fits.items() if test
+    }
     return replace(_tabulated(fits, groups, scores, quantity, notes), core=core, counts=counts)
 
 
@@ -209,11 +204,7 @@ def _compare_custom(
     }
     last = fits[chosen[-1].name]
     if is_of_cells:
-        users, items = probe_cells(last.counts)
-        names = [
-            f"{printable(last.counts.users[u])}, {printable(last.counts.items[i])}"
-            for u, i in zip(users, items, strict=True)
-        ]
+        names = _cell_names(last.counts)
     elif quantity == "expected" or quantity in bound[0].compared:
         names = entry_names(last, bound[0].compared if quantity == "expected" else [quantity])
     else:
@@ -227,6 +218,11 @@ def _at_cells(model: ProgramModel, quantity: str) -> Callable[[Sites], Floats]:
     """Factors trade places and scale, so a program with a table is compared on its cells."""
     cells, inputs, at = Cells(*probe_cells(model.counts)), model.inputs(model.counts), model.quantity(quantity)
     return lambda sites: at({**sites, **inputs}, cells)
+
+
+def _cell_names(counts: Counts) -> list[str]:
+    cells = zip(*probe_cells(counts), strict=True)
+    return [f"cell ({printable(counts.users[row])}, {printable(counts.items[column])})" for row, column in cells]
 
 
 def entry_names(fit: Fit, sites: Sequence[str]) -> list[str]:

@@ -64,7 +64,7 @@ def match_factors(fits: Fits, *, axis: str = "factor") -> Matching:
         if shared.sum() < _MIN_ITEMS:
             raise InputError(f"Matching needs {_MIN_ITEMS} items that both {name} and {last_name} know by one id.")
         orders = np.array([_orders(chain, target[shared], places[shared]) for chain in loadings])
-        matched[name] = _reordered(fit, axis, orders)
+        matched[name] = reordered(fit, axis, orders)
         for number, (chain, order) in enumerate(zip(loadings, orders, strict=True)):
             label = name if len(loadings) == 1 else f"{name}, chain {number + 1}"
             rows[label] = np.diag(_correlations(target[shared], _mean_in_order(chain, order)[places[shared]]))
@@ -106,7 +106,7 @@ def _mean_in_order(chain: Floats, orders: Positions) -> Floats:
     return total / len(chain)
 
 
-def _reordered(fit: Fit, axis: str, orders: Positions) -> Fit:
+def reordered(fit: Fit, axis: str, orders: Positions) -> Fit:
     """`orders` has shape (n_chains, n_draws, K)."""
     places = {site: axes.index(axis) for site, axes in fit.model.sites.items() if axis in axes}
     posterior = fit.posterior

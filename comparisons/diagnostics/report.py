@@ -4,10 +4,10 @@ from zipfact.comparisons.diagnostics.auditing import Audit, audit
 from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.samples import scored_cells
 from zipfact.comparisons.diagnostics.subjects import generator, require_table_fit
+from zipfact.comparisons.fitter import is_stack
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.fit import Fit
-from zipfact.models.stack import Stack
 from zipfact.writing import FilePath, atomic_write, require_writable
 
 
@@ -21,7 +21,7 @@ def report(subject: Fit | Comparison | Audit, path: FilePath, *, counts: Counts 
         raise InputError(f"A report is of a Fit or a Comparison or an Audit, not {type(subject).__name__}.")
     require_writable(path)
     rng = generator(seed)
-    if isinstance(subject, Fit) and isinstance(subject.model, Stack):  # to which no other check applies
+    if isinstance(subject, Fit) and is_stack(subject.model):  # to which no other check applies
         subject = audit(subject, seed=seed)
     from zipfact.comparisons.diagnostics.page import fit_of, render  # loads matplotlib
 

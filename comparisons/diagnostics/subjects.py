@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from zipfact.comparisons.fitter import is_stack
 from zipfact.errors import InputError, require_whole
 from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.fit import Fit, require_fit
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
-from zipfact.models.stack import Stack
 
 Fits = Fit | Sequence[Fit] | Mapping[str, Fit]
 
@@ -30,7 +30,7 @@ def is_of_table(fit: Fit) -> bool:
 
 def require_table_fit(fit: Fit) -> None:
     require_fit(fit)
-    if isinstance(fit.model, Stack):
+    if is_stack(fit.model):
         raise InputError("This check needs one model's posterior, which a stack lacks. Use audit, or evaluate.")
     if not is_of_table(fit):
         raise InputError(

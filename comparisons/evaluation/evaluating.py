@@ -15,16 +15,14 @@ from zipfact.comparisons.evaluation.baselines import PEERS, popularity, require_
 from zipfact.comparisons.evaluation.lists import Recommender, score
 from zipfact.comparisons.evaluation.result import Evaluation
 from zipfact.comparisons.evaluation.tasks import SHARES, Task, make_task
-from zipfact.comparisons.fitter import convergence_notes, quiet_fit
+from zipfact.comparisons.fitter import convergence_notes, quiet_fit, require_fittable
 from zipfact.counts.splits import Source, timed_rows, without_rare
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing, require_choice, require_whole
 from zipfact.inference.fit import Fit
 from zipfact.inference.methods import Method
-from zipfact.inference.request import completed_request, require_counts
-from zipfact.inference.stack.fitting import require_for_stack
+from zipfact.inference.request import require_counts
 from zipfact.models.core.base import FactorModel, Model, require_model
-from zipfact.models.stack import Stack
 from zipfact.serving.ratings import predicted_ratings
 
 Models = Model | str | Iterable[Model | str] | Mapping[str, Model | str]
@@ -205,10 +203,7 @@ def _entrant(model: Model | str, task: Task, sizes: Sequence[int], by: str, opti
         require_peer(model, task.train)
         return _Entrant(*PEERS[model])
     grid = [{"factors": size} for size in sizes if isinstance(model, FactorModel)] or [{}]
-    if isinstance(model, Stack):
-        require_for_stack(options.get("method"))
-    else:
-        completed_request(replace(model, **grid[-1]), task.train, options.get("method"))
+    require_fittable(replace(model, **grid[-1]), task.train, options.get("method"))
     model.quantity(by)
     return _Entrant(partial(_fitted, model, by, options), grid)
 

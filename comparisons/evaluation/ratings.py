@@ -12,11 +12,10 @@ import pandas as pd
 
 from zipfact.comparisons.evaluation.lists import Recommender
 from zipfact.comparisons.evaluation.result import Evaluation
-from zipfact.comparisons.fitter import convergence_notes, quiet_fit
+from zipfact.comparisons.fitter import convergence_notes, quiet_fit, require_fittable
 from zipfact.counts.splits import Split, split_at
 from zipfact.counts.table import Counts, Positions
 from zipfact.errors import InputError, require_whole
-from zipfact.inference.request import completed_request
 from zipfact.models.core.base import FactorModel, Model
 from zipfact.models.core.cells import Floats
 from zipfact.serving.ratings import predicted_ratings
@@ -124,7 +123,7 @@ def splits(counts: Counts, folds: int, seed: int) -> Iterator[Split]:
 
 def model_learner(model: Model, counts: Counts, **fit_options: Any) -> Learner:
     """Whatever cannot be done with `counts` is refused here, before the first fit."""
-    completed_request(model, counts, fit_options.get("method"))
+    require_fittable(model, counts, fit_options.get("method"))
 
     def learn(train: Counts, scale: Floats) -> Predictor:
         fitted = quiet_fit(model, train, **fit_options)

@@ -51,10 +51,8 @@ def random_ratings(
     test = splits.split_at(listed, is_new).test.matrix.tocoo()
     if not test.nnz:
         raise InputError("Every pair that was shown is in the data already. Give ratings of other pairs.")
-    inner, sizes = (
-        make_task(counts, "random", seed=setup.seed),
-        [size] if (size := options.get("factors")) else _FACTORS,
-    )
+    inner = make_task(counts, "random", seed=setup.seed)
+    sizes = [size] if (size := options.get("factors")) else _FACTORS
     entrants: dict[str, tuple[Callable[[Counts, Any], Predictor], Sequence[int]]] = {
         **{label: (partial(_fitted, setup, label), sizes) for label in setup.models},
         _REFERENCE: (_offsets, _PENALTIES),

@@ -35,10 +35,8 @@ class _Isolated:
     @classmethod
     @contextmanager
     def setting(cls, context: RunContext) -> Iterator[None]:
-        threads, is_large = (
-            torch.get_num_threads(),
-            context.model.likelihood_terms(context.counts) >= _THREADS_FROM_TERMS,
-        )
+        threads = torch.get_num_threads()
+        is_large = context.model.likelihood_terms(context.counts) >= _THREADS_FROM_TERMS
         torch.set_num_threads(context.threads if is_large else 1)
         try:
             with (

@@ -54,10 +54,8 @@ class Atoms:
         rows, columns = [], []
         for site, latent in self.latents.items():
             numbers, kinds = self.numbers[site], self.kinds(site)
-            self.unit[numbers], self.n_units = (
-                self.n_units + np.arange(latent.size)[:, None],
-                self.n_units + latent.size,
-            )
+            self.unit[numbers] = self.n_units + np.arange(latent.size)[:, None]
+            self.n_units += latent.size
             self.part[kinds], self.width[kinds] = np.arange(latent.width), latent.width
             self.continuous[numbers] = latent.continuous
             if latent.log_kind is not None:

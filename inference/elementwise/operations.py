@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from operator import add, mul, neg, sub
 
 import numpy as np
 from scipy import special
@@ -31,25 +32,10 @@ def applied(function: Callable[..., Array], argument: Array) -> Array:
     return elementwise(function, argument) if isinstance(argument, Terms) else function(np.asarray(argument, float))
 
 
-def add(left: Array, right: Array) -> Terms:
-    first, second = symbolic(left, right)
-    return first + second
-
-
-def subtract(left: Array, right: Array) -> Terms:
-    first, second = symbolic(left, right)
-    return first - second
-
-
-def multiply(left: Array, right: Array) -> Terms:
-    first, second = symbolic(left, right)
-    return first * second
-
-
-def power(base: Array, exponent: Array) -> Terms:
+def power(base: Array, exponent: Array) -> Array:
     exponents = [] if isinstance(exponent, Terms) else np.unique(exponent).tolist()
     if len(exponents) == 1 and exponents[0] in range(1, _MAX_EXPANDED_POWER + 1):
-        return multiply(reduce(multiply, [base] * int(exponents[0])), np.ones(np.shape(exponent)))
+        return reduce(mul, [base] * int(exponents[0]) + [np.ones(np.shape(exponent))])
     return elementwise(np.power, base, exponent)
 
 
@@ -58,8 +44,8 @@ def where(condition: Array, yes: Array, no: Array) -> Terms:
     return on * if_on + off * if_off
 
 
-def cross_entropy(logits: Array, value: Array) -> Terms:
-    return subtract(applied(partial(np.logaddexp, 0), logits), multiply(logits, value))
+def cross_entropy(logits: Array, value: Array) -> Array:
+    return applied(partial(np.logaddexp, 0), logits) - logits * value
 
 
 def reduced(function: Callable[..., Array], terms: Terms, axes: Sequence[int]) -> Terms:
@@ -128,13 +114,13 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
 RULES: dict[str, Rule] = {
     **{name: partial(elementwise, function) for name, function in _ELEMENTWISE.items()},
     "add": add,
-    "sub": subtract,
-    "mul": multiply,
-    "and": multiply,
-    "div": lambda left, right: multiply(left, applied(np.reciprocal, right)),
-    "neg": lambda value: -value,
+    "sub": sub,
+    "mul": mul,
+    "and": mul,
+    "neg": neg,
+    "div": lambda left, right: left * applied(np.reciprocal, right),
     "pow": power,
     "square": lambda value: value * value,
-    "xlogy": lambda left, right: multiply(left, applied(np.log, right)),
-    "xlog1py": lambda left, right: multiply(left, applied(np.log1p, right)),
+    "xlogy": lambda left, right: left * applied(np.log, right),
+    "xlog1py": lambda left, right: left * applied(np.log1p, right),
 }

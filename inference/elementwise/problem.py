@@ -35,17 +35,10 @@ _ORDINARY = {"positive": Gamma(4, 4), "unit interval": Beta(2, 2), "real": Norma
 
 def stand_ins(program: Program) -> dict[str, Factor]:
     """A q for a program that was given none, where only its families matter."""
-
-    def of(name: str, site: Declared) -> Factor:
-        if site.support == "finite":
-            return Bernoulli(0.5) if site.states == 2 else Categorical(np.full(site.states, 1 / site.states))
-        if site.support not in _ORDINARY:
-            raise InputError(
-                f"This method needs the program read entry by entry, which the support of {name!r} rules out."
-            )
-        return _ORDINARY[site.support]
-
-    return {name: of(name, site) for name, site in program.latent.items()}
+    for name, site in program.latent.items():
+        if site.support not in (*_ORDINARY, "finite"):
+            raise InputError(f"This method reads the program entry by entry, which the support of {name!r} rules out.")
+    return {name: ordinary(site) for name, site in program.latent.items()}
 
 
 class Problem:

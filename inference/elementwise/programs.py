@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from zipfact.errors import InputError, listing
 from zipfact.inference.elementwise.statements import Conditions, Declared, Site, declared, placeholder, unwrapped
@@ -261,7 +262,9 @@ def open_program(function: Callable[..., Any], data: Mapping[str, Any]) -> Progr
         framework = "pyro" if mentions_pyro(function) and has_pyro() else "numpyro"
     if framework not in errors:
         raise InputError("The program makes no sample statement of NumPyro or of Pyro.")
-    raise InputError(f"program(**data) failed: {errors[framework]!r}") from errors[framework]
+    remedy = ". The checkers take dense arrays, so give a small table with .toarray()."
+    has_sparse = any(sparse.issparse(getattr(value, "matrix", value)) for value in data.values())
+    raise InputError(f"program(**data) failed: {errors[framework]!r}{remedy * has_sparse}") from errors[framework]
 
 
 def converted(data: Any, convert: Callable[[Array], Array], keeps_numpy: bool = False) -> Any:

@@ -45,6 +45,8 @@ class Terms:
     coefficient: Array  # (n_terms,)
     keys: Array  # (n_terms, n_slots)
 
+    __array_ufunc__ = None  # so that NumPy leaves `array * terms` to the reflected operators
+
     @classmethod
     def collected(cls, atoms: Atoms, shape: tuple[int, ...], entry: Array, coefficient: Array, keys: Array) -> Self:
         """From terms in any order, with like ones merged and those that cancel dropped."""
@@ -176,6 +178,11 @@ class Terms:
         keys, possible = self._merged(-np.sort(-np.hstack([left.keys[mine], right.keys[theirs]]), axis=1))
         coefficient = left.coefficient[mine] * right.coefficient[theirs]
         return self.collected(self.atoms, left.shape, left.entry[mine][possible], coefficient[possible], keys[possible])
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Array) -> "Terms":
+        return self.as_terms(other) - self
 
     def _merged(self, keys: Array) -> tuple[Array, Array]:
         """Multiply out an atom that stands twice in a term. Also return which terms lack two states of one unit."""

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 import pyro
 import pytest
 import torch
-from scipy import integrate, optimize, stats
+from scipy import integrate, optimize, sparse, stats
 from scipy.special import gammaln, xlogy
 
 import zipfact as zf
@@ -320,7 +320,7 @@ def test_a_program_that_branches_on_a_site_is_left_to_monte_carlo():
 
 
 def test_a_misreading_is_caught_by_the_guard(monkeypatch):
-    monkeypatch.setitem(operations.RULES, "xlogy", operations.multiply)
+    monkeypatch.setitem(operations.RULES, "xlogy", operations.RULES["mul"])
     one = case(programs.hierarchy, "pyro")
     assert "could not be reproduced" in Problem(one.program, one.data, one.q, None).joint.unread
 
@@ -362,3 +362,11 @@ def test_the_tutorial_finds_its_error_mends_it_and_agrees_with_nuts():
     for excerpt in page.split("```py\n")[1:]:
         assert excerpt.partition("```")[0] in script.read_text()
     assert names["first"].findings[2].detail in page
+
+
+def test_a_sparse_table_is_refused_with_the_remedy():
+    def program(y):
+        numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.Gamma(1.0))).expand(y.shape).to_event(2), obs=y)
+
+    with pytest.raises(zf.InputError, match="toarray"):
+        zf.derive(program, {"y": sparse.eye_array(3).tocsr()}, {"rate": zf.Gamma(1, 1)}, "rate")

@@ -68,3 +68,10 @@ def test_recall_ranks_among_a_thousand_unrated_items_and_ties_earn_only_chance()
 def test_what_cannot_be_cross_validated_is_refused(values, options, message):
     with pytest.raises(zf.InputError, match=message):
         ratings.cross_validate(ratings.BASELINES, zf.Counts.from_sparse(np.array(values)), **options)
+
+
+def test_a_stack_is_scored_on_ratings_like_any_model():
+    table = zf.evaluate(
+        zf.models.Stack(factors=2, members=["factors"], chains=1), COUNTS, split="ratings", folds=1
+    ).table
+    assert table.loc["stack", "rmse"] < table.loc["item median", "rmse"]

@@ -3,10 +3,11 @@
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from zipfact.comparisons.diagnostics.matching import reordered
 from zipfact.counts.table import Counts, Positions
 from zipfact.errors import ConvergenceWarning, require_whole
 from zipfact.inference import api
@@ -42,23 +43,18 @@ def consensus(model: HPF, counts: Counts, seeds: int, seed: int, threads: int | 
         centre = np.median(np.take_along_axis(found, orders[:, None], axis=2), axis=0)
 
     # A shape is the prior's plus the counts that fall to the factor, which do not depend on the factor's scale.
-    ordered = [_factors(_reordered(run, order)) for run, order in zip(runs, orders, strict=True)]
+    ordered = [_factors(run, order) for run, order in zip(runs, orders, strict=True)]
     medians = {site: np.median([run[site].shape for run in ordered], axis=0) for site in _TASTES}
     start = ordered[best] | {site: Gamma(medians[site], ordered[best][site].rate) for site in _TASTES}
     final = _largest_first(fitted(init=replace(runs[best], posterior=Factorised(start)), seed=seed))
     return Consensus(final, factor_stability(final, runs))
 
 
-def _factors(fit: Fit) -> dict[str, Gamma]:
-    assert isinstance(fit.posterior, Factorised)
-    return {site: Gamma(**factor.parameters) for site, factor in fit.posterior.factors.items()}
-
-
-def _reordered(fit: Fit, order: Positions) -> Fit:
-    factors = _factors(fit)
-    moved = {site: factors[site].map(partial(np.take, indices=order, axis=1)) for site in _TASTES}
-    return replace(fit, posterior=Factorised(factors | moved))
+def _factors(fit: Fit, order: Positions) -> dict[str, Any]:
+    posterior = reordered(fit, "factor", order[None, None]).posterior
+    assert isinstance(posterior, Factorised)
+    return dict(posterior.factors)
 
 
 def _largest_first(fit: Fit) -> Fit:
-    return _reordered(fit, np.argsort(-factor_weights(fit)[1], kind="stable"))
+    return reordered(fit, "factor", np.argsort(-factor_weights(fit)[1], kind="stable")[None, None])
