@@ -1,4 +1,4 @@
-"""The default stack on a fixed hold-out, beside tuned peers: the tables of docs/stack.md.
+"""The default stack on a fixed hold-out, beside tuned peers: the tables of docs/studies.md.
 
     python benchmarks/defaults.py DATA HELD_OUT [--items FILE] [--tags FILE] [--friends FILE] [--peers als ease]
 

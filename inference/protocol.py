@@ -12,7 +12,6 @@ from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.kernels.pairs import Pairs, Shard, make_shards
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.kernels.tiles import tiled
 from zipfact.inference.posterior.families import Factor
 from zipfact.inference.posterior.kinds import Fitted, Posterior
 from zipfact.models.core.base import FactorModel, Model
@@ -98,6 +97,8 @@ class Updates(ABC, Generic[M]):
 
     def whole_table(self, counts: Counts) -> list[Shard]:
         """As `shards`, with the pairs in the order that is quickest for sweeps over all of them."""
+        from zipfact.inference.kernels.tiles import tiled  # which loads Numba, and opening a fit must not
+
         if not (self.takes_tiles and isinstance(self.model, FactorModel)) or self.visits_zeros or self.kernels.traces:
             return self.shards(counts)
         (shard,), row_bytes = self.shards(counts), self.model.factors * self.kernels.dtype.itemsize

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from zipfact.inference.kernels import lane_loops, loops, row_loops
 from zipfact.inference.kernels.blocks import BLOCK_ENTRIES, blocks_of_rows, light_blocks, long_blocks, row_blocks
-from zipfact.inference.kernels.lanes import Width
+from zipfact.inference.kernels.lanes import Width, aligned_shape
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.recycling import Recycler
 from zipfact.inference.kernels.reference import Count, Kernels, Result, Term
@@ -19,6 +19,8 @@ from zipfact.models.core.namespace import Array
 # Compiling for one K takes about a second, once. Below this many pairs, or above this K, it would not pay.
 _SPECIALISE_FROM_PAIRS = 30_000
 _SPECIALISE_UP_TO_FACTORS = 128
+# An aligned copy pays where a row is fetched so many times, and the rows are not so many that memory is the limit.
+_ALIGN_FROM_FETCHES, _ALIGN_UP_TO_BYTES = 16, 32 << 20
 _RUNS = 16
 
 
@@ -41,8 +43,21 @@ class CompiledKernels(Kernels):
 
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         pairs = pairs.without_zeros if count == Count.VALUE else pairs
+        counts = {Count.VALUE: pairs.values, Count.ONE: pairs.values[:0], Count.POSITIVE: None}[count]
         loop, out = _loop_for(pairs, other, loops.allocate, lane_loops.allocate), self.empty(own.shape)
-        self._each_tile(pairs, loop, pairs.values, self.dense(own), self.dense(other), int(count), out)
+        self._each_tile(
+            pairs, loop, counts, self.dense(own), self._fetched(pairs, other), np.finfo(self.dtype).tiny, out
+        )
+        return out
+
+    def _fetched(self, pairs: Pairs, other: Array) -> Array:
+        """`other` as the allocation pass reads it quickest."""
+        other, width = self.dense(other), width_for(pairs, other)
+        pays = width and len(pairs.columns) >= _ALIGN_FROM_FETCHES * len(other) and other.nbytes <= _ALIGN_UP_TO_BYTES
+        if not pays or math.prod(shape := aligned_shape(other)) == other.size:
+            return other
+        out = self.empty(shape)
+        self.each(lambda rows: lane_loops.copy_rows(other[rows], out[rows], width), light_blocks(other))
         return out
 
     def sum_over(self, pairs: Pairs, other: Array, weights: Array = None) -> Array:
@@ -129,7 +144,9 @@ class CompiledKernels(Kernels):
         if np.ndim(shape) == 0:
             return super().gamma_moments(shape, rate)
         moments = self.empty(shape.shape), self.empty(shape.shape)
-        self.each(lambda rows: self._fill_moments(*self._flat(rows, shape, shape, rate, *moments)), long_blocks(shape))
+        self.each(
+            lambda rows: row_loops.gamma_moments(*self._flat(rows, shape, shape, rate, *moments)), long_blocks(shape)
+        )
         return moments
 
     def overshot_moments(self, shape: Array, rate: Array, before: Array, share: float) -> tuple[Array, Array, Array]:
@@ -140,15 +157,10 @@ class CompiledKernels(Kernels):
         def fill(rows: slice) -> None:
             if not in_place:
                 made[0][rows] = target[rows]
-            own_before, own_shape, own_rate, *moments = self._flat(rows, shape, before, shape, *made)
-            row_loops.overshoot(own_shape, own_rate, own_before, share)
-            self._fill_moments(own_shape, own_rate, *moments)
+            row_loops.overshot_moments(share, *self._flat(rows, shape, before, shape, *made))
 
         self.each(fill, long_blocks(shape))
         return made
-
-    def _fill_moments(self, *arrays: Array) -> None:
-        (row_loops.gamma_moments_32 if self.dtype == np.float32 else row_loops.gamma_moments)(*arrays)
 
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
         if np.ndim(shape) == 0:

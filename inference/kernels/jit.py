@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
+from numba.extending import overload, register_jitable
 
 from zipfact.errors import InputError
 from zipfact.writing import atomic_write
@@ -19,7 +21,7 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 # Reordering sums lets loops vectorise. The flags that assume away NaN and infinity stay off, so a fit can see them.
 # Serial loops that release the GIL, run from a thread pool, survive a fork; numba's own `parallel` does not.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}, "no_cfunc_wrapper": True}
 
 
 def _digest(*parts: bytes) -> str:
@@ -67,5 +69,18 @@ def compiled(function: Loop) -> Loop:
 
 
 def inlined(function: Loop) -> Loop:
-    """A helper of compiled loops."""
-    return cast(Loop, numba.njit(forceinline=True, **_OPTIONS)(function))
+    """A helper of compiled loops. Only they get its compiled form, which spares compiling a wrapper for Python."""
+    return cast(Loop, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+def by_precision(in_float32: Callable[[Any], Any], in_float64: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A helper of compiled loops with a form for each precision of its argument. Only the one needed is compiled."""
+
+    def either(x: Any) -> Any:
+        return (in_float32 if isinstance(x, np.float32) else in_float64)(x)
+
+    @overload(either, jit_options={"forceinline": True, **_OPTIONS}, strict=False)  # type: ignore[untyped-decorator]
+    def _(x: Any) -> Callable[[Any], Any]:
+        return in_float32 if x == numba.float32 else in_float64
+
+    return either

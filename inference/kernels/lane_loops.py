@@ -3,19 +3,16 @@
 import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
-from zipfact.inference.kernels.lanes import Width, dot, load, plus_scaled, prefetch, store, times, zeros
+from zipfact.inference.kernels.lanes import Width, dot, four_dots, load, plus_scaled, prefetch, store, times, zeros
 from zipfact.inference.kernels.loops import row_of
 from zipfact.inference.kernels.pairs import Runs
-from zipfact.inference.kernels.reference import Count
 from zipfact.inference.kernels.scalar import inverse_of_any_event
 from zipfact.models.core.namespace import Array
 
-_AHEAD = np.uint64(24)  # pairs between asking for a column's row and using it
+_AHEAD = np.uint64(16)  # pairs between asking for a column's row and using it
 _RUNS_AHEAD = 3
-# A weight takes some 50 cycles, so it is worked out this many pairs before it is used, and waits in a ring.
-_LAG, _RING = np.uint64(8), np.uint64(16)
 _BATCH = 32
-_VALUE, _POSITIVE = int(Count.VALUE), int(Count.POSITIVE)
+_ONE, _TWO, _THREE, _FOUR = map(np.uint64, range(1, 5))
 
 
 @inlined
@@ -39,42 +36,46 @@ def _add_to_row(out: Array, rows: Array, run: int, sums: Array, width: Width) ->
     store(out, row_of(rows, run), sums)
 
 
-@compiled
-def allocate(runs: Runs, values: Array, own: Array, other: Array, count: int, out: Array, width: Width) -> None:
-    if count == _POSITIVE:
-        _allocate_positive(runs, own, other, out, width)
-        return
-    first, last, starts, rows, columns = runs
-    tiny, weights = np.finfo(own.dtype).tiny, np.empty(_RING, own.dtype)
-    for run in range(first, last):
-        mine, sums, begin, end = load_own(own, rows, run, width), zeros(own, width), starts[run], starts[run + 1]
-        for pair in range(begin, end + _LAG):
-            if pair < end:
-                fetch_ahead(other, columns, pair, width)
-                rate = dot(mine, load(other, columns[pair], width)) + tiny
-                weights[pair % _RING] = (values[pair] if count == _VALUE else np.float32(1)) / rate
-            if pair >= begin + _LAG:
-                sums = plus_scaled(sums, weights[(pair - _LAG) % _RING], load(other, columns[pair - _LAG], width))
-        _add_to_row(out, rows, run, times(mine, sums), width)
+@inlined
+def _fill_rates(mine: Array, other: Array, columns: Array, begin: Array, end: Array, out: Array, width: Width) -> None:
+    """Of the pairs from `begin`, into `out` of shape (n, 4). The last row may hold some from beyond `end`."""
+    final = np.uint64(len(columns) - 1)
+    for four in range((end - begin + _THREE) // _FOUR):
+        first = begin + four * _FOUR
+        if first + _AHEAD + _THREE <= final:
+            for at in range(_FOUR):
+                prefetch(other, columns[first + _AHEAD + at], width)
+        others = (
+            load(other, columns[first], width),
+            load(other, columns[min(first + _ONE, final)], width),
+            load(other, columns[min(first + _TWO, final)], width),
+            load(other, columns[min(first + _THREE, final)], width),
+        )
+        store(out, four, four_dots(mine, others))
 
 
 @compiled
-def _allocate_positive(runs: Runs, own: Array, other: Array, out: Array, width: Width) -> None:
-    """These weights cost more than a division, so those of a batch of pairs are worked out together, in vectors."""
+def allocate(runs: Runs, counts: Array, own: Array, other: Array, tiny: Array, out: Array, width: Width) -> None:
+    """A batch's rates are all worked out before any is used, so that no pair waits for its own."""
     first, last, starts, rows, columns = runs
-    tiny, batch_rates, weights = np.finfo(own.dtype).tiny, np.ones(_BATCH, own.dtype), np.empty(_BATCH, own.dtype)
+    fours = np.empty((_BATCH // 4, 4), own.dtype)
+    batch = fours.reshape(_BATCH)
+    batch[:] = 1
     for run in range(first, last):
-        mine, sums = load_own(own, rows, run, width), zeros(own, width)
-        for begin in range(starts[run], starts[run + 1], np.uint64(_BATCH)):
+        sums, begin = zeros(own, width), starts[run]
+        while begin < starts[run + 1]:
             end = min(begin + np.uint64(_BATCH), starts[run + 1])
+            _fill_rates(load(own, row_of(rows, run), width), other, columns, begin, end, fours, width)
+            if counts is None:  # these weights cost more than a division, so they have a loop that vectorises
+                for at in range(len(batch)):
+                    batch[at] = inverse_of_any_event(batch[at] + tiny)
             for pair in range(begin, end):
-                fetch_ahead(other, columns, pair, width)
-                batch_rates[pair - begin] = dot(mine, load(other, columns[pair], width)) + tiny
-            for at in range(len(weights)):
-                weights[at] = inverse_of_any_event(batch_rates[at])
-            for pair in range(begin, end):
-                sums = plus_scaled(sums, weights[pair - begin], load(other, columns[pair], width))
-        _add_to_row(out, rows, run, times(mine, sums), width)
+                weight = batch[pair - begin]
+                if counts is not None:
+                    weight = (counts[pair] if len(counts) else np.float32(1)) / (weight + tiny)
+                sums = plus_scaled(sums, weight, load(other, columns[pair], width))
+            begin = end
+        _add_to_row(out, rows, run, times(load_own(own, rows, run, width), sums), width)
 
 
 @compiled
@@ -99,3 +100,9 @@ def rates(runs: Runs, own: Array, other: Array, width: Width) -> Array:
             fetch_ahead(other, columns, pair, width)
             out[pair - before] = dot(mine, load(other, columns[pair], width))
     return out
+
+
+@compiled
+def copy_rows(array: Array, out: Array, width: Width) -> None:
+    for row in range(len(array)):
+        store(out, row, load(array, row, width))

@@ -5,13 +5,14 @@ vector instructions, which it lowers for any processor. K is the length of the t
 compiler.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, cast
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -49,8 +50,10 @@ def _addresses(context: Any, builder: Any, signature: Any, arguments: Any, lanes
     """Of each register's part of a row. The first two arguments are a contiguous array with K columns, and the row."""
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     row = context.cast(builder, arguments[1], signature.args[1], types.intp)
-    start = builder.gep(array.data, [builder.mul(row, row.type(lanes.size))])
-    return [builder.bitcast(builder.gep(start, [_INT(first)]), lanes.register.as_pointer()) for first in lanes.firsts]
+    stride = _stride(signature.args[0], lanes)
+    start = builder.gep(array.data, [builder.mul(row, row.type(stride))])
+    firsts = [min(first, stride - lanes.step) for first in range(0, stride, lanes.step)]
+    return [builder.bitcast(builder.gep(start, [_INT(first)]), lanes.register.as_pointer()) for first in firsts]
 
 
 def _shuffled(builder: Any, one: Any, other: Any, places: Any) -> Any:
@@ -67,6 +70,17 @@ def _each(builder: Any, work: Callable[..., Any], *rows: Any) -> list[Any]:
         work(*registers)
         for registers in zip(*(cgutils.unpack_tuple(builder, row, row.type.count) for row in rows), strict=True)
     ]
+
+
+def aligned_shape(array: Any) -> tuple[int, int, int]:
+    """Of a copy, made by `load` and `store`, with each register apart. Then none straddles two cache lines."""
+    lanes = Lanes(from_dtype(array.dtype), array.shape[1])
+    return len(array), len(lanes.firsts), lanes.step
+
+
+def _stride(array: Any, lanes: Lanes) -> int:
+    """Entries from one row to the next."""
+    return len(lanes.firsts) * lanes.step if array.ndim == 3 else lanes.size
 
 
 @_primitive
@@ -91,16 +105,17 @@ def store(typing: Any, array: Any, row: Any, lanes: Any) -> Code:
 
 @_primitive
 def prefetch(typing: Any, array: Any, row: Any, width: Any) -> Code:
-    """Start bringing a row into the cache."""
+    """Start bringing a row into the cache: all of it, if the array begins with a cache line."""
     lanes, byte = Lanes(array.dtype, len(width)), ir.IntType(8).as_pointer()
-    length = lanes.size * lanes.entry_bytes
+    length = _stride(array, lanes) * lanes.entry_bytes
+    reach = length + CACHE_LINE_BYTES - math.gcd(length, CACHE_LINE_BYTES)  # from the start of the row's first line
 
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         start = builder.bitcast(_addresses(context, builder, signature, arguments, lanes)[0], byte)
         kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in (*range(0, length - 1, CACHE_LINE_BYTES), length - 1):
-            builder.call(function, [builder.gep(start, [_INT(offset)]), _INT(0), _INT(3), _INT(1)])
+        for offset in range(0, reach, CACHE_LINE_BYTES):
+            builder.call(function, [builder.gep(start, [_INT(min(offset, length - 1))]), _INT(0), _INT(3), _INT(1)])
 
     return types.void(array, row, width), code
 
@@ -141,20 +156,43 @@ def _products(builder: Any, lanes: Lanes, one: Any, other: Any) -> list[Any]:
     return _each(builder, partial(builder.fmul, flags=_LOOSE), builder.insert_value(one, tail, last), other)
 
 
-def _across(builder: Any, add: Callable[[Any, Any], Any], register: Any) -> Any:
-    while half := register.type.count // 2:
+def _halved(builder: Any, add: Callable[[Any, Any], Any], register: Any, lanes: int) -> Any:
+    """Add one half to the other until so many lanes are left."""
+    while (half := register.type.count // 2) >= lanes:
         register = add(*(_shuffled(builder, register, register, range(first, first + half)) for first in (0, half)))
-    return builder.extract_element(register, _INT(0))
+    return register
 
 
 @_primitive
 def dot(typing: Any, one: Any, other: Any) -> Code:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _across(
-            builder, builder.fadd, reduce(partial(builder.fadd, flags=_LOOSE), _products(builder, one, *arguments))
-        )
+        sums = reduce(partial(builder.fadd, flags=_LOOSE), _products(builder, one, *arguments))
+        return builder.extract_element(_halved(builder, builder.fadd, sums, 1), _INT(0))
 
     return one.dtype(one, other), code
+
+
+@_primitive
+def four_dots(typing: Any, one: Any, others: Any) -> Code:
+    """With each of a tuple of four rows. Their sums across a register share most of the work."""
+
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        add, width = partial(builder.fadd, flags=_LOOSE), max(one.step, 4)
+        rows = cgutils.unpack_tuple(builder, arguments[1])
+        sums = [reduce(add, _products(builder, one, arguments[0], row)) for row in rows]
+        padded = [min(lane, one.step) for lane in range(width)]
+        a, b, c, d = (_shuffled(builder, register, one.register(None), padded) for register in sums)
+
+        def folded(left: Any, right: Any, places: list[int]) -> Any:
+            """In each group of four lanes, those at `places` plus those two further on."""
+            lanes = [first + place for first in range(0, width, 4) for place in places]
+            return add(*(_shuffled(builder, left, right, [lane + step for lane in lanes]) for step in (0, 2)))
+
+        interleaved = [0, width, 1, width + 1]
+        register = folded(folded(a, b, interleaved), folded(c, d, interleaved), [0, 1, width, width + 1])
+        return cgutils.pack_array(builder, [_halved(builder, add, register, 4)])
+
+    return Lanes(one.dtype, 4)(one, others), code
 
 
 @_primitive

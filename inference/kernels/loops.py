@@ -4,21 +4,10 @@ import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.pairs import Runs
-from zipfact.inference.kernels.reference import Count
 from zipfact.inference.kernels.scalar import inverse_of_any_event, log
 from zipfact.models.core.namespace import Array
 
 _TINY = np.finfo(float).tiny
-_VALUE, _ONE = int(Count.VALUE), int(Count.ONE)
-
-
-@inlined
-def _weight(count: int, value: Array, rate: Array) -> Array:
-    if count == _VALUE:
-        return value / rate
-    if count == _ONE:
-        return np.float32(1) / rate
-    return inverse_of_any_event(rate)
 
 
 @inlined
@@ -27,16 +16,20 @@ def row_of(rows: Array, run: int) -> Array:
 
 
 @compiled
-def allocate(runs: Runs, values: Array, own: Array, other: Array, count: int, out: Array) -> None:
+def allocate(runs: Runs, counts: Array, own: Array, other: Array, tiny: Array, out: Array) -> None:
+    """With no counts, each is 1; with None, each is latent and at least 1. `tiny` keeps a rate above 0."""
     first, last, starts, rows, columns = runs
     sums = np.empty(own.shape[1], own.dtype)
     for run in range(first, last):
         row, sums[:] = row_of(rows, run), 0
         for pair in range(starts[run], starts[run + 1]):
-            column, rate = columns[pair], np.finfo(own.dtype).tiny
+            column, rate = columns[pair], tiny
             for k in range(len(sums)):
                 rate += own[row, k] * other[column, k]
-            weight = _weight(count, values[pair], rate)
+            if counts is None:
+                weight = inverse_of_any_event(rate)
+            else:
+                weight = (counts[pair] if len(counts) else np.float32(1)) / rate
             for k in range(len(sums)):
                 sums[k] += weight * other[column, k]
         if run < len(out):  # a row's first run starts its sum

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from zipfact.inference.kernels.jit import compiled, inlined
-from zipfact.inference.kernels.scalar import digamma_and_log_gamma, exp, exp_digamma_32, log
+from zipfact.inference.kernels.scalar import digamma_and_log_gamma, exp_digamma, log
 from zipfact.models.core.namespace import Array
 
 
@@ -66,24 +66,21 @@ def gamma_moments(shape: Array, rate: Array, mean: Array, geometric_mean: Array)
     """All four are flat."""
     for at in range(len(shape)):
         mean[at] = shape[at] / rate[at]
-        geometric_mean[at] = exp(digamma_and_log_gamma(shape[at])[0]) / rate[at]
+        geometric_mean[at] = exp_digamma(shape[at]) / rate[at]
 
 
 @compiled
-def gamma_moments_32(shape: Array, rate: Array, mean: Array, geometric_mean: Array) -> None:
-    for at in range(len(shape)):
-        mean[at] = shape[at] / rate[at]
-        geometric_mean[at] = exp_digamma_32(shape[at]) / rate[at]
-
-
-@compiled
-def overshoot(shape: Array, rate: Array, before: Array, share: Array) -> None:
+def overshot_moments(
+    share: Array, before: Array, shape: Array, rate: Array, mean: Array, geometric_mean: Array
+) -> None:
     """Change the rate in place. The arrays are flat."""
-    one = np.float32(1)
     for at in range(len(rate)):
-        gap = before[at] * rate[at] / shape[at] - one
-        stretch = one + share * min(abs(gap), one)
-        rate[at] *= one / stretch if gap < 0 else stretch
+        target = shape[at] / rate[at]
+        gap = before[at] - target
+        stretched = target + share * min(abs(gap), target)
+        moved = stretched if gap < 0 else target * (target / stretched)
+        rate[at] = new_rate = shape[at] / moved
+        mean[at], geometric_mean[at] = shape[at] / new_rate, exp_digamma(shape[at]) / new_rate
 
 
 @compiled

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from zipfact.inference.kernels.jit import inlined
+from zipfact.inference.kernels.jit import by_precision, inlined
 
 Real = TypeVar("Real", float, np.float32)
 
@@ -58,18 +58,14 @@ _COTH_32, _COTH_64 = (*_coth_fraction(13, np.float32), np.float32(7.5)), (*_coth
 
 
 @inlined
-def inverse_of_any_event(rate: Any) -> Any:
-    """1 / (1 − e^−rate) = (1 + coth(rate / 2)) / 2, for a positive rate and in its precision."""
-    if isinstance(rate, np.float32):
-        return _half_above_coth(rate, *_COTH_32)
-    return _half_above_coth(rate, *_COTH_64)
-
-
-@inlined
 def _half_above_coth(rate: Any, above: Any, below: Any, most: Any) -> Any:
     half = np.float32(0.5)
     y = min(half * rate, most)
     return half + half * _polynomial(above, y * y) / (y * _polynomial(below, y * y))
+
+
+# 1 / (1 − e^−rate) = (1 + coth(rate / 2)) / 2, for a positive rate.
+inverse_of_any_event = by_precision(lambda x: _half_above_coth(x, *_COTH_32), lambda x: _half_above_coth(x, *_COTH_64))
 
 
 @inlined
@@ -115,8 +111,7 @@ def exp_32(x: np.float32) -> np.float32:
     return total * scale * np.float32(x > np.float32(-87))
 
 
-@inlined
-def exp_digamma_32(x: np.float32) -> np.float32:
+def _exp_digamma_32(x: np.float32) -> np.float32:
     """exp ψ(x) = exp ψ(x + 4) × exp(−1/x − … − 1/(x + 3)). The first has a series in x + 3½ that needs no logarithm."""
     one, two, three = np.float32(1), np.float32(2), np.float32(3)
     bounded = min(x, np.float32(1e8))  # beyond which the second factor is 1, and its terms would overflow
@@ -127,3 +122,6 @@ def exp_digamma_32(x: np.float32) -> np.float32:
     square = inverse * inverse
     series = np.float32(1 / 24) + square * (np.float32(-37 / 5760) + square * np.float32(10313 / 2903040))
     return (middle + inverse * series) * exp_32(-reciprocals)
+
+
+exp_digamma = by_precision(_exp_digamma_32, lambda x: exp(digamma_and_log_gamma(x)[0]))

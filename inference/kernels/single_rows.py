@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from zipfact.inference.kernels.jit import compiled, inlined
-from zipfact.inference.kernels.scalar import digamma_and_log_gamma, exp, exp_digamma_32
+from zipfact.inference.kernels.jit import compiled
+from zipfact.inference.kernels.scalar import exp_digamma
 from zipfact.models.core.namespace import Array
 
 _MAX_ROUNDS = 500
@@ -23,19 +23,12 @@ def dots(own: Array, other: Array) -> Array:
     return out
 
 
-@inlined
-def _exp_digamma(shape: Array) -> Array:
-    if isinstance(shape, np.float32):
-        return exp_digamma_32(shape)
-    return exp(digamma_and_log_gamma(shape)[0])
-
-
 @compiled
 def _sweep(other: Array, values: Array, reach: Array, prior: Array, old: Array, new: Array, work: Array) -> None:
     """The pairs come four at a time, which hides the wait for each division."""
     size, own, sums, tiny = len(reach), work[0], work[1], np.finfo(old.dtype).tiny
     for k in range(size):
-        own[k], sums[k] = _exp_digamma(old[k]) / (old[size] + reach[k]), 0
+        own[k], sums[k] = exp_digamma(old[k]) / (old[size] + reach[k]), 0
     for first in range(0, len(values), 4):
         a, b, c, d = other[first], other[first + 1], other[first + 2], other[first + 3]
         of_a = of_b = of_c = of_d = tiny

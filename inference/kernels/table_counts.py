@@ -120,7 +120,7 @@ def _digamma_rise(rate: Array, count: Array) -> Array:
 
 @inlined
 def _digamma_parts(x: np.float32) -> tuple[np.float32, np.float32]:
-    """(s, t) such that ψ(x) = log(x + 3½ + s) − t, as in `scalar.exp_digamma_32`."""
+    """(s, t) such that ψ(x) = log(x + 3½ + s) − t, as in `scalar.exp_digamma`."""
     bounded = min(x, np.float32(1e6))
     outer, middle = bounded * (bounded + _THREE), bounded + np.float32(3.5)
     product = outer * (outer + _TWO)

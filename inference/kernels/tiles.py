@@ -17,7 +17,7 @@ from zipfact.inference.kernels.pairs import Pairs, even_blocks
 from zipfact.models.core.namespace import Array
 
 # Of factors. It is fixed, and not read off the machine, since the order of the pairs decides how sums round.
-_TILE_BYTES = 8 << 20
+_TILE_BYTES = 4 << 20
 # Each run reads and writes its own row, which fewer pairs than this would not repay. They wait for the next tile.
 _MIN_RUN = 4
 

@@ -1,19 +1,21 @@
 """Each kernel against its reference."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
+import numba
 import numpy as np
 import pytest
 from scipy import sparse, special, stats
 
 from zipfact.inference.drivers.zeros import with_sampled_zeros
-from zipfact.inference.kernels import scalar
+from zipfact.inference.kernels import scalar as helpers
 from zipfact.inference.kernels.all_pairs import exposed_sums, exposure_terms
 from zipfact.inference.kernels.communities import Nodes, community_sums
 from zipfact.inference.kernels.compiled import CompiledKernels, width_for
 from zipfact.inference.kernels.jax_kernels import JaxKernels
-from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.kernels.reference import Count, Kernels
 from zipfact.inference.kernels.threads import thread_pool
 
 from support.kernel_calls import CALLS, problem
@@ -32,12 +34,13 @@ def test_compiled_kernels_equal_the_reference(call, dtype, tolerance, size):
     np.testing.assert_allclose(found, call(Kernels(np.float64), *problem(*size, np.float64)), rtol=tolerance)
 
 
-@pytest.mark.parametrize("factors", [3, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 8, 50))])
-def test_a_row_in_registers_may_have_any_length(factors):
+@pytest.mark.parametrize("factors", [3, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 5, 8, 50))])
+@pytest.mark.parametrize("count", Count)
+def test_a_row_in_registers_may_have_any_length(factors, count):
     pairs, own, other = problem(2500, 35, factors, np.float32)
     assert len(width_for(pairs, other)) == factors
     np.testing.assert_allclose(
-        CompiledKernels().allocate(pairs, own, other), Kernels().allocate(pairs, own, other), rtol=2e-5
+        CompiledKernels().allocate(pairs, own, other, count), Kernels().allocate(pairs, own, other, count), rtol=2e-5
     )
 
 
@@ -106,6 +109,11 @@ def test_the_reference_divergence_is_the_integral():
 
 
 def test_the_scalar_functions_agree_with_scipy():
+    def as_compiled(helper):
+        return numba.njit(lambda x: helper(x))
+
+    names = "digamma_and_log_gamma", "exp", "log", "sine_and_cosine", "inverse_of_any_event", "exp_digamma"
+    scalar = SimpleNamespace(**{name: as_compiled(getattr(helpers, name)) for name in names})
     x = np.geomspace(1e-4, 1e15, 400)
     digamma, log_gamma = np.transpose([scalar.digamma_and_log_gamma(value) for value in x])
     np.testing.assert_allclose(digamma, special.digamma(x), rtol=1e-12, atol=1e-12)
@@ -125,4 +133,4 @@ def test_the_scalar_functions_agree_with_scipy():
     )
     shapes = np.geomspace(0.05, 1e30, 2000).astype(np.float32)
     wanted = np.exp(special.digamma(shapes.astype(float)))
-    np.testing.assert_allclose([scalar.exp_digamma_32(shape) for shape in shapes], wanted, rtol=1e-5)
+    np.testing.assert_allclose([scalar.exp_digamma(shape) for shape in shapes], wanted, rtol=1e-5)
