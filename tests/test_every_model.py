@@ -10,8 +10,6 @@ from scipy import sparse
 
 import zipfact as zf
 from zipfact.inference.registry import closed_forms
-from zipfact.inference.updates import amp_zipf
-from zipfact.inference.updates.regional import start as regional_start
 
 from support import assert_never_falls
 from support.served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
@@ -23,10 +21,7 @@ EACH_METHOD = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def quick_fit(monkeypatch):
-    monkeypatch.setattr(regional_start, "_SWEEPS", 2)
-    monkeypatch.setattr(regional_start, "_MAX_STARTS", 1)
-    monkeypatch.setattr(amp_zipf, "_TRIAL_SWEEPS", 2)
+def quick_fit(short_search):
     return lambda model, counts, method=None, **options: zf.fit(
         model, counts, method=METHODS.get(method, method), sweeps=5, **options
     )

@@ -98,6 +98,7 @@ def test_it_has_the_other_methods(cli, method):
     assert json.loads(cli("fit", *FLAGS, "--method", method, "--sweeps", 20)[1])["method"] == method
 
 
+@pytest.mark.slow
 def test_it_is_checked(cli):
     assert json.loads(cli("check", "exponential", "--json")[1])["passed"]
 

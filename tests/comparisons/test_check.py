@@ -63,7 +63,7 @@ def assert_passes(model):
 
 @pytest.mark.parametrize(
     "model",
-    [pytest.param(model, marks=[pytest.mark.slow] * (model.name not in ("bpf", "zipf", "nmf"))) for model in ZOO],
+    [pytest.param(model, marks=[pytest.mark.slow] * (model.name not in ("bpf", "nmf"))) for model in ZOO],
     ids=lambda model: model.name,
 )
 def test_every_model_of_the_zoo_passes(model):
@@ -94,7 +94,7 @@ def test_the_compiled_kernels_are_what_is_checked(monkeypatch):
         arguments[-1][:] *= 1 + 1e-6
 
     monkeypatch.setattr(loops, "allocate", off_by_a_millionth)
-    assert zf.check(BPF()).failed == ["user_taste", "item_taste"]
+    assert examine(BPF(), {"cavi": BPFUpdates}, 0).failed == ["user_taste", "item_taste"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -147,14 +147,13 @@ def rate_given(prior, rows=None):
     return {"rate": draw}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "data"),
     [
         (1e-3, {"y": np.array([2, 0, 5])}),
-        pytest.param(
-            2.0, {"y": np.array([3, np.nan, 1]), "seen": np.array([True, False, True])}, marks=pytest.mark.slow
-        ),
-        pytest.param(2.0, {"y": np.ones(400)}, marks=pytest.mark.slow),
+        (2.0, {"y": np.array([3, np.nan, 1]), "seen": np.array([True, False, True])}),
+        (2.0, {"y": np.ones(400)}),
     ],
     ids=["vague prior", "NaN under a mask", "many rows"],
 )
@@ -170,6 +169,7 @@ def test_large_counts_and_a_size_that_is_written_in_fail_no_right_sampler():
     assert "could not be tried on less data" in result.notes[0]
 
 
+@pytest.mark.slow
 def test_a_sampler_that_reads_a_masked_entry_fails():
     data = {"y": np.array([3, 9, 1, 4]), "seen": np.array([True, False, True, True])}
     blind = {"rate": lambda values, data, rng: zf.Gamma(2 + data["y"].sum(), 6)}

@@ -306,6 +306,7 @@ def test_the_augmented_updates_are_not_those_of_the_marginalised_program():
     assert zf.check_updates(program, one.data, {s: one.q[s] for s in ("theta", "beta")}, update).failed == ["theta"]
 
 
+@pytest.mark.slow
 def test_a_program_that_branches_on_a_site_is_left_to_monte_carlo():
     def program(y):
         mean = pyro.sample("mean", pyro.distributions.Normal(0.0, 1.0))

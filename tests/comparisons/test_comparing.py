@@ -118,6 +118,7 @@ def test_a_verdict_follows_the_worst_entries(mean, sd, are_cells, grade, words):
     assert words in found[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_entries", [2, 100])
 @pytest.mark.parametrize("law", [stats.norm(), stats.gamma(0.3), stats.t(5)], ids=["normal", "skewed", "heavy"])
 def test_two_right_samplers_seldom_differ_by_chance(law, n_entries):

@@ -32,6 +32,7 @@ def test_the_spread_of_factors_that_are_regions_and_of_factors_that_are_not():
     np.testing.assert_array_equal([regional.largest, blind.largest], [np.eye(2), np.full((2, 2), 0.5)])
 
 
+@pytest.mark.slow
 def test_geography_tells_bpf_from_regional_and_draws_any_name_as_text(cities):
     names = cities.item_attributes["region"].replace("city-0", r"$\oops$")
     counts = replace(cities, item_attributes=cities.item_attributes.assign(region=names))

@@ -92,7 +92,7 @@ def poisson_case(seed, prior_shape=1.5):
     return compiled, Problem(augmented, data, q, {"split": "r"}), q
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(60)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 3)) for seed in range(60)])
 def test_random_poisson_rates(seed):
     assert_agree(*poisson_case(seed))
 
@@ -102,7 +102,7 @@ def test_the_comparison_sees_a_wrong_prior():
         assert_agree(*poisson_case(0, prior_shape=1.501))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(20)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(20)])
 def test_random_normal_means(seed):
     rate = RandomRate(seed)
     rate.terms = [

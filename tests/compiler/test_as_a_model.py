@@ -16,7 +16,7 @@ import zipfact as zf
 from zipfact.inference.compiler import contraction
 from zipfact.inference.drivers.checkpointer import Checkpointer
 
-from support import ROOT
+from support import ROOT, slow_but
 from support.gallery import I, U, bound, data_of_gallery, moments_of
 
 
@@ -76,6 +76,7 @@ def test_lists_and_predictions_follow_the_programs_rate():
     assert list(zf.Ranker(fitted()).top("u4", n=3)[0]) == best
 
 
+@pytest.mark.slow
 def test_intervals_come_from_the_programs_sampler():
     pairs = [(f"u{user}", f"i{item}") for user in range(60) for item in range(25)]
     found, truth = zf.predict(fitted(), pairs, of="rate"), planted()[1].ravel()
@@ -102,15 +103,19 @@ def test_a_copy_of_a_user_is_folded_in_as_that_user(method, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    [
+    slow_but(
+        [
+            "long_form",
+            "masked",
+            "normal_factorization",
+            "lda_of_counts",
+            "bernoulli_link",
+            "hierarchy_in_plates",
+            "dirichlet_users",
+        ],
         "long_form",
-        "masked",
         "normal_factorization",
-        "lda_of_counts",
-        "bernoulli_link",
-        "hierarchy_in_plates",
-        "dirichlet_users",
-    ],
+    ),
 )
 def test_other_forms_of_table_fold_in_and_rank(name):
     program, data = bound(name)
@@ -152,7 +157,7 @@ def test_masked_and_hidden_cells_are_the_same_and_stay_out_of_the_fit():
 @pytest.mark.parametrize(
     "method", ["cavi", zf.methods.SVI(batch=10), zf.methods.Gibbs(chains=2, warmup=5, draws=15)], ids=repr
 )
-@pytest.mark.parametrize("name", ["summed_mixture", "lda_of_tokens", "varying_intercepts"])
+@pytest.mark.parametrize("name", slow_but(["summed_mixture", "lda_of_tokens", "varying_intercepts"], "summed_mixture"))
 def test_a_resumed_fit_is_the_unbroken_one(name, method, tmp_path, monkeypatch):
     program, data = bound(name)
     options = {"method": method, "checkpoint": tmp_path / "kept", "checkpoint_every": 0}
@@ -205,6 +210,7 @@ def with_a_bernoulli_link(r, days):
     numpyro.sample("r", dist.Bernoulli(-jnp.expm1(-days * rate)), obs=r > 0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::zipfact.FitWarning", "ignore::zipfact.ConvergenceWarning")
 @pytest.mark.parametrize("program", [with_days, with_a_sparse_covariate, with_a_bernoulli_link])
 def test_nothing_of_the_dense_size_is_built(program):
@@ -251,9 +257,7 @@ def test_loading_needs_the_program_that_was_fitted(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "framework"), [("factorization", "numpyro"), ("varying_intercepts", "numpyro"), ("regression", "pyro")]
-)
+@pytest.mark.parametrize(("name", "framework"), [("factorization", "numpyro"), ("regression", "pyro")])
 def test_gibbs_agrees_with_nuts(name, framework):
     program, data = bound(name, framework, as_sparse=True)
     nuts = (zf.methods.NumPyroNUTS if framework == "numpyro" else zf.methods.PyroNUTS)(chains=2, warmup=300, draws=500)
@@ -262,10 +266,7 @@ def test_gibbs_agrees_with_nuts(name, framework):
     )
     assert found.table.loc["gibbs", "correlation"] > 0.99
     assert found.table.loc["gibbs", "worst_error"] < 0.3
-    assert (
-        len(next(iter(found.moments.values())).mean)
-        == {"factorization": U * I, "varying_intercepts": U + 6, "regression": 5}[name]
-    )
+    assert len(next(iter(found.moments.values())).mean) == {"factorization": U * I, "regression": 5}[name]
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ def test_a_chain_with_known_parameters_is_exact():
     assert (draws[:, 1:] == draws[:, :-1]).mean(0) == pytest.approx(same, abs=0.035)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_summed", [False, True])
 def test_a_mixtures_sampler_has_the_exact_posterior(is_summed):
     shapes = np.array([1.0, 6.0])
@@ -71,8 +72,8 @@ def test_a_mixtures_sampler_has_the_exact_posterior(is_summed):
     ("prior", "known"),
     [
         (dist.HalfCauchy(2.0), stats.halfcauchy(0, 2)),
-        (dist.Uniform(0.5, 2.0), stats.uniform(0.5, 1.5)),
-        (dist.LogNormal(0.0), stats.lognorm(1)),
+        pytest.param(dist.Uniform(0.5, 2.0), stats.uniform(0.5, 1.5), marks=pytest.mark.slow),
+        pytest.param(dist.LogNormal(0.0), stats.lognorm(1), marks=pytest.mark.slow),
     ],
 )
 def test_a_scalar_with_no_rule_has_the_evidence_and_the_moments_of_its_integral(prior, known):

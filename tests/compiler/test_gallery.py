@@ -17,7 +17,13 @@ from zipfact.inference.compiler.engine import Engine
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.families import Point
 
+from support import slow_but
 from support.gallery import GALLERY, ONLY_NUMPYRO, bound
+
+# One program for each kind of auxiliary variable and of family is in the quick suite.
+_QUICK = ("hierarchy_in_plates", "cell_covariate", "masked", "bernoulli_link", "zero_inflated_factors", "learnt_shape")
+_QUICK += ("lda_of_counts", "wishart_mixture", "robust_regression", "logistic_regression", "hidden_markov")
+each_program = pytest.mark.parametrize("name", slow_but(GALLERY, *_QUICK))
 
 
 @cache
@@ -31,7 +37,7 @@ def log_joint(compiled, values):
     return engine.objective(engine.expectations({site: Point(value) for site, value in values.items()}))
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@each_program
 def test_the_terms_add_up_to_the_programs_own_log_density(name):
     compiled, rng = fitted(name).model.compiled, np.random.default_rng(0)
     values = {site: np.asarray(factor.draw(rng)) for site, factor in fitted(name).posterior.factors.items()}
@@ -46,7 +52,7 @@ def test_the_terms_add_up_to_the_programs_own_log_density(name):
         assert log_joint(Compiled(*bound(name, "pyro")), values) == expected
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@each_program
 def test_the_elbo_never_falls(name):
     objective = fitted(name).objective
     assert np.diff(objective).min() > -1e-9 * abs(objective[-1])
@@ -69,7 +75,7 @@ _IN_ANOTHER_ORDER = ("covariates_and_groups", "shared_factors_and_a_square_table
 _IN_ANOTHER_ORDER += ("non_centred", "logistic_regression")
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@each_program
 def test_the_generated_source_has_the_fits_elbo_and_takes_its_steps(name, monkeypatch):
     data, fit = bound(name, as_sparse=True)[1], fitted(name)
     found = zf.Formulas(fit.model.compiled)
@@ -89,7 +95,7 @@ def test_the_generated_source_has_the_fits_elbo_and_takes_its_steps(name, monkey
     assert found.latex().count("{") == found.latex().count("}")
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@each_program
 def test_minibatches_stay_at_an_optimum_and_climb_toward_it(name):
     fit = fitted(name)
     further = zf.fit(fit.model, fit.counts, method=zf.methods.SVI(batch=4), init=fit, sweeps=12, tol=0)
@@ -97,7 +103,7 @@ def test_minibatches_stay_at_an_optimum_and_climb_toward_it(name):
     assert further.objective[-1] > batch.objective[-1] - 0.01 * abs(batch.objective[-1])
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@each_program
 def test_a_saved_fit_opens_whole(name, tmp_path):
     fit = fitted(name)
     fit.save(tmp_path / "fit")

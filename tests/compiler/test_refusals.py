@@ -65,6 +65,7 @@ def test_a_program_with_no_closed_form_is_sent_to_a_generic_method(program, y, m
             attempt(program, {"y": y})
 
 
+@pytest.mark.slow
 def test_the_generic_method_that_a_refusal_names_fits_the_program():
     def program(y):
         sample("y", dist.Poisson(sample("s", dist.HalfCauchy(1.0)) * jnp.exp(X @ normal("w", 3))), obs=y)

@@ -47,6 +47,7 @@ def test_chains_that_have_not_mixed_stop_at_their_budget_and_say_so():
     assert not fit.converged
 
 
+@pytest.mark.slow
 def test_a_run_that_keeps_few_draws_has_the_moments_and_the_r_hat_of_them_all(monkeypatch, tmp_path):
     def run():
         return zf.fit(MODELS["bpf"], small_counts(), method="gibbs", sweeps=300)

@@ -14,7 +14,6 @@ from zipfact.inference import api
 from zipfact.inference.drivers import checkpointer, svi
 from zipfact.inference.kernels import tiles
 from zipfact.inference.registry import closed_forms
-from zipfact.inference.updates.regional import start as regional_start
 
 from support import (
     FULL_REGIONAL,
@@ -23,6 +22,7 @@ from support import (
     ROOT,
     described_counts,
     masked_counts,
+    slow_but,
     small_counts,
     small_rows,
 )
@@ -40,12 +40,10 @@ TASKS = {
     "zip-regression": (REGRESSION, zf.Counts.from_rows(small_rows(), value="count")),
 }
 BPF, COUNTS = TASKS["bpf"]
+QUICK = ("zip", "hpf", "zipf-item", ("regional-full", "cavi"))
 
 
-@pytest.fixture(autouse=True)
-def short_search(monkeypatch):
-    monkeypatch.setattr(regional_start, "_SWEEPS", 2)
-    monkeypatch.setattr(regional_start, "_MAX_STARTS", 2)
+pytestmark = pytest.mark.usefixtures("short_search")
 
 
 @pytest.fixture
@@ -108,9 +106,7 @@ def assert_all_resume_exactly(checkpoints, model, counts, **options):
 @pytest.mark.parametrize(
     ("name", "method"),
     [
-        pytest.param(
-            name, method, marks=[pytest.mark.slow] * (name not in ("zip", "hpf", "zipf-item", "regional-full"))
-        )
+        pytest.param(name, method, marks=[pytest.mark.slow] * (name not in QUICK and (name, method) not in QUICK))
         for name, (model, _) in TASKS.items()
         for method in closed_forms(model)
     ],
@@ -122,7 +118,7 @@ def test_a_fit_resumed_from_any_sweep_ends_exactly_as_an_unbroken_one(name, meth
     assert_all_resume_exactly(checkpoints[:: 1 if name == "regional-full" else 3], *TASKS[name], **options)
 
 
-@pytest.mark.parametrize("name", ["hpf", "regional"])
+@pytest.mark.parametrize("name", slow_but(["hpf", "regional"], "hpf"))
 def test_so_does_one_with_restarts_and_a_tolerance(name, every_checkpoint):
     options = {"restarts": 3, "tol": 1e-2, "seed": 5}
     assert_all_resume_exactly(every_checkpoint(*TASKS[name], **options)[::2], *TASKS[name], **options)
@@ -242,7 +238,11 @@ def test_resuming_repeats_no_sweep(name, every_checkpoint, path):
 
 
 @pytest.mark.parametrize(
-    "fixture", sorted((ROOT / "tests" / "fixtures").glob("*.checkpoint")), ids=lambda one: one.stem
+    "fixture",
+    [
+        pytest.param(one, id=one.stem, marks=[pytest.mark.slow] * ("numpyro" in one.stem))
+        for one in sorted((ROOT / "tests" / "fixtures").glob("*.checkpoint"))
+    ],
 )
 def test_a_checkpoint_of_an_earlier_release_resumes_to_the_answers_of_that_release(fixture, path, monkeypatch):
     monkeypatch.undo()  # the search is as long as it was

@@ -331,6 +331,7 @@ def test_without_dask_the_error_says_how_to_get_it(cli, folder, monkeypatch):
     assert '".[dask]"' in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hierarchy_in_plates", "long_form", "masked", "normal_factorization"])
 def test_a_compiled_program_takes_the_same_steps(client, name, monkeypatch):
     monkeypatch.setattr("zipfact.inference.compiler.cluster.SWEEPS_REMEMBERED", 2)

@@ -83,6 +83,7 @@ def test_the_model_that_made_the_data_wins_arviz_s_comparison():
 
 
 @each_model(without=["zipf-user", "zipf-constant", "nmf-kl", "nmf-l2"], slow=["amp-zipf", "zipf-item", "regional"])
+@pytest.mark.usefixtures("short_search")
 def test_every_model_has_a_loo_by_each_closed_form_method(model):
     for method in closed_forms(model):
         fit = zf.fit(model, masked_counts(), method=GIBBS if method == "gibbs" else method, sweeps=10)
@@ -98,6 +99,7 @@ def test_every_model_has_a_loo_by_each_closed_form_method(model):
         assert replicates.mean() == pytest.approx(expected.mean(), rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_large_table_gives_every_fit_the_same_cells_in_the_table_s_proportions():
     counts = zf.Counts.from_sparse(sparse.random_array((2000, 2000), density=0.005, rng=0), kind="binary")
     fit = zf.fit(ZIP, counts, sweeps=2)

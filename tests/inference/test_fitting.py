@@ -11,8 +11,6 @@ import zipfact as zf
 from zipfact.inference import limits
 from zipfact.inference.drivers.runner import Runner
 from zipfact.inference.registry import ZOO
-from zipfact.inference.updates import amp_zipf
-from zipfact.inference.updates.regional import start as regional_start
 
 from support import (
     MODELS,
@@ -33,13 +31,6 @@ def test_the_shared_tests_cover_the_zoo():
     assert {type(model) for model in [*MODELS.values(), REGRESSION]} == set(ZOO)
 
 
-@pytest.fixture
-def short_search(monkeypatch):
-    monkeypatch.setattr(regional_start, "_SWEEPS", 2)
-    monkeypatch.setattr(regional_start, "_MAX_STARTS", 2)
-    monkeypatch.setattr(amp_zipf, "_TRIAL_SWEEPS", 2)
-
-
 @each_model(having="factors", slow=MODELS.keys() - {"hpf", "regional", "amp-zipf"})
 def test_the_seed_decides_the_result_and_the_threads_do_not(model, short_search):
     counts = small_counts(700, 300)
@@ -49,14 +40,15 @@ def test_the_seed_decides_the_result_and_the_threads_do_not(model, short_search)
     assert not np.array_equal(one.objective, other.objective)
 
 
-@each_model("gibbs")
 @pytest.mark.slow
+@each_model("gibbs")
 def test_gibbs_does_not_depend_on_the_threads(model, short_search):
     one, two = (zf.fit(model, small_counts(700, 300), method=SHORT_CHAINS, threads=threads) for threads in (1, 3))
     assert np.array_equal(one.objective, two.objective)
 
 
 @each_model(slow=VARIANTS)
+@pytest.mark.usefixtures("short_search")
 def test_what_an_unknown_cell_holds_makes_no_difference(model):
     zero, many = table(), table()
     zero[2, 3], many[2, 3] = 0, 99
@@ -75,17 +67,18 @@ def with_cell(value):
 
 @each_model(slow=VARIANTS)
 @pytest.mark.parametrize("value", [0.33, 1e9])
+@pytest.mark.usefixtures("short_search")
 def test_odd_counts_and_empty_rows_give_a_finite_fit(model, value):
     fit = zf.fit(replace(model, answers=None) if model.name == "nnm" else model, with_cell(value))
     assert np.isfinite(expected_counts(fit)).all()
     assert np.isfinite(fit.objective).all()
 
 
+@pytest.mark.slow
 @each_model("cavi", having="factors")
 @pytest.mark.parametrize(
     "settings", [{"factors": 1}, {"factors": 12}, {"user_shape": 1e-3, "item_shape": 1e-3}], ids=str
 )
-@pytest.mark.slow
 def test_odd_settings_give_a_finite_rising_fit(model, settings):
     if model.name == "nnm" and "factors" not in settings:
         settings = {"user_concentration": 0.005, "item_concentration": 0.005}
@@ -149,6 +142,7 @@ def test_restarts_differ_and_the_best_is_kept(monkeypatch):
 
 
 @each_model()
+@pytest.mark.usefixtures("short_search")
 def test_a_fit_goes_on_where_init_left_off(model):
     counts = small_counts()
     resumed = zf.fit(model, counts, sweeps=4, tol=0, init=zf.fit(model, counts, sweeps=3, tol=0))

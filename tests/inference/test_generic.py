@@ -40,6 +40,7 @@ def case(name, method):
 
 
 @pytest.mark.parametrize(("name", "method"), [case(n, m) for n in MODELS if n not in VARIANTS for m in BRIEF])
+@pytest.mark.usefixtures("short_search")
 def test_every_model_runs_under_every_generic_method(name, method, tmp_path):
     fit = zf.fit(MODELS[name], COUNTS, method=method, sweeps=20)
     assert fit.method == method.name
@@ -60,7 +61,7 @@ def test_a_full_rank_guide_is_refused_on_a_large_table():
         zf.fit(zf.models.BPF(), small_counts(200, 10), method=zf.methods.NumPyroSVI(guide="full-rank"))
 
 
-@pytest.mark.parametrize("method", ["numpyro-svi", "pyro-svi"])
+@pytest.mark.parametrize("method", [pytest.param("numpyro-svi", marks=pytest.mark.slow), "pyro-svi"])
 def test_init_is_where_svi_begins(method):
     earlier = zf.fit(MODELS["bpf"], COUNTS)
     later = zf.fit(MODELS["bpf"], COUNTS, method=method, sweeps=1, init=earlier)

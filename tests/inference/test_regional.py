@@ -79,6 +79,7 @@ def test_the_program_is_the_model_in_both_frameworks(kind):
 
 @each_kind
 @pytest.mark.parametrize("method", [zf.methods.CAVI(dtype="float64"), zf.methods.SVI(dtype="float64")], ids=str)
+@pytest.mark.usefixtures("short_search")
 def test_the_elbo_never_falls_and_the_fit_comes_back_whole(kind, method, tmp_path):
     fit = zf.fit(FULL_REGIONAL, described_counts(kind), method=method, sweeps=30, tol=0)
     assert (fit.model.tags, fit.model.neighbourhoods, fit.model.stars) == (True, True, kind == "ratings")
@@ -101,8 +102,8 @@ def test_shards_of_users_give_the_same_sweep(kind):
         np.testing.assert_allclose(parts[site].mean, block.mean, rtol=1e-12)
 
 
-@pytest.mark.parametrize("guide", ["mean-field", "point"])
 @pytest.mark.slow
+@pytest.mark.parametrize("guide", ["mean-field", "point"])
 def test_a_generic_method_gets_its_gates_back(guide):
     fit = zf.fit(FULL_REGIONAL, described_counts("counts"), method=zf.methods.PyroSVI(guide=guide), sweeps=20)
     gates = fit.to_frames()["user_gate"].to_numpy()

@@ -16,6 +16,8 @@ from zipfact.inference.registry import ZOO
 from support import MODELS, ROOT, each_model, expected_counts, masked_counts, table
 from support.archives import rewrite, rewrite_array, rewrite_manifest
 
+pytestmark = pytest.mark.usefixtures("short_sampler", "short_search")
+
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("*.zipfact"))
 
 

@@ -139,7 +139,13 @@ def test_least_squares_takes_more_factors_only_where_it_needs_them(monkeypatch):
     assert rank(30) <= 30
 
 
-@pytest.mark.parametrize(("member", "column"), [("tags", "tags"), ("words", "description"), ("price", "price")])
+@pytest.mark.parametrize(
+    ("member", "column"),
+    [
+        ("tags", "tags"),
+        *(pytest.param(*one, marks=pytest.mark.slow) for one in [("words", "description"), ("price", "price")]),
+    ],
+)
 def test_a_description_gets_weight_only_if_it_helps(member, column):
     group = np.arange(600) % 30
     pairs = np.random.default_rng(0).random((200, 600)) < np.where(np.arange(200)[:, None] % 30 == group, 0.2, 0.002)
@@ -149,6 +155,7 @@ def test_a_description_gets_weight_only_if_it_helps(member, column):
         assert weights_of(counts)[member] > 0.2 if helps else weights_of(counts)[member] == 0
 
 
+@pytest.mark.slow
 def test_friends_get_weight_only_if_they_help():
     users, rng = np.arange(300), np.random.default_rng(0)
     pairs = rng.random((300, 400)) < np.where(users[:, None] // 6 == np.arange(400) // 8, 0.3, 0.01)
@@ -158,6 +165,7 @@ def test_friends_get_weight_only_if_they_help():
     assert weights_of(zf.Counts.from_sparse(pairs, friends=strangers))["friends"] == 0
 
 
+@pytest.mark.slow
 def test_values_are_used_only_if_they_help():
     """Each user has played much of their own group's items and once some others, which lead nowhere."""
     rng, user, item = np.random.default_rng(0), np.arange(400)[:, None], np.arange(200)

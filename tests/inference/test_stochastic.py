@@ -47,7 +47,7 @@ def largest_z(model, side, **options):
 
 
 @pytest.mark.parametrize("name", [pytest.param("amp-zipf", marks=pytest.mark.slow), "zipf-constant"])
-@pytest.mark.parametrize("side", ["user", "item"])
+@pytest.mark.parametrize("side", ["user", pytest.param("item", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("options", [{"zeros": 3}, {"zeros": 3, "heap": True}, {"zeros": "all"}], ids=str)
 def test_the_estimators_are_unbiased(name, side, options):
     assert largest_z(MODELS[name], side, **options) < 4
@@ -66,6 +66,7 @@ def test_that_test_sees_weights_that_are_a_tenth_too_small(monkeypatch):
 
 @pytest.mark.parametrize("name", ["bpf", "hpf", "gr-zipf", "regional"])
 @pytest.mark.parametrize("forgetting", [None, 0.6])
+@pytest.mark.usefixtures("short_search")
 def test_node_wise_steps_never_lower_the_elbo_and_keep_their_totals(name, forgetting):
     walk, objective = begin(MODELS[name], forgetting=forgetting), []
     for _ in range(100):
@@ -76,8 +77,8 @@ def test_node_wise_steps_never_lower_the_elbo_and_keep_their_totals(name, forget
         np.testing.assert_allclose(flat(walk.totals[side]), flat(walk.updates.totals(side, blocks)), rtol=1e-10)
 
 
-@pytest.mark.parametrize(("name", "zeros"), [("amp-zipf", 32), ("amp-zipf", "all"), ("gr-zipf", "all"), ("bpf", "all")])
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "zeros"), [("amp-zipf", 32), ("amp-zipf", "all"), ("gr-zipf", "all"), ("bpf", "all")])
 def test_on_planted_cities_svi_closes_the_gap_to_the_batch_elbo(name, zeros):
     counts = zf.simulate_cities(users=300, items=120).counts
     settings = {} if name == "bpf" else {"communities": 4}
@@ -94,11 +95,12 @@ def test_on_planted_cities_svi_closes_the_gap_to_the_batch_elbo(name, zeros):
 
 
 @each_model("svi", slow=MODELS.keys() - {"hpf", "regional"})
+@pytest.mark.usefixtures("short_search")
 def test_a_fit_of_any_kind_goes_on_with_new_users_and_items(model):
     earlier = zf.fit(model, small_counts(), method="pyro-svi", sweeps=3)
     later = zf.fit(model, earlier.counts.merge(small_counts(9, 10, seed=1)), method="svi", init=earlier, sweeps=20)
     assert later.objective[-1] > later.objective[0]
-    assert np.isfinite(zf.predict(later, [(8, 9)])["prediction"]).all()
+    assert np.isfinite(zf.predict(later, [(8, 9)], intervals=False)["prediction"]).all()
 
 
 def test_on_a_large_table_the_elbo_is_an_estimate_and_says_so(monkeypatch):

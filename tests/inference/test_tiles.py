@@ -12,7 +12,6 @@ from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.registry import closed_forms
-from zipfact.inference.updates.regional import start as regional_start
 
 from support import FULL_REGIONAL, MODELS, described_counts, masked_counts, small_counts
 from support.kernel_calls import OVER_PAIRS, problem
@@ -87,9 +86,7 @@ def test_a_table_with_no_pairs_has_tiles_too():
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_a_fit_in_tiles_is_the_same_fit(name, monkeypatch):
-    monkeypatch.setattr(regional_start, "_SWEEPS", 2)
-    monkeypatch.setattr(regional_start, "_MAX_STARTS", 1)
+def test_a_fit_in_tiles_is_the_same_fit(name, monkeypatch, short_search):
     model, counts = TASKS[name]
     method = zf.methods.EM(dtype="float64") if "nmf" in name else zf.methods.CAVI(dtype="float64", overshoot=0.8)
     wanted = zf.fit(model, counts, method=method, **EXACT)

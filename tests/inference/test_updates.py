@@ -54,6 +54,7 @@ def overshot_objectives(model, share, kernels):
 
 
 @each_model("cavi", having="item_shape")
+@pytest.mark.usefixtures("short_search")
 def test_overshooting_never_lowers_the_elbo(model):
     found = overshot_objectives(model, 0.99, CompiledKernels(np.float64))
     assert_never_falls(found, 1e-12)

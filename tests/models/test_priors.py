@@ -9,7 +9,7 @@ import zipfact as zf
 from zipfact.models import AMPZIPF, BPF, GRZIPF, HPF, NMF, ZIP, ZIPF
 from zipfact.models.core.cells import Grid
 
-from support import ROOT, table
+from support import ROOT, slow_but, table
 
 
 def planted(mean, users, items):
@@ -33,7 +33,7 @@ def predicted_over_observed(fit):
 
 
 @pytest.mark.parametrize("name", TABLES)
-@pytest.mark.parametrize("method", ["cavi", "svi", pytest.param("gibbs", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", slow_but(["cavi", "svi", "gibbs"], "cavi"))
 @pytest.mark.parametrize("model", [BPF(), HPF()], ids=["bpf", "hpf"])
 def test_the_predicted_total_is_the_observed_one(model, method, name):
     fit = zf.fit(model, TABLES[name], method=METHODS[method])

@@ -9,6 +9,8 @@ import pytest
 import zipfact as zf
 from zipfact.inference.updates.regional import affinity
 
+pytestmark = pytest.mark.usefixtures("short_sampler")
+
 USERS, ITEMS, TAGS = 120, 96, 12
 TAG, FAVOURITE = np.arange(ITEMS) // 2 % TAGS, np.arange(USERS) % TAGS
 MODEL = zf.models.Regional(factors=2)
@@ -50,6 +52,7 @@ def test_a_liking_for_one_tag_carries_to_another_region(fit):
     assert share_of_favourites(replace(fit, affinity=None)) < 0.3
 
 
+@pytest.mark.slow
 def test_there_is_none_where_it_would_not_help_or_is_switched_off():
     assert fitted(liking=1).affinity is None
     assert fitted(model=replace(MODEL, affinity=False)).affinity is None
@@ -101,6 +104,7 @@ def test_newcomers_get_theirs_and_the_rest_keep_their_own(fit, tmp_path):
     assert with_it > 2 * without
 
 
+@pytest.mark.slow
 def test_a_large_table_keeps_its_commonest_tags(monkeypatch):
     monkeypatch.setattr(affinity, "_MAX_CELLS", 7 * USERS)
     fit = fitted()

@@ -16,6 +16,8 @@ from zipfact.inference.posterior.moments import matched, moments
 from support import REGRESSION, small_rows
 from support.served import ITEMS, MODELS, each_fit, each_served_model, fitted, scores, visits
 
+pytestmark = pytest.mark.usefixtures("short_sampler")
+
 NEW = pd.DataFrame({"user": ["ana", "ana", "bo"], "item": [1, 3, 4], "value": [2, 1, 3]})
 OPENED = pd.DataFrame(
     {"item": ["club", "cafe"], "region": ["York", "Leeds"], "tags": ["jazz", "tea|cake"], "lat": [53.97, 53.81]}

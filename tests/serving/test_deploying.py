@@ -99,6 +99,7 @@ def test_a_regional_file_holds_only_the_areas_that_were_visited_and_loses_nothin
 PLACE = ("region", "district", "neighbourhood")
 
 
+@pytest.mark.slow
 def test_condensing_hardly_moves_a_fit(cities, regional, monkeypatch):
     monkeypatch.setattr(condensing, "_MIN_CELLS", np.inf)
     plain = zf.fit(regional.model, cities, sweeps=40)

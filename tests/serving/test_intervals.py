@@ -82,6 +82,7 @@ def test_the_positive_value_is_the_mean_of_the_counts_above_zero(model):
     assert observation.draw_positive(rng).mean() == pytest.approx(wanted, rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_hurdles_intervals_hold_new_counts_and_are_narrower_than_one_for_all():
     counts, pairs, values = plays()
     found = zf.predict(zf.fit(m.Hurdle(factors=3), counts), pairs, of="positive")
@@ -90,6 +91,7 @@ def test_the_hurdles_intervals_hold_new_counts_and_are_narrower_than_one_for_all
     assert (found["high"] - found["low"]).median() < high - low
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "is_moved"), [(m.HPF, True), (m.NBF, False), (m.Hurdle, False)])
 def test_one_huge_count_moves_the_others_only_under_poisson(model, is_moved):
     counts, pairs, _ = plays()

@@ -18,6 +18,8 @@ from support import expected_counts
 from support.archives import rewrite_manifest
 from support.served import ITEMS, MODELS, fitted, scores, visits
 
+pytestmark = pytest.mark.usefixtures("short_sampler")
+
 IDS = st.one_of(st.text(min_size=1).filter(str.strip), st.integers(), st.sampled_from(["NA", "007", "=1", 2**53 + 1]))
 TABLES = arrays(int, st.tuples(st.integers(1, 5), st.integers(2, 6)), elements=st.integers(0, 4)).filter(np.any)
 FITS = st.sampled_from([*((name, "default") for name in MODELS), ("hpf", "gibbs"), ("zipf-item", "guide")]).map(

@@ -221,6 +221,7 @@ def test_a_zero_is_seen_only_if_it_is_a_rating():
     assert [zf.recommend(fit, "a")["item"].tolist() for fit in fits] == [["y"], []]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shape"), [("bpf", (50_000, 20_000)), ("gr-zipf", (4_000, 10_000))])
 def test_memory_follows_the_chunk(name, shape):
     fit = zf.fit(MODELS[name], zf.Counts.from_sparse(sparse.random_array(shape, density=5e-5, rng=0).ceil()), sweeps=2)

@@ -99,6 +99,12 @@ def each_model(method=None, *, having=None, without=(), slow=()):
     return pytest.mark.parametrize("model", cases)
 
 
+def slow_but(names, *quick):
+    """The names as a test's cases, of which only these are in the quick suite."""
+    assert set(quick) <= set(names)
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
+
+
 def table(users=6, items=8, seed=0, rate=2.0, density=0.6):
     rng = np.random.default_rng(seed)
     return rng.poisson(rate, (users, items)) * (rng.random((users, items)) < density)
