@@ -1,4 +1,4 @@
-"""`fit` and `load`: the two ways to a `Fit`."""
+"""`fit`: from a model and its data to a `Fit`."""
 
 import sys
 import time
@@ -7,15 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from zipfact.counts.table import Counts
-from zipfact.counts.withheld import History
 from zipfact.errors import ConvergenceWarning, FitWarning, InputError, require_between
-from zipfact.inference.custom.binding import call_of, custom_start, numbers_in, program_request
-from zipfact.inference.custom.model import Custom, ProgramModel
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.drivers.checkpointer import Checkpointer
 from zipfact.inference.drivers.context import RunContext
@@ -32,17 +29,26 @@ from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.mixing import how_it_ended
 from zipfact.inference.posterior.rescaling import rescale_for
 from zipfact.inference.protocol import Updates
-from zipfact.inference.registry import CONDENSERS, adjustment_of, as_method, closed_forms, driver_of
+from zipfact.inference.registry import (
+    AFTER_FIT,
+    FITTERS,
+    as_method,
+    binding_of,
+    closed_forms,
+    condenser_of,
+    driver_of,
+    row_of,
+)
 from zipfact.inference.request import (
     as_counts,
     completed_request,
     require_counts,
     require_device,
+    require_for_ensemble,
     require_memory_for,
     require_options,
 )
-from zipfact.inference.stack.fitting import fit_stack, require_for_stack
-from zipfact.inference.storage.archive import Arrays, File, damaged
+from zipfact.inference.storage.archive import Arrays, damaged
 from zipfact.inference.storage.checkpoints import (
     describe_request,
     read_checkpoint,
@@ -50,16 +56,17 @@ from zipfact.inference.storage.checkpoints import (
     with_saved_defaults,
     write_checkpoint,
 )
-from zipfact.inference.storage.saving import read_fit, with_history
 from zipfact.models.core.base import Model
-from zipfact.models.stack import Stack
 from zipfact.writing import FilePath, require_writable
+
+if TYPE_CHECKING:
+    from zipfact.inference.custom.model import Custom
 
 _LARGE_TABLE = 100_000
 
 
 def fit(
-    model: Model | Custom,
+    model: "Model | Custom",
     counts: Any,
     *,
     method: str | Method | None = None,
@@ -109,13 +116,15 @@ def fit(
     options = {"sweeps": sweeps, "tol": tol, "restarts": restarts, "objective_every": objective_every, "seed": seed}
     require_options(**options)
     is_shown = sys.stderr.isatty() if progress is None else progress
-    if isinstance(model, Stack):
+    if isinstance(model, Model) and (fit_members := row_of(FITTERS, model)):
         unsuited = {"tol": tol, "restarts": restarts > 1, "checkpoint": checkpoint or resume}
-        require_for_stack(method, init, **unsuited, device=device != "cpu", client=client)
+        require_for_ensemble(model, method, init, **unsuited, device=device != "cpu", client=client)
         model = model.sized_like(init.model) if init else model
         table = for_cluster(None, model, as_counts(counts), method, device)
         require_counts(table)
-        return Fit(**vars(fit_stack(model, table, fit, sweeps=sweeps, seed=int(seed), threads=threads, shown=is_shown)))
+        return Fit(
+            **vars(fit_members(model, table, fit, sweeps=sweeps, seed=int(seed), threads=threads, shown=is_shown))
+        )
     threads, path = thread_count(threads), _checkpoint_path(checkpoint, checkpoint_every, resume)
     resumed = path if resume and path and path.exists() else None
     given = for_cluster(client, model, counts, method, device)
@@ -158,9 +167,9 @@ def fit(
             raise damaged(str(path)) from None
         best = runner.record.best
         assert best
-        if condenser := CONDENSERS.get(type(model)):
+        if condenser := condenser_of(model):
             best = best._replace(posterior=condenser.condensed(model, placed, best.posterior))
-        adjustment = adjustment_of(model)
+        adjustment = row_of(AFTER_FIT, model)
         affinity = adjustment.learnt(model, placed, best.posterior) if adjustment else None
         fitted = replace(as_fit(best), affinity=affinity, rescale=rescale_for(model, counts, best.posterior))
         checkpointer.keep(fitted, runner.record)
@@ -184,20 +193,25 @@ class _Plan(NamedTuple):
 
 
 def _plan(
-    given: Model | Custom,
+    given: Any,
     data: Any,
     method: str | Method | None,
     sweeps: int | None,
     init: Fit | None,
     resumed: Path | None,
 ) -> _Plan:
-    if isinstance(given, Custom | ProgramModel):
-        call = call_of(given, data) if isinstance(given, Custom) else given.call
-        program = program_request(call, method := as_method(method or "cavi"))
-        counts = program.counts if isinstance(given, Custom) else program.require_own(data)
+    if binding := binding_of(given):
+        program, counts = binding.bound(given, data, method := as_method(method or "cavi"))
         method = method.for_size(sweep_size(program, counts), sweeps) if isinstance(method, Gibbs) else method
         require_memory_for(program, counts, method, sweeps)
-        return _Plan(program, counts, method, driver_of(method), custom_start(program, init), partial(numbers_in, call))
+        return _Plan(
+            program,
+            counts,
+            method,
+            driver_of(method),
+            binding.start_of(program, init),
+            partial(binding.numbers_in, program),
+        )
     if resumed and isinstance(given, Model):
         given = with_saved_defaults(given, resumed)
     model, counts, method = completed_request(sized_like(init, given), data, method, sweeps)
@@ -214,16 +228,3 @@ def _checkpoint_path(checkpoint: FilePath | None, every: float | None, resume: b
         require_between("checkpoint_every", every)
     require_writable(checkpoint)
     return Path(checkpoint)
-
-
-def load(path: File, *, model: Model | type[Model] | Custom | None = None, history: History = "all") -> Fit:
-    """Open a saved fit, or the fit so far in a checkpoint. Nothing in the file is run.
-
-    Args:
-        path: the file, or a binary file object. One that is damaged, foreign or from a newer release is refused.
-        model: for a model from outside the zoo, its class or an instance. Settings come from the file, except those
-            that are objects, such as an exposure model of your own: these need the instance. For a program, its
-            `Custom`, which is run once on the data in the file.
-        history: how much of the counts to keep, as for `Fit.save`.
-    """
-    return Fit(**vars(with_history(read_fit(path, model), history)))

@@ -9,10 +9,8 @@ import pandas as pd
 from zipfact.counts.withheld import History
 from zipfact.errors import InputError
 from zipfact.inference.posterior.kinds import Draws, Fitted
-from zipfact.inference.stack.blend import Blend
 from zipfact.inference.storage import saving
 from zipfact.inference.storage.archive import File
-from zipfact.models.stack import Stack
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,8 +49,10 @@ class Fit(Fitted):
         """
         from zipfact.inference.export import sites
 
-        if pointwise and isinstance(self.model, Stack):
-            raise InputError("A stack has no likelihood. Leave out pointwise, or compare its lists with evaluate.")
+        if pointwise and self.model.is_ensemble:
+            raise InputError(
+                f"A {self.model.name} has no likelihood. Leave out pointwise, or compare its lists with evaluate."
+            )
         return sites.to_arviz(self, draws, pointwise, seed)
 
     @property
@@ -77,10 +77,10 @@ class Fit(Fitted):
 
 
 def lead_of(fit: Fit) -> Fit:
-    """Of a stack, the fit of the member whose posterior it holds. Any other fit is its own lead."""
-    if not (isinstance(fit.model, Stack) and isinstance(fit.affinity, Blend)):
+    """Of an ensemble, the fit of the member whose posterior it holds. Any other fit is its own lead."""
+    if not (fit.model.is_ensemble and fit.affinity):
         return fit
-    return replace(fit, model=fit.model.lead, affinity=fit.affinity.affinity, method="cavi")
+    return replace(fit, model=fit.model.lead, affinity=fit.affinity.of_lead, method="cavi")
 
 
 def served_inputs(fit: Fit) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from zipfact.counts.shards import read_again, read_for
 from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError, listing
-from zipfact.inference.custom.model import Custom
 from zipfact.inference.methods import CAVI, Method
-from zipfact.inference.registry import ON_CLUSTER, as_method
+from zipfact.inference.registry import ON_CLUSTER, as_method, binding_of
 from zipfact.models.core.base import require_model
 
 
@@ -34,7 +33,7 @@ def for_cluster(client: Client | None, model: object, counts: Any, method: str |
 
 def require_for_cluster(model: type, method: str | Method | None, device: str) -> None:
     method = as_method(method or "cavi")
-    if not isinstance(method, CAVI) or model not in (*ON_CLUSTER, Custom):
+    if not isinstance(method, CAVI) or not (model in ON_CLUSTER or binding_of(model)):
         raise InputError(
             f"A cluster runs cavi on {listing(one.name for one in ON_CLUSTER)} and programs, not {method.name} on "
             f"{getattr(model, 'name', model.__name__)}. Choose one of those, or leave out --scheduler "

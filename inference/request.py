@@ -23,7 +23,6 @@ from zipfact.inference.registry import ON_GPU, as_method, closed_forms, methods_
 from zipfact.models.core.base import Model, RegressionModel, require_model
 from zipfact.models.core.namespace import require_pyro
 from zipfact.models.core.simulation import MAX_SEED
-from zipfact.models.stack import Stack
 
 MAX_LATENT_VALUES = 2_000_000_000
 MAX_SWEEPS = 1_000_000_000
@@ -41,8 +40,8 @@ def completed_request(
     require_model(model)
     counts = model.read(counts) if isinstance(model, RegressionModel) else as_counts(counts)
     require_counts(counts)
-    if isinstance(model, Stack):
-        model.program()  # which refuses
+    if model.is_ensemble:
+        model.program("numpyro")  # which refuses
     model = model.for_counts(counts)
     method, methods = as_method(methods_of(model)[0] if method is None else method), methods_of(model)
     if method.name not in methods:
@@ -80,6 +79,14 @@ def require_options(*, sweeps: Any, tol: Any, restarts: Any, objective_every: An
         require_whole("sweeps", sweeps, most=MAX_SWEEPS)
     if tol not in (None, 0):
         require_between("tol", tol)
+
+
+def require_for_ensemble(model: Model, method: Any, init: Any = None, **unsuited: object) -> None:
+    """Refuse the options of `zipfact.fit` that only a single model has."""
+    unsuited["method"] = method not in (None, model.name)
+    unsuited["init from another model"] = init is not None and not isinstance(getattr(init, "model", None), type(model))
+    if given := [name for name, value in unsuited.items() if value or (name == "tol" and value is not None)]:
+        raise InputError(f"A {model.name} takes no {listing(given)}. Leave that out, or choose one model with --model.")
 
 
 def require_room(model: Model, counts: Counts, method: Method, sweeps: int | None = None) -> None:

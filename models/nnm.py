@@ -41,6 +41,7 @@ class NNM(FactorModel):
 
     name: ClassVar[str] = "nnm"
     simulated_kind: ClassVar[Kind] = "ratings"
+    reads_as: ClassVar[Kind | None] = "ratings"
 
     factors: int = 8  # D
     answers: Sequence[float] | None = None

@@ -21,7 +21,6 @@ MEMBERS = (
     *("factors", "least-squares", "item-item", "regional"),
     *("values", "tags", "words", "price", "friends", "popularity"),
 )
-BLENDED = ("expected", "rate")  # the quantities in which all members have a part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +39,8 @@ class Stack(FactorModel):
     """
 
     name: ClassVar[str] = "stack"
+    is_ensemble: ClassVar[bool] = True
+    blended: ClassVar[tuple[str, ...]] = ("expected", "rate")
 
     factors: int = None  # type: ignore[assignment]  # until it is fitted
     chains: int | None = None

@@ -33,6 +33,10 @@ class ZIP(Model):
         self._require_positive("gate_shape", "open_shape", "rate_shape", "rate_rate")
 
     @property
+    def if_overdispersed(self) -> str:
+        return 'Fit a negative binomial: --formula "COUNT ~ 1 | 1" --family negbin.'
+
+    @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         return {"gate": (), "rate": ()}
 

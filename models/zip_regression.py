@@ -133,6 +133,12 @@ class ZIPRegression(RegressionModel):
         return list(dict.fromkeys(name for name in named if name is not None))
 
     @property
+    def if_overdispersed(self) -> str:
+        if self.family == "negbin":
+            return "Try more covariates, or another --zeros."
+        return "Its standard errors are too small. Use a negative binomial: --family negbin."
+
+    @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         sites: dict[str, tuple[str, ...]] = {f"{part}_standardised": (f"{part}_term",) for part in self.parts}
         sites |= {"dispersion": ()} if self.family == "negbin" else {}

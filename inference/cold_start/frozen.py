@@ -20,6 +20,7 @@ from zipfact.inference.posterior.families import Factor, Point
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
 from zipfact.inference.posterior.moments import matched, moments
 from zipfact.inference.posterior.quantities import restricted
+from zipfact.inference.posterior.quantities import sites_of as sites_of
 from zipfact.inference.protocol import Blocks, Side, State, Step, TwoSided, on_side
 from zipfact.inference.registry import closed_forms
 from zipfact.models.core.base import Model
@@ -31,10 +32,6 @@ HUGE_VALUE = "Look for a huge value among the new counts."
 _WARMUP = 100
 _SWEEPS_FOR_ALL_DRAWS = 5_000
 _SWEEPS_PER_DRAW = (3, 50)
-
-
-def sites_of(model: Model, axis: str) -> list[str]:
-    return [site for site, axes in model.sites.items() if axes[:1] == (axis,)]
 
 
 def given_the_rest(

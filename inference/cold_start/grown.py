@@ -9,9 +9,9 @@ import pandas as pd
 
 from zipfact.counts.ids import as_index, find
 from zipfact.counts.withheld import history_of, stacked, withheld
-from zipfact.inference.cold_start.frozen import sites_of
 from zipfact.inference.fit import Fit
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
+from zipfact.inference.posterior.quantities import sites_of
 
 _BY_USER = ("counts", "posterior", "affinity")
 

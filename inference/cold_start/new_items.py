@@ -18,13 +18,14 @@ from zipfact.counts.table import Counts, hide_cells, subtable
 from zipfact.counts.tags import item_tags, tags_in
 from zipfact.counts.withheld import widened
 from zipfact.errors import InputError, InputWarning, listing, require_whole
-from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
+from zipfact.inference.cold_start.frozen import given_the_rest
 from zipfact.inference.cold_start.new_users import counted, require_same_axes
 from zipfact.inference.fit import Fit, lead_of, require_servable
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.posterior.families import Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
 from zipfact.inference.posterior.moments import matched, moments
+from zipfact.inference.posterior.quantities import sites_of
 from zipfact.models.core.base import FactorModel
 from zipfact.models.core.namespace import Array
 

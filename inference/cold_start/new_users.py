@@ -13,13 +13,12 @@ from zipfact.counts.ids import as_index, find
 from zipfact.counts.sources import is_table
 from zipfact.counts.table import Counts, as_binary, read_like, subtable
 from zipfact.errors import InputError, InputWarning, listing, require_whole
-from zipfact.inference.cold_start.frozen import given_the_rest, sites_of
+from zipfact.inference.cold_start.frozen import given_the_rest
 from zipfact.inference.cold_start.grown import Grown, joined, parts_of
-from zipfact.inference.cold_start.of_programs import given_the_program
-from zipfact.inference.cold_start.poisson_users import PoissonUsers
-from zipfact.inference.custom.model import CompiledModel
 from zipfact.inference.fit import Fit, lead_of, require_servable
 from zipfact.inference.kernels.threads import thread_pool
+from zipfact.inference.posterior.quantities import sites_of
+from zipfact.inference.registry import FOLD_IN, QUICK_FOLD_IN, row_of
 from zipfact.models.core.base import RegressionModel
 
 _FEW_USERS = 1_000  # enough to average for a start, and few enough to copy
@@ -81,21 +80,21 @@ class Newcomers:
         self._sites, few = sites_of(fit.model, "user"), np.arange(min(fit.counts.shape[0], _FEW_USERS))
         self._fit = replace(fit, posterior=fit.posterior.take(dict.fromkeys(self._sites, few)))
         self._lead = lead_of(self._fit)
-        self.quick = PoissonUsers.of(self._lead)
+        quick = row_of(QUICK_FOLD_IN, self._lead.model, inherited=False)
+        self.quick = quick and quick.of(self._lead)
 
     def fitted(self, new: Counts, seed: int = 0, pool: Executor | None = None) -> Fit:
         """The fit with the users of `new` in place of its own. `new` has the fit's items and their attributes."""
         fit, model, posterior, rows = self._fit, self._fit.model, self._fit.posterior, np.arange(new.shape[0])
         new = model.for_newcomers(fit.counts, new)
         require_same_axes(fit, new, "users")
-        if isinstance(model, CompiledModel):
-            posterior = posterior.take(dict.fromkeys(self._sites, rows[:0])).extended(
-                given_the_program(fit, new, seed, pool)
-            )
-        elif self._sites:
+        if self._sites:
             lead, quick = self._lead, self.quick
             seen = new if lead is fit else model.for_newcomers(fit.counts, as_binary(new))
-            found = quick.posterior(seen, pool) if quick else given_the_rest(lead, "user", seen, rows, seed, pool)
+            if own_way := row_of(FOLD_IN, model):
+                found = own_way(fit, new, seed, pool)
+            else:
+                found = quick.posterior(seen, pool) if quick else given_the_rest(lead, "user", seen, rows, seed, pool)
             posterior = posterior.take(dict.fromkeys(self._sites, rows[:0])).extended(found)
         affinity = fit.affinity and fit.affinity.of_newcomers(model, new, posterior)
         return replace(fit, counts=new, posterior=posterior, affinity=affinity)

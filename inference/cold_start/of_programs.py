@@ -9,7 +9,10 @@ from scipy import sparse
 
 from zipfact.counts.table import Counts, subtable
 from zipfact.errors import InputError, listing
-from zipfact.inference.cold_start.frozen import HUGE_VALUE, TOLERANCE, sites_of
+from zipfact.inference.cold_start.frozen import HUGE_VALUE, TOLERANCE
+from zipfact.inference.compiler.engine import Engine
+from zipfact.inference.compiler.minibatches import parted
+from zipfact.inference.compiler.rules import first_block
 from zipfact.inference.custom.model import Call, CompiledModel
 from zipfact.inference.drivers.steps import assigning, drawing
 from zipfact.inference.fit import Fit
@@ -18,6 +21,7 @@ from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.limits import require_finite
 from zipfact.inference.posterior.families import Point
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
+from zipfact.inference.posterior.quantities import sites_of
 
 _MAX_SWEEPS = 1000
 _WARMUP, _SWEEPS_PER_DRAW = 50, 3
@@ -41,10 +45,6 @@ def _refuse(why: str) -> NoReturn:
 def _inferred(
     fit: Fit, model: CompiledModel, new: Counts, rng: np.random.Generator, pool: Executor | None
 ) -> Posterior:
-    from zipfact.inference.compiler.engine import Engine  # which loads JAX
-    from zipfact.inference.compiler.minibatches import parted
-    from zipfact.inference.compiler.rules import first_block
-
     compiled, sites, posterior = (
         Call(model.call.custom, _with_users(model, new)).compiled,
         sites_of(model, "user"),

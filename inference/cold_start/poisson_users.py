@@ -38,9 +38,9 @@ class PoissonUsers:
 
     @classmethod
     def of(cls, fit: Fit) -> "PoissonUsers | None":
-        """None for any other model, a subclass included, or any other form of posterior."""
+        """None for any other form of posterior than Gammas."""
         model, posterior = fit.model, fit.posterior
-        if not (isinstance(model, BPF | HPF) and type(model) in (BPF, HPF) and isinstance(posterior, Factorised)):
+        if not (isinstance(model, BPF | HPF) and isinstance(posterior, Factorised)):
             return None
         factors = {site: factor for site, factor in posterior.factors.items() if type(factor) is Gamma}
         return cls(model, factors) if len(factors) == len(posterior.factors) else None

@@ -1,4 +1,7 @@
-"""A `Custom` and its data as the model that a method needs, with its start, and as a file holds it."""
+"""A `Custom` and its data as the model that a method needs, with its start, and as a file holds it.
+
+This module is the `Binding` of programs.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -25,6 +28,15 @@ def call_of(custom: Custom, data: Any) -> Call:
     if custom.q is None and (custom.updates or custom.splits):
         raise InputError("updates and splits need a q. Give one, or leave them out and have everything derived.")
     return Call(custom, dict(data))
+
+
+def bound(given: Custom | ProgramModel, data: Any, method: Method) -> tuple[ProgramModel, Counts]:
+    if isinstance(given, Custom):
+        model = program_request(call_of(given, data), method)
+        return model, model.counts
+    if not (model := program_request(given.call, method)).is_own(data):
+        raise InputError("This model is bound to the data of its fit. For other data, give fit the Custom and a dict.")
+    return model, data
 
 
 def model_for(call: Call, method: str) -> ProgramModel:
@@ -81,7 +93,7 @@ def program_request(call: Call, method: Method) -> ProgramModel:
     return model
 
 
-def custom_start(model: ProgramModel, earlier: Fitted | None) -> Mapping[str, Factor] | None:
+def start_of(model: ProgramModel, earlier: Fitted | None) -> Mapping[str, Factor] | None:
     """The program's own q, if it has one, with the sites of any earlier fit laid over it."""
     continuous, given = {site: model.shapes[site] for site in model.compared}, model.call.custom.q
     if earlier is not None and (
@@ -112,10 +124,10 @@ def _in_shape(site: str, factor: Factor, shape: tuple[int, ...]) -> Factor:
         ) from None
 
 
-def numbers_in(call: Call) -> dict[str, Array]:
+def numbers_in(model: ProgramModel) -> dict[str, Array]:
     """The program's arguments that are numbers or arrays, by which a checkpoint knows its data."""
     arrays: dict[str, Array] = {}
-    for name, value in call.data.items():
+    for name, value in model.call.data.items():
         if sparse.issparse(value) or isinstance(value, Counts):
             _packed(value, arrays, name)
         else:
@@ -124,11 +136,26 @@ def numbers_in(call: Call) -> dict[str, Array]:
     return {key: array for key, array in arrays.items() if array.dtype.kind in "biuf"}
 
 
-def packed_data(call: Call, arrays: dict[str, Array]) -> Any:
-    """Plain values that stand for the data, whose arrays are added to `arrays`."""
-    return {
-        name: _packed(value, arrays, f"data/{number}", name) for number, (name, value) in enumerate(call.data.items())
-    }
+def packed(model: ProgramModel, arrays: dict[str, Array]) -> dict[str, Any]:
+    data = {name: _packed(one, arrays, f"data/{at}", name) for at, (name, one) in enumerate(model.call.data.items())}
+    return {"data": data, "sites": {site: list(shape) for site, shape in model.shapes.items()}}
+
+
+def unpacked(manifest: Mapping[str, Any], read: Callable[[str], Array], given: object, path: str) -> ProgramModel:
+    if manifest["model"] != ProgramModel.name:
+        raise InputError(f"{path} holds the model {manifest['model'][:80]!r}, not a Custom program.")
+    if "program" not in manifest:
+        if isinstance(given, ProgramModel):
+            return given
+        raise InputError(f"{path} is the checkpoint of a Custom program. Give it to fit, with resume=True.")
+    custom = given.call.custom if isinstance(given, ProgramModel) else given
+    if not isinstance(custom, Custom):
+        raise InputError(f"{path} is the fit of a program. Open it with load(path, model=zipfact.Custom(program)).")
+    model = model_for(call_of(custom, _unpacked_data(manifest["program"]["data"], read)), manifest["method"])
+    if (saved := manifest["program"]["sites"]) != {site: list(shape) for site, shape in model.shapes.items()}:
+        sites = listing(f"{site} {tuple(shape)}" for site, shape in saved.items())
+        raise InputError(f"{path} is the fit of another program, with the sites {sites}. Give that one as model=.")
+    return model
 
 
 def _packed(value: Any, arrays: dict[str, Array], key: str, name: str = "") -> Any:
@@ -158,7 +185,7 @@ def _packed(value: Any, arrays: dict[str, Array], key: str, name: str = "") -> A
     return {"value": value}
 
 
-def unpacked_data(packed: Mapping[str, Any], read: Callable[[str], Array]) -> dict[str, Any]:
+def _unpacked_data(packed: Mapping[str, Any], read: Callable[[str], Array]) -> dict[str, Any]:
     def unpacked(one: Mapping[str, Any]) -> Any:
         match one:
             case {"counts": parts, "kind": kind}:
@@ -167,7 +194,7 @@ def unpacked_data(packed: Mapping[str, Any], read: Callable[[str], Array]) -> di
             case {"sparse": key, "shape": shape}:
                 return sparse.csr_array((read(f"{key}/data"), (read(f"{key}/row"), read(f"{key}/col"))), tuple(shape))
             case {"dict": parts}:
-                return unpacked_data(parts, read)
+                return _unpacked_data(parts, read)
             case {"list": parts} | {"tuple": parts}:
                 return (list if "list" in one else tuple)(map(unpacked, parts))
             case {"array": key}:

@@ -127,17 +127,13 @@ class ProgramModel(Model):
     def counts(self) -> Counts:
         return self.blank_table(1, max(sum(math.prod(self.shapes[site]) for site in self.compared), 1))
 
+    @property
+    def has_factors(self) -> bool:
+        return bool(self.quantities)
+
     def is_own(self, counts: Any) -> bool:
         """Whether these are the counts of the program's data, and no users have been folded in."""
         return isinstance(counts, Counts) and (counts.shape, counts.total) == (self.counts.shape, self.counts.total)
-
-    def require_own(self, counts: Any) -> Counts:
-        if not self.is_own(counts):
-            raise InputError(
-                "This model is bound to the data of its fit. For other data, give fit the Custom and a dict."
-            )
-        own: Counts = counts
-        return own
 
     def likelihood_terms(self, counts: Counts) -> int:
         shapes = (value.shape for value in self.call.data.values() if hasattr(value, "shape"))

@@ -8,7 +8,6 @@ import xarray as xr
 
 from zipfact.counts.holdout import Sample
 from zipfact.errors import FitWarning, InputError
-from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.export.responses import responses
 from zipfact.inference.limits import require_memory
 from zipfact.inference.posterior.kinds import Draws, Fitted
@@ -28,7 +27,7 @@ def pointwise_groups(fit: Fitted, rng: np.random.Generator) -> dict[str, xr.Data
     """The fit's posterior must be `Draws`."""
     drawn = fit.posterior
     assert isinstance(drawn, Draws)
-    if isinstance(fit.model, ProgramModel) and not fit.model.quantities:
+    if not fit.model.quantities:  # a program without users and items
         arrays, coords, attrs = responses(fit.model, drawn, _MAX_CELLS, rng), {}, {}
     else:
         arrays, coords, attrs = _of_table(fit, drawn.chains * drawn.length, rng)

@@ -11,6 +11,7 @@ from zipfact.errors import InputError, listing
 from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.elementwise.programs import Program
 from zipfact.inference.posterior.kinds import Draws
+from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Sites
 from zipfact.models.core.namespace import Array
 
@@ -74,11 +75,12 @@ class _Response:
         return summed
 
 
-def responses(model: ProgramModel, drawn: Draws, most: int, rng: np.random.Generator) -> dict[str, tuple[Array, ...]]:
+def responses(model: Model, drawn: Draws, most: int, rng: np.random.Generator) -> dict[str, tuple[Array, ...]]:
     """By name: the log-likelihoods and the replicates, both of shape (n_draws, ...), and the observed values.
 
     Where some observations are masked, or there are more than `most`, the rest or a fixed sample lie along one axis.
     """
+    assert isinstance(model, ProgramModel)
     program, splits = model.call.opened, model.call.custom.splits or {}
     named = {site: _Response(program, site, values, False) for site, values in program.observations.items()}
     named |= {key: _Response(program, site, np.asarray(program.data[key]), True) for site, key in splits.items()}

@@ -8,12 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from zipfact.errors import InputError, require_choice, require_whole
-from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.export.pointwise import SAMPLE_DIMS, pointwise_groups
 from zipfact.inference.limits import MAX_REPEATS, draws_that_fit, latent_size, require_memory
 from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted
 from zipfact.inference.posterior.moments import moments
-from zipfact.models.core.base import FactorModel, Model
+from zipfact.models.core.base import Model
 
 _VARIATIONAL_NOTE = "Independent draws from an approximation: R-hat and ESS say nothing about how good it is."
 _FACTORS_NOTE = (
@@ -32,8 +31,7 @@ def _moments(fit: Fitted, moment: str) -> dict[str, tuple[tuple[str, ...], Any]]
         drawn = _draws(fit, None, np.random.default_rng(0)).sites
         return {site: (axes, values.std(axis=(0, 1))) for site, (axes, values) in model.reported(drawn).items()}
     if isinstance(posterior, Draws):
-        has_factors = isinstance(model, FactorModel) or (isinstance(model, ProgramModel) and model.quantities)
-        both = {site: posterior.moments(site, slice(1 if has_factors else None)) for site in posterior.sites}
+        both = {site: posterior.moments(site, slice(1 if model.has_factors else None)) for site in posterior.sites}
     elif moment == "mean":
         return model.reported(next(posterior.for_means()))
     else:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.special import digamma, gammaln, multigammaln, xlogy
 
-from zipfact.inference.kernels import markov
+from zipfact.inference.loops import KERNELS
 from zipfact.inference.posterior.families import FAMILIES, Factor, Gamma, Point
 from zipfact.models.core.namespace import Array
 
@@ -203,12 +203,12 @@ class MarkovChain(Blocked):
     def of(cls, scores: Array, axis: int) -> Self:
         """`scores`, shape (*site, K, K), are the log weights of each step's pair of states."""
         marks = np.broadcast_to(np.int8(axis), scores.shape[:-2])
-        return cls(_along_time(markov.transitions, scores, axis), marks)
+        return cls(_along_time(KERNELS.transitions, scores, axis), marks)
 
     @cached_property
     def pairs(self) -> Array:
         """P(the last step's state, this step's)."""
-        return _along_time(markov.pairs, self.transitions, _axis_of(self.axis))
+        return _along_time(KERNELS.pairs, self.transitions, _axis_of(self.axis))
 
     @property
     def probs(self) -> Array:
@@ -222,7 +222,7 @@ class MarkovChain(Blocked):
     def draw(self, rng: np.random.Generator) -> Array:
         by_time = np.moveaxis(self.transitions, axis := _axis_of(self.axis), -3)
         flat = np.ascontiguousarray(by_time.reshape(-1, *by_time.shape[-3:]))
-        return np.moveaxis(markov.path(flat, rng.random(flat.shape[:2])).reshape(by_time.shape[:-2]), -1, axis)
+        return np.moveaxis(KERNELS.path(flat, rng.random(flat.shape[:2])).reshape(by_time.shape[:-2]), -1, axis)
 
     def entropy(self) -> float:
         return -float(xlogy(self.pairs, self.transitions).sum())

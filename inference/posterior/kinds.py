@@ -1,15 +1,16 @@
 """The three forms of a posterior: factorised, a set of draws, or a point."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zipfact.counts.table import Counts
+from zipfact.inference.methods import Method
 from zipfact.inference.posterior.families import Factor, Point
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats, Sites
@@ -168,6 +169,15 @@ class Adjustment(ABC):
     def unpacked(cls, plain: dict[str, Any], values: Floats, model: Model, counts: Counts) -> Self:
         """Raises ValueError if the parts do not suit the fit."""
 
+    def without_pairs(self) -> Self:
+        """Less whatever tells which items the users have had."""
+        return self
+
+    @property
+    def of_lead(self) -> "Adjustment | None":
+        """What was learnt for the model's `lead`."""
+        return self
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fitted:
@@ -191,3 +201,24 @@ class Fitted:
     def rescaling(self) -> dict[str, Floats]:
         """The input that `Model.predictive` reads, if there is anything to correct."""
         return {} if self.rescale == 1 else {"rescale": np.array([self.rescale])}
+
+
+class Binding(Protocol):
+    """How a program, whose data is more than counts, becomes a model, and how a file holds that data."""
+
+    def bound(self, given: Any, data: Any, method: Method) -> tuple[Model, Counts]:
+        """From what `fit` was given."""
+
+    def start_of(self, model: Any, earlier: Fitted | None) -> Mapping[str, Factor] | None:
+        """By site, given any `init`."""
+
+    def numbers_in(self, model: Any) -> dict[str, NDArray[Any]]:
+        """By which a checkpoint knows its data."""
+
+    def packed(self, model: Any, arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
+        """This adds to `arrays` and returns the rest. It refuses data that no file can hold."""
+
+    def unpacked(
+        self, manifest: Mapping[str, Any], read: Callable[[str], NDArray[Any]], given: object, path: str
+    ) -> Model:
+        """The file holds the data, and the user has `given` the code."""

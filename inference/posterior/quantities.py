@@ -59,3 +59,7 @@ def restricted(model: Model, posterior: Posterior, inputs: Sites, **kept: Positi
     by_site = {site: kept[axes[0]] for site, axes in model.sites.items() if axes and axes[0] in kept}
     by_input = {name: kept.get(name.partition("_")[0], slice(None)) for name in inputs}
     return posterior.take(by_site), {name: values[by_input[name]] for name, values in inputs.items()}
+
+
+def sites_of(model: Model, axis: str) -> list[str]:
+    return [site for site, axes in model.sites.items() if axes[:1] == (axis,)]

@@ -17,11 +17,11 @@ from zipfact.counts.friends import friends_of
 from zipfact.counts.table import Counts, Positions, as_binary
 from zipfact.counts.withheld import has_history, history_of, seen_pairs
 from zipfact.errors import InputError
-from zipfact.inference.kernels.sparse_products import dense_product, narrow, products_at
+from zipfact.inference.loops import COMPILED, KERNELS, Loops, narrow
 from zipfact.inference.posterior.kinds import Adjustment, Posterior
 from zipfact.inference.stack.catalogue import Catalogue
-from zipfact.inference.stack.chains import Factors
 from zipfact.inference.stack.descriptions import DESCRIPTIONS
+from zipfact.inference.stack.factors import Factors
 from zipfact.inference.stack.least_squares import LeastSquares
 from zipfact.inference.stack.sizes import Sizes, SizesAt
 from zipfact.inference.stack.weights import Link, Weight, softened
@@ -81,6 +81,10 @@ class Blend(Adjustment):
         }
         return replace(self, tables={**self.tables, **blank}, _memo={})
 
+    @property
+    def of_lead(self) -> Affinity | None:
+        return self.affinity
+
     def inputs(self, counts: Counts) -> dict[str, Any]:
         """Serving cuts inputs down to some users and items, so their rows and columns go along."""
         places = {"user_row": np.arange(counts.shape[0]), "item_column": np.arange(counts.shape[1])}
@@ -124,7 +128,9 @@ class Blend(Adjustment):
 
         def table(name: str, *shape: int) -> sparse.csr_array:
             starts = np.append(0, np.cumsum(arrays[name].astype(np.int64)))
-            parts = arrays[f"{name}/data"].copy(), arrays[f"{name}/indices"].astype(np.int64), starts
+            _require(max(abs(starts).max(), abs(arrays[f"{name}/indices"]).max(initial=0)) < 2**31)
+            starts = starts.astype(np.int32)
+            parts = arrays[f"{name}/data"].copy(), arrays[f"{name}/indices"].astype(np.int32), starts
             unpacked = sparse.csr_array(parts, shape)
             unpacked.check_format()  # the kernels trust these indices
             _require((np.diff(starts) >= 0).all() and unpacked.nnz == len(parts[0]))
@@ -177,6 +183,7 @@ class Blended:
     counts: Counts
     catalogue: Catalogue
     seed: int | None = None
+    loops: Loops = COMPILED
 
     def chances(self, lead: Model, sites: Sites, cells: Cells) -> Floats:
         """That each pair is present."""
@@ -329,7 +336,7 @@ class Block:
         features = self._blended.features(name, self.rows, self.seen)
         if name == "least-squares" and (least_squares := self._blended.blend.least_squares):
             return least_squares.at(features, self._own)
-        products: Floats = products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
+        products: Floats = KERNELS.products_at(features, self._blended.by_item(name), self._own.users, self._own.items)
         return products
 
     def weight(self, name: str) -> Floats:
@@ -379,9 +386,11 @@ class Block:
         if name not in self._whole_rows:
             features = self._blended.features(name, self.rows, self.seen)
             if name == "least-squares" and (least_squares := self._blended.blend.least_squares):
-                self._whole_rows[name] = least_squares.of_all(features)
+                self._whole_rows[name] = least_squares.of_all(features, self._blended.loops)
             else:
-                self._whole_rows[name] = dense_product(features, self._blended.table(name), self.seen.shape[1])
+                self._whole_rows[name] = self._blended.loops.dense_product(
+                    features, self._blended.table(name), self.seen.shape[1]
+                )
         return self._whole_rows[name]
 
     def _by_place(self, values: Iterable[Floats]) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from zipfact.counts.table import Counts
-from zipfact.inference.kernels.sparse_products import narrow
+from zipfact.inference.loops import narrow
 from zipfact.inference.stack.descriptions import described, has_description
 from zipfact.models.core.cells import Floats
 from zipfact.models.regional.places import has

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.tags import item_tags
-from zipfact.inference.kernels.sparse_products import narrow
+from zipfact.inference.loops import narrow
 
 _BANDS_A_DOUBLING = 2
 

@@ -19,14 +19,15 @@ from zipfact.counts.ids import spelled
 from zipfact.counts.table import Counts, as_binary
 from zipfact.counts.withheld import seen_pairs
 from zipfact.errors import ConvergenceWarning, FitWarning, InputError, listing
-from zipfact.inference.kernels.sparse_products import narrow
 from zipfact.inference.kernels.threads import thread_count, thread_pool
 from zipfact.inference.limits import machine_memory, require_memory
+from zipfact.inference.loops import narrow
 from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.stack import least_squares, links
 from zipfact.inference.stack.blend import Blend, Mix
-from zipfact.inference.stack.chains import Chain, Factors, Means
+from zipfact.inference.stack.chains import Chain
 from zipfact.inference.stack.descriptions import DESCRIPTIONS, has_description
+from zipfact.inference.stack.factors import Factors, Means
 from zipfact.inference.stack.least_squares import Alternation
 from zipfact.inference.stack.validation import Trial, Validation
 from zipfact.models.bpf import BPF

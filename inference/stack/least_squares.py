@@ -13,9 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from zipfact.counts.table import Positions
-from zipfact.inference.kernels.ridge_rows import solve_rows
-from zipfact.inference.kernels.sparse_products import narrow
-from zipfact.inference.stack.links import typical
+from zipfact.inference.loops import COMPILED, Loops, narrow
 from zipfact.models.core.cells import Cells, Floats
 
 SWEEPS, MORE_SWEEPS, SWEEPS_WHEN_WIDENED = 10, 3, 6  # from a random start; on a larger table; with more factors
@@ -33,15 +31,15 @@ class LeastSquares(NamedTuple):
     items: Floats  # y in the basis where YᵀY + λI is I, shape (n_items, K)
     confidence: float  # c
 
-    def users(self, stored: sparse.csr_array) -> Floats:
+    def users(self, stored: sparse.csr_array, loops: Loops = COMPILED) -> Floats:
         """Shape (n_rows, K). Items that were added after the fit count for nothing."""
         stored = stored if stored.shape[1] == len(self.items) else narrow(stored[:, : len(self.items)])
         found = np.zeros((stored.shape[0], self.items.shape[1]), np.float32)
-        return _solved(narrow(stored), self.items, self.confidence, _STEPS_TO_SOLVE, found, None)
+        return _solved(narrow(stored), self.items, self.confidence, _STEPS_TO_SOLVE, found, None, loops)
 
-    def of_all(self, stored: sparse.csr_array) -> Floats:
+    def of_all(self, stored: sparse.csr_array, loops: Loops = COMPILED) -> Floats:
         """The scores of every item, in the shape of `stored`."""
-        scores: Floats = self.users(stored) @ self.items.T
+        scores: Floats = self.users(stored, loops) @ self.items.T
         return (
             scores if scores.shape == stored.shape else np.pad(scores, ((0, 0), (0, stored.shape[1] - len(self.items))))
         )
@@ -123,11 +121,22 @@ def _whitening(other: Floats, penalty: float) -> tuple[Floats, Floats]:
 
 
 def _solved(
-    table: sparse.csr_array, other: Floats, confidence: float, steps: int, own: Floats, pool: Executor | None
+    table: sparse.csr_array,
+    other: Floats,
+    confidence: float,
+    steps: int,
+    own: Floats,
+    pool: Executor | None,
+    loops: Loops = COMPILED,
 ) -> Floats:
     def solve(first: int) -> None:
         starts, rows = table.indptr[first : first + _BLOCK_ROWS + 1], own[first : first + _BLOCK_ROWS]
-        solve_rows(starts, table.indices, table.data, other, np.float32(confidence), steps, rows)
+        loops.solve_rows(starts, table.indices, table.data, other, np.float32(confidence), steps, rows)
 
     list((pool.map if pool else map)(solve, range(0, len(own), _BLOCK_ROWS)))
     return own
+
+
+def typical(pairs: Floats) -> float:
+    """The mean as a pair sees it."""
+    return float(pairs @ pairs / pairs.sum())

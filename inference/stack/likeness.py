@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from zipfact.counts.table import Positions
-from zipfact.inference.kernels.sparse_products import dense_product, narrow
+from zipfact.inference.loops import Loops, narrow
 from zipfact.inference.stack.blend import Blended
 from zipfact.models.core.cells import Floats
 
@@ -22,7 +22,7 @@ def likeness(blended: Blended, of_lead: Likeness) -> Likeness:
     shares, parts = blend.report["validation"]["home"]["weights"], {}
     if blend.factors:
         tokens = narrow(blend.factors.by_item[:, :-2] / blend.factors.per_token.ravel())
-        parts["factors"] = _cosines(tokens, n_items)
+        parts["factors"] = _cosines(tokens, n_items, blended.loops)
     if blend.least_squares:
         parts["least-squares"] = _signed_cosines(blend.least_squares.items, n_items)
     if "item-item" in blend.tables:
@@ -30,7 +30,7 @@ def likeness(blended: Blended, of_lead: Likeness) -> Likeness:
     if "regional" in blend.members or not parts:
         parts["regional"] = of_lead
     weights = np.array([max(shares.get(name, 0), 0.01) for name in parts])
-    by_labels = _cosines(catalogue.labels, n_items) if catalogue.labels.nnz else None
+    by_labels = _cosines(catalogue.labels, n_items, blended.loops) if catalogue.labels.nnz else None
     belief = catalogue.pairs / (catalogue.pairs + _PAIRS_TO_BELIEVE)
 
     def alike(items: Positions) -> Floats:
@@ -53,10 +53,10 @@ def _padded(table: sparse.csr_array, n_rows: int) -> sparse.csr_array:
     return sparse.csr_array((table.data, table.indices, starts), (n_rows, table.shape[1]))
 
 
-def _cosines(rows: sparse.csr_array, n_items: int) -> Likeness:
+def _cosines(rows: sparse.csr_array, n_items: int, loops: Loops) -> Likeness:
     units = _padded(narrow(rows / np.maximum(np.sqrt(rows.power(2).sum(axis=1)), 1e-12)[:, None]), n_items)
     columns = narrow(units.T)
-    return lambda items: dense_product(units[items], columns)
+    return lambda items: loops.dense_product(units[items], columns)
 
 
 def _signed_cosines(vectors: Floats, n_items: int) -> Likeness:

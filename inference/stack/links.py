@@ -15,7 +15,8 @@ from scipy.linalg import lapack
 
 from zipfact.counts.table import Positions
 from zipfact.errors import InputError
-from zipfact.inference.kernels.sparse_products import dense_product, narrow
+from zipfact.inference.loops import COMPILED, narrow
+from zipfact.inference.stack.least_squares import typical
 from zipfact.models.core.cells import Floats
 
 MAX_DENSE = 10_000  # users or items in a dense inverse, which then takes 400 MB
@@ -83,7 +84,7 @@ def item_links(stored: sparse.csr_array, penalty: float, pool: Executor | None =
 
 def ridge_inverse(rows: sparse.csr_array, penalty: float = 1.0) -> Floats:
     """(R Rᵀ + penalty I)⁻¹, worked out in the memory of one dense matrix."""
-    gram, size = dense_product(rows, rows.T.tocsr()), rows.shape[0]
+    gram, size = COMPILED.dense_product(rows, rows.T.tocsr()), rows.shape[0]
     gram[np.diag_indices(size)] += penalty
     factor, failed = lapack.spotrf(gram.T, overwrite_a=True)
     if failed:
@@ -92,11 +93,6 @@ def ridge_inverse(rows: sparse.csr_array, penalty: float = 1.0) -> Floats:
     for first in range(0, size, _BLOCK):
         inverse[first : first + _BLOCK] += np.triu(inverse[:, first : first + _BLOCK].T, first + 1)
     return inverse
-
-
-def typical(pairs: Floats) -> float:
-    """The mean as a pair sees it."""
-    return float(pairs @ pairs / pairs.sum())
 
 
 def _is_by_users(stored: sparse.csr_array) -> bool:

@@ -15,14 +15,11 @@ from zipfact.counts.stored import FileRows
 from zipfact.counts.table import Counts, Kind
 from zipfact.counts.withheld import History, Withheld, withheld
 from zipfact.errors import InputError, listing
-from zipfact.inference.custom.binding import call_of, model_for, packed_data, unpacked_data
-from zipfact.inference.custom.model import Custom, ProgramModel
 from zipfact.inference.drivers.records import RunResult
 from zipfact.inference.posterior.block_families import ALL_FAMILIES, Blocked, Tabulated
 from zipfact.inference.posterior.families import Categorical, Factor
 from zipfact.inference.posterior.kinds import Draws, Factorised, Fitted, Posterior
-from zipfact.inference.registry import AFTER_FIT, CONDENSERS, ZOO, adjustment_of
-from zipfact.inference.stack.blend import Blend
+from zipfact.inference.registry import AFTER_FIT, binding_of, condenser_of, models_by_name, row_of
 from zipfact.inference.storage.archive import (
     Archive,
     Arrays,
@@ -61,9 +58,9 @@ Shapes = dict[str, tuple[int, ...]]
 def save(fit: Fitted, path: File, history: History = "all") -> None:
     arrays: Arrays = {}
     manifest = pack_fit(with_history(fit, history), arrays)
-    if isinstance(fit.model, ProgramModel) and "program" not in manifest:
-        packed_data(fit.model.call, {})  # which refuses data that no file can hold
-    if condenser := CONDENSERS.get(type(fit.model)):
+    if (binding := binding_of(fit.model)) and "program" not in manifest:
+        binding.packed(fit.model, {})  # which refuses data that no file can hold
+    if condenser := condenser_of(fit.model):
         manifest["implied"] = condenser.shrink(fit, arrays)
     write_archive(path, manifest, arrays)
 
@@ -72,23 +69,27 @@ def with_history(fit: Fitted, history: History) -> Fitted:
     if history == "all":
         return fit
     fit = replace(fit, counts=withheld(fit.model.without_pairs(fit.counts), history))
-    if history == "none" and isinstance(fit.affinity, Blend):
+    if history == "none" and fit.affinity:
         return replace(fit, affinity=fit.affinity.without_pairs())
     return fit
 
 
-def read_fit(file: File, model: Model | type[Model] | Custom | None) -> Fitted:
+def read_fit(file: File, model: object) -> Fitted:
     with opened(file) as archive:
         manifest, path = archive.manifest, name_of(file)
         require_version(path, manifest["format_version"], FORMAT_VERSION)
         if manifest["format_version"] == 3:  # which knew neither correction, and keeps its answers
             manifest |= {"rescale": 1.0, "on_scale": False}
             manifest["counts"]["hidden_pairs"] = 0
-        is_program = manifest["model"] == ProgramModel.name or isinstance(model, Custom)
-        fitted = _unpack_program(manifest, archive, model, path) if is_program else _unpack_model(manifest, model, path)
+        binding = binding_of(model, manifest["model"])
+        fitted = (
+            binding.unpacked(manifest, archive.array, model, path) if binding else _unpack_model(manifest, model, path)
+        )
         counts = _unpack_counts(manifest["counts"], archive)
         if manifest.get("implied"):
-            archive.implied = CONDENSERS[type(fitted)].restored(fitted, counts, manifest, archive.array)
+            if (condenser := condenser_of(fitted)) is None:
+                raise damaged(path)
+            archive.implied = condenser.restored(fitted, counts, manifest, archive.array)
         result = unpack_result(manifest, archive, fitted.site_shapes(counts))
         method, seconds, seed = manifest["method"], float(manifest["seconds"]), manifest["seed"]
         require(method.isprintable() and 0 <= seconds < np.inf and isinstance(seed, int) and seed >= 0)
@@ -98,7 +99,7 @@ def read_fit(file: File, model: Model | type[Model] | Custom | None) -> Fitted:
         fit = replace(fit, rescale=rescale, on_scale=on_scale)
         if "affinity" not in manifest:
             return fit
-        if (kind := adjustment_of(fitted)) is None:
+        if (kind := row_of(AFTER_FIT, fitted)) is None:
             raise damaged(path)
         return replace(fit, affinity=kind.unpacked(manifest["affinity"], archive.array("affinity"), fitted, counts))
 
@@ -112,9 +113,9 @@ def pack_fit(fit: Fitted, arrays: Arrays) -> Manifest:
         **pack_result(fit, arrays),
         **{name: getattr(fit, name) for name in ("method", "seconds", "seed", "rescale", "on_scale")},
     }
-    if isinstance(fit.model, ProgramModel):
+    if binding := binding_of(fit.model):
         with suppress(InputError):  # a checkpoint needs no data in order to be resumed
-            manifest["program"] = _pack_program(fit.model, arrays)
+            manifest["program"] = binding.packed(fit.model, arrays)
     if fit.affinity:
         manifest["affinity"], arrays["affinity"] = fit.affinity.packed()
     return manifest
@@ -127,34 +128,12 @@ def pack_model(model: Model) -> Manifest:
     return {"model": model.name, "settings": plain, "object_settings": objects}
 
 
-def _pack_program(model: ProgramModel, arrays: Arrays) -> Manifest:
-    return {"data": packed_data(model.call, arrays), "sites": {site: list(one) for site, one in model.shapes.items()}}
-
-
-def _unpack_program(manifest: Manifest, archive: Archive, given: object, path: FilePath) -> Model:
-    """The file holds the data, and the user gives the code."""
-    if manifest["model"] != ProgramModel.name:
-        raise InputError(f"{path} holds the model {manifest['model'][:80]!r}, not a Custom program.")
-    if "program" not in manifest:
-        if isinstance(given, ProgramModel):
-            return given
-        raise InputError(f"{path} is the checkpoint of a Custom program. Give it to fit, with resume=True.")
-    custom = given.call.custom if isinstance(given, ProgramModel) else given
-    if not isinstance(custom, Custom):
-        raise InputError(f"{path} is the fit of a program. Open it with load(path, model=zipfact.Custom(program)).")
-    model = model_for(call_of(custom, unpacked_data(manifest["program"]["data"], archive.array)), manifest["method"])
-    if (saved := manifest["program"]["sites"]) != {site: list(shape) for site, shape in model.shapes.items()}:
-        sites = listing(f"{site} {tuple(shape)}" for site, shape in saved.items())
-        raise InputError(f"{path} is the fit of another program, with the sites {sites}. Give that one as model=.")
-    return model
-
-
 def _unpack_model(manifest: Manifest, given: Any, path: FilePath) -> Model:
     name, settings = manifest["model"], manifest["settings"]
     require(isinstance(name, str) and isinstance(settings, dict))
     if given is not None and not isinstance(given, Model | type):
         require_model(given)
-    model = given or next((member for member in (*ZOO, *AFTER_FIT) if member.name == name), None)
+    model = given or models_by_name().get(name)
     if model is None:
         raise InputError(f"{path} holds the model {name[:80]!r}, which this zipfact lacks. Pass it to load as model=.")
     if model.name != name:

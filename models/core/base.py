@@ -30,10 +30,15 @@ class Model(ABC):
     # What can be asked of a cell, each by a method such as `rate_at`. None depends on the order or scale of factors.
     quantities: ClassVar[tuple[str, ...]] = ("expected", "rate")
     simulated_kind: ClassVar[Kind] = "counts"
+    reads_as: ClassVar[Kind | None] = None  # what the command line takes a table for, whatever its columns are called
     # The program takes the same path whatever its sites hold, so Pyro may compile it.
     is_traceable: ClassVar[bool] = True
     # From a site to its gate. The site's posterior is that given an open gate.
     conditional_on: ClassVar[Mapping[str, str]] = {}
+    # It fits and weighs other models, and so has no program, likelihood, methods or checkpoints of its own.
+    is_ensemble: ClassVar[bool] = False
+    # The quantities in which all of an ensemble's members have a part. The others are its lead's.
+    blended: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -47,6 +52,25 @@ class Model(ABC):
     @abstractmethod
     def observation(self, sites: Sites, cells: Cells) -> Poisson:
         """The distribution of each cell."""
+
+    @property
+    def lead(self) -> "Model":
+        """The model whose sites a fit holds: for an ensemble, one of its members."""
+        return self
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether two fits may hold the same latent factors in another order."""
+        return False
+
+    @property
+    def if_overdispersed(self) -> str | None:
+        """How to make it a negative binomial, if that is better advice than another factor model."""
+        return None
+
+    def is_own(self, counts: Counts) -> bool:
+        """Whether it can be fitted to these counts. A program is bound to its data."""
+        return True
 
     def axes(self, counts: Counts) -> dict[str, pd.Index]:
         """The labels along every axis that `sites` names."""
@@ -191,6 +215,10 @@ class FactorModel(Model):
     @property
     def sites(self) -> Mapping[str, tuple[str, ...]]:
         return {"user_taste": ("user", "factor"), "item_taste": ("item", "factor")}
+
+    @property
+    def has_factors(self) -> bool:
+        return True
 
     def axes(self, counts: Counts) -> dict[str, pd.Index]:
         return {**super().axes(counts), "factor": pd.RangeIndex(self.factors)}

@@ -27,7 +27,6 @@ from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .errors import InputWarning as InputWarning
 from .inference.api import fit as fit
-from .inference.api import load as load
 from .inference.cold_start.new_items import add_items as add_items
 from .inference.cold_start.new_users import fold_in as fold_in
 from .inference.compiler.formulas import Formulas as Formulas
@@ -35,6 +34,7 @@ from .inference.compiler.formulas import formulas as formulas
 from .inference.custom.model import Custom as Custom
 from .inference.drivers.checkpointer import Interrupted as Interrupted
 from .inference.fit import Fit as Fit
+from .inference.loading import load as load
 from .inference.posterior.families import Bernoulli as Bernoulli
 from .inference.posterior.families import Beta as Beta
 from .inference.posterior.families import Categorical as Categorical

@@ -14,6 +14,7 @@ import zipfact as zf
 from zipfact.counts import ids
 from zipfact.inference.cold_start import frozen, new_users
 from zipfact.inference.cold_start.grown import parts_of
+from zipfact.inference.cold_start.poisson_users import PoissonUsers
 from zipfact.serving import ranker
 
 from support import REGRESSION, small_rows, table
@@ -123,7 +124,7 @@ def test_the_compiled_fold_in_finds_what_the_updates_do(model, monkeypatch):
     fit = zf.fit(model, zf.Counts.from_sparse(table(30, 20)), sweeps=50)
     new = zf.Counts.from_sparse(table(5, 20, seed=1)).hide([(0, 3), (2, 7)])
     quick = zf.fold_in(fit, new).posterior.factors
-    monkeypatch.setattr(new_users.PoissonUsers, "of", lambda fit: None)
+    monkeypatch.setattr(PoissonUsers, "of", lambda fit: None)
     for site, factor in zf.fold_in(fit, new).posterior.factors.items():
         np.testing.assert_allclose([*quick[site].parameters.values()], [*factor.parameters.values()], rtol=2e-3)
 

@@ -10,6 +10,7 @@ from scipy import sparse, stats
 
 import zipfact as zf
 from zipfact.counts.tags import item_tags
+from zipfact.inference import loops
 from zipfact.inference.kernels.selection import weigh_by_presence
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.models.core.cells import Grid
@@ -63,11 +64,15 @@ def test_ties_keep_the_order_of_the_catalogue():
 
 
 @pytest.mark.parametrize("n", [1, 20, 700])
-def test_selection_over_many_tiles_is_a_stable_sort(n, monkeypatch):
+@pytest.mark.parametrize("brief", [0, np.inf], ids=["heaps", "passes"])
+def test_selection_over_many_tiles_is_a_stable_sort(n, brief, monkeypatch):
+    for name in ("_BRIEF", "_BRIEF_BEFORE_NUMBA"):
+        monkeypatch.setattr(ranking, name, brief)
     monkeypatch.setattr(ranking, "_BLOCK_ROWS", 8)
     monkeypatch.setattr(ranking, "_TILE_CELLS", 8 * 100)
     rng = np.random.default_rng(0)
     values, barred = rng.integers(-40, 40, (30, 600)).astype(np.float32), rng.random((30, 600)) < 0.3
+    values[rng.random(values.shape) < 0.01] = np.nan
     rows, columns = rng.integers(30, size=50), np.flatnonzero(rng.random(600) < 0.8)
     found = ranking.best(
         lambda columns: lambda rows: lambda run: values[np.ix_(rows, columns[run])],
@@ -77,7 +82,7 @@ def test_selection_over_many_tiles_is_a_stable_sort(n, monkeypatch):
         n,
         threads=2,
     )
-    free = [columns[~barred[row, columns]] for row in rows]
+    free = [columns[~(barred | np.isnan(values))[row, columns]] for row in rows]
     wanted = [among[np.argsort(-values[row, among], kind="stable")][:n] for row, among in zip(rows, free, strict=True)]
     assert found.columns.tolist() == np.concatenate(wanted).tolist()
     assert found.scores.tolist() == values[rows[found.places], found.columns].tolist()
@@ -93,6 +98,9 @@ def test_every_quantity_is_ranked_as_the_model_gives_it_for_any_tiles_and_thread
         wanted = fit.model.quantity(name)(sites, Grid.whole(6, 8))
         np.testing.assert_allclose(scores(fit, by=name, threads=2), wanted, rtol=1e-5)
         assert zf.recommend(fit, by=name, threads=1).equals(zf.recommend(fit, by=name, threads=2))
+        with monkeypatch.context() as patched:
+            patched.setattr(loops, "_FEW_ROWS", 0)
+            np.testing.assert_allclose(scores(fit, by=name, threads=2), wanted, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in ("zip", "amp-zipf")])

@@ -195,3 +195,9 @@ def test_an_option_of_single_models_chooses_regional_in_words_or_is_refused(cli)
     assert "A stack takes no --method" in cli("fit", VISITS, "--model", "stack", "--method", "svi")[2]
     assert "--model" in cli("fit", VISITS, "--method", "svi")[2]
     assert "no setting 'budget'" in cli("fit", VISITS, "--model", "hpf", "--budget", 5)[2]
+
+
+def test_numpy_gives_a_few_users_the_scores_that_the_compiled_loops_give_everyone(fit):
+    for ask, options in ((zf.recommend, {}), (zf.recommend, {"explore": True, "seed": 0}), (zf.similar_items, {})):
+        few, everyone = (ask(fit, ids, n=5, **options) for ids in (range(3), None))
+        pd.testing.assert_frame_equal(few, everyone[: len(few)], rtol=1e-4)

@@ -1,5 +1,7 @@
 """The command line. Commands import the library only when they run, so that --help answers at once."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -36,6 +38,8 @@ for commands in (
 
 def main(arguments: list[str] | None = None) -> None:
     """Results go to standard output. A user's mistake is one line on standard error and exit status 2."""
+    if arguments is None:  # the process is ours
+        _spare_the_collector()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # any id must survive a pipe, whatever the locale
     LOG.setLevel(logging.INFO)
@@ -58,3 +62,9 @@ def main(arguments: list[str] | None = None) -> None:
         finally:
             LOG.removeHandler(reading)
             reading.files.clear()  # or Python would flush it at exit
+
+
+def _spare_the_collector() -> None:
+    """A full collection walks all that was imported. Those during imports and at exit take a third of a short run."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)

@@ -20,6 +20,7 @@ def model_and_counts(
     data: Path, choice: ModelChoice, reading: Reading, methods: list[str], client: Any = None
 ) -> tuple["zf.Model", "zf.Counts"]:
     from zipfact.inference.registry import model_named
+    from zipfact.models.core.base import RegressionModel
     from zipfact.models.regional.places import has_place
 
     settings = settings_of(choice)
@@ -27,14 +28,14 @@ def model_and_counts(
     if choice.formula is not None:
         if (choice.model or "zip").lower() not in ("zip", "zip-regression"):
             raise InputError(f"--formula is for a regression, not {choice.model}. Leave out --model.")
-        regression = build_model(zf.models.ZIPRegression, settings)
-        assert isinstance(regression, zf.models.ZIPRegression)
+        regression = build_model(model_named("zip-regression"), settings)
+        assert isinstance(regression, RegressionModel)
         return regression, regression.read(opened_data(data, reading, *regression.columns), reading.value)
     if choice.model is None:
         counts = read_counts(data, reading, client=client)
         if not has_place(counts):
             raise InputError(f"Choose a model with --model ({MODEL_NAMES}), or give the items' places with --items.")
-        return build_model(zf.models.Regional, settings), counts
+        return build_model(model_named("regional"), settings), counts
     if choice.model.lower() in ("zip", "zip-regression"):
         options = (*_COLUMN_LISTS, "offset", "weights")
         covariates = [name for option in options for name in names_in(getattr(choice, option))]
@@ -48,10 +49,10 @@ def model_and_counts(
                 raise InputError("Name the column of counts with --value.")
             # With no covariates this is the plain ZIP, which has more closed-form methods.
             is_zip = not (covariates or choice.family or choice.zeros) and {"cavi", "gibbs"} & set(methods)
-            model = build_model(zf.models.ZIP if is_zip else zf.models.ZIPRegression, settings)
+            model = build_model(model_named("zip" if is_zip else "zip-regression"), settings)
             return model, zf.Counts.from_rows(source, value=reading.value, covariates=getattr(model, "columns", ()))
     model = build_model(model_named(choice.model.lower()), settings)
-    return model, read_counts(source, reading, client=client, kind="ratings" if model.name == "nnm" else None)
+    return model, read_counts(source, reading, client=client, kind=model.reads_as)
 
 
 def names_in(text: str | None) -> list[str]:

@@ -23,6 +23,7 @@ def check(
     import zipfact as zf
     from zipfact.comparisons.checking.errata import check_planted
     from zipfact.inference.registry import model_named
+    from zipfact.models.core.base import RegressionModel
 
     kind = None if model is None else model_named(model.lower())
     if list_errata:
@@ -31,8 +32,9 @@ def check(
     if kind is None:
         raise InputError("Name a model, as in zipfact check bpf, or give --list-errata.")
     chosen = build_model(kind, settings_of(settings))
-    if plant is None and kind is zf.models.ZIPRegression and not settings.others:
-        chosen = kind(rate_on=["a", "b"], zero_on=["a"], offset="c")  # the table is made up, and so are its columns
+    if plant is None and issubclass(kind, RegressionModel) and not settings.others:
+        # The table is made up, and so are its columns.
+        chosen = build_model(kind, {"rate_on": ["a", "b"], "zero_on": ["a"], "offset": "c"})
     result = zf.check(chosen, seed=seed) if plant is None else check_planted(chosen, plant.lower(), seed)
     if as_json:
         print_json({**result.to_dict(), "model": kind.name, "planted": plant})

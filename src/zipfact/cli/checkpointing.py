@@ -26,8 +26,7 @@ def fit_and_save(
     """`options` are those of `zipfact.fit`, but for the checkpoint."""
     if output is None and (options["resume"] or options["checkpoint_every"] is not None):
         raise zf.InputError("--resume and --checkpoint-every need -o MODEL, beside which the checkpoint is kept.")
-    is_stack = isinstance(model, zf.models.Stack)
-    path = None if output is None or is_stack else checkpoint_of(output)
+    path = None if output is None or model.is_ensemble else checkpoint_of(output)
     if path and options["resume"] and not path.exists():
         warnings.warn(f"There is no checkpoint {path}, so the fit starts anew.", zf.InputWarning, stacklevel=2)
     for earlier in filter(None, (output, path)):
@@ -39,7 +38,8 @@ def fit_and_save(
                 _save(fitted, output, path)
         except KeyboardInterrupt:
             nothing = "No checkpoint had been written." if path else "Nothing was kept: that needs -o MODEL."
-            nothing = "A stack keeps no checkpoint. --budget SECONDS bounds its time." if is_stack else nothing
+            if model.is_ensemble:
+                nothing = f"A {model.name} keeps no checkpoint. --budget SECONDS bounds its time."
             print(f"Stopped. {_whereabouts(path) or nothing}", file=sys.stderr)
             sys.exit(_STOPPED_BY_CTRL_C)
     if path:

@@ -56,11 +56,13 @@ def evaluate(
     as_json: o.AsJson = False,
 ) -> None:
     """Measure how well models recommend held-out pairs, beside popularity and visitor popularity."""
+    from zipfact.inference.registry import models_by_name
     from zipfact.models.regional.places import has_place
 
     names, split = names_in((models or "").lower()), split and split.strip().lower()
     source: Any = opened_data(data, reading, scoring.time_column) if split == "time" else data
-    counts = read_counts(source, reading, kind="ratings" if "nnm" in names or split == "ratings" else None)
+    kinds = (model.reads_as for name, model in models_by_name().items() if name in names)
+    counts = read_counts(source, reading, kind="ratings" if split == "ratings" else next(filter(None, kinds), None))
     if (time := scoring.time_column) is not None and counts.columns.get("value", "").casefold() == time.casefold():
         raise InputError(f"Column {time!r} was taken for the values. Name those with --value, or say --value none.")
     is_single = beyond_a_stack(settings, method=method) or split == "ratings"

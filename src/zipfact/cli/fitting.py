@@ -109,16 +109,18 @@ def fit(
         else:
             named = replace(choice, model=choice.model or (None if single else "stack"))
             model, counts = model_and_counts(data, named, reading, names, client)
-            if choice.model is None and model.name == "regional":
-                print(f"Fitting regional, since a stack takes no {', '.join(single)}.", file=sys.stderr)
+            if named.model is None and choice.formula is None:
+                print(f"Fitting {model.name}, since a stack takes no {', '.join(single)}.", file=sys.stderr)
         if unknown is not None:
             counts = counts.hide(opened(unknown, reading, *counts.columns.values()))
-        if (is_stack := isinstance(model, zf.models.Stack)) and single:
-            raise zf.InputError(f"A stack takes no {', '.join(single)}. Leave that out, or choose another --model.")
-        (built,) = [None] if is_stack else build_methods(names or [methods_of(model)[0]], method_options)
+        if model.is_ensemble and single:
+            raise zf.InputError(
+                f"A {model.name} takes no {', '.join(single)}. Leave that out, or choose another --model."
+            )
+        (built,) = [None] if model.is_ensemble else build_methods(names or [methods_of(model)[0]], method_options)
         say_what_was_read()
         fitted = fit_and_save(model, counts, built, output, init=earlier, client=client, **asdict(run))
-    (print_stack if is_stack else print_fit)(fitted, output, as_json)
+    (print_stack if model.is_ensemble else print_fit)(fitted, output, as_json)
     write_report(fitted, report, run.seed)
 
 
@@ -133,7 +135,7 @@ def _single_options(
     """Those that were given and that a stack has no use for."""
     usual = asdict(Run(sweeps=run.sweeps, threads=run.threads, seed=run.seed))
     unusual = {name: value != usual[name] for name, value in asdict(run).items()}
-    is_foreign = earlier is not None and not isinstance(earlier.model, zf.models.Stack)
+    is_foreign = earlier is not None and not earlier.model.is_ensemble
     of_methods = dict.fromkeys(o.given(method_options), True)
     return beyond_a_stack(choice, method=method, **of_methods, **unusual, scheduler=scheduler, init=is_foreign)
 

@@ -29,11 +29,12 @@ def print_facts(facts: Mapping[str, object]) -> None:
 
 
 def print_fit(fitted: "zf.Fit", output: Path | None, as_json: bool) -> None:
+    from zipfact.models.core.base import RegressionModel
     from zipfact.serving.dispersion import overdispersion
 
     facts = {"model": fitted.model.name, "method": fitted.method, "converged": fitted.converged}
     figures = {fitted.objective_name: float(fitted.objective[-1])}
-    summary = zf.summarise_regression(fitted) if isinstance(fitted.model, zf.models.ZIPRegression) else None
+    summary = zf.summarise_regression(fitted) if isinstance(fitted.model, RegressionModel) else None
     figures |= {site: fitted.to_frames()[site].iloc[0, 0] for site, axes in fitted.model.sites.items() if not axes}
     notes = [*map(str, filter(None, [] if summary else [_ending(fitted), overdispersion(fitted)]))]
     if as_json:
@@ -78,9 +79,17 @@ def _as_csv(frame: Any, for_terminal: bool) -> str:
     def spell(text: str) -> str:
         return as_cell(printable(text) if for_terminal else text)
 
-    texts = [name for name in frame if frame[name].dtype.kind == "O"]
-    frame = frame.assign(**{name: frame[name].map(lambda cell: spell(str(cell)), na_action="ignore") for name in texts})
-    write = partial(frame.to_csv, index=False, float_format="%.8g", lineterminator="\n")
+    def spelled(column: Any) -> Any:
+        """Several times as quick as pandas' own formatting."""
+        if column.dtype.kind not in "Of":
+            return column
+        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+        if column.dtype.kind == "f":
+            return ["" if is_blank else f"{cell:.8g}" for cell, is_blank in cells]
+        return ["" if is_blank else spell(str(cell)) for cell, is_blank in cells]
+
+    frame = frame.assign(**{name: spelled(column) for name, column in frame.items()})
+    write = partial(frame.to_csv, index=False, lineterminator="\n")
     text: str = write()
     # Before Python 3.13 a carriage return is left unquoted, and would start a row with whatever follows it.
     return str(write(quoting=csv.QUOTE_ALL)) if "\r" in text else text

@@ -18,18 +18,22 @@ _COLUMNS_SEARCHED = 60
 
 def as_grid(cells: NDArray[Any], numbers: NDArray[Any], path: FilePath) -> pd.DataFrame:
     """Stripped text of shape (n_rows, n_columns), without its empty rows and indexed by the rows' `numbers`."""
-    cells = np.frompyfunc(str.strip, 1, 1)(cells)
-    kept = (cells[:, :1] != "").any(axis=1)
-    kept[~kept] = (cells[~kept] != "").any(axis=1)
+    stripped = pd.DataFrame(np.frompyfunc(str.strip, 1, 1)(cells), index=numbers, dtype=object, copy=False)
+    return without_empty_rows(stripped, path)
+
+
+def without_empty_rows(cells: pd.DataFrame, path: FilePath) -> pd.DataFrame:
+    kept = (cells.iloc[:, :1] != "").to_numpy(bool).any(axis=1)
+    kept[~kept] = (cells[~kept].to_numpy() != "").any(axis=1)
     if not kept.any():
         raise InputError(f"{path} is empty. It should hold a table with one row per line.")
-    return pd.DataFrame(cells if kept.all() else cells[kept], index=numbers[kept], dtype=object, copy=False)
+    return cells if kept.all() else cells[kept]
 
 
 def with_header(cells: pd.DataFrame, separator: str, file: File) -> Table:
     """The file's `names` are looked for beside the usual ones. Unless told, whether it has a header is judged."""
     source, header = str(file.path), file.header
-    head = cells.iloc[:1000, :_COLUMNS_SEARCHED]
+    head = cells.iloc[:1000, :_COLUMNS_SEARCHED].astype(object)
     filled = (head != "").sum(axis="columns")
     # A title fills one cell; a row of the table fills more, unless the table is a single column.
     candidates = head[filled >= min(2, filled.max())].head(_ROWS_SEARCHED)
@@ -60,7 +64,7 @@ def with_header(cells: pd.DataFrame, separator: str, file: File) -> Table:
         at = int((rows.iloc[:, -1] != "").to_numpy().argmax())
         quoting = f", or quote any text that holds {separator!r}" if separator else ""
         raise InputError(f"There are more cells in {table.row(at)} than in its header. Name every column{quoting}.")
-    for at in np.flatnonzero(rows.iloc[:, -1].to_numpy() == titles[-1]).tolist():
+    for at in np.flatnonzero(rows.iloc[:, -1] == titles[-1]).tolist():
         if rows.iloc[at].tolist()[1:] == titles[1:] and rows.iat[at, 0].lstrip("\ufeff") == titles[0]:
             raise InputError(f"The header comes again in {table.row(at)}. Remove that row.")
     return without_totals(table)

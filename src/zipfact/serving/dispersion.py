@@ -11,8 +11,7 @@ from zipfact.counts.table import Counts
 from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
 from zipfact.inference.posterior.quantities import restricted
-from zipfact.models import NBF, ZIP, Hurdle
-from zipfact.models.core.base import RegressionModel
+from zipfact.inference.registry import OVERDISPERSED
 from zipfact.models.core.cells import Cells, Floats
 
 _CELLS = 2_000  # of the stored pairs, and as many of the zeros
@@ -76,14 +75,10 @@ def _judged(fit: Fitted) -> Overdispersion | None:
 
 def _remedy(fit: Fitted, counts: Counts) -> tuple[str, str]:
     model = fit.model
-    if isinstance(model, ZIP):
-        return "negbin", 'Fit a negative binomial: --formula "COUNT ~ 1 | 1" --family negbin.'
-    if isinstance(model, RegressionModel):
-        if getattr(model, "family", None) == "negbin":
-            return "negbin", "Try more covariates, or another --zeros."
-        return "negbin", "Its standard errors are too small. Use a negative binomial: --family negbin."
+    if model.if_overdispersed:
+        return "negbin", model.if_overdispersed
     is_sparse = counts.nonzeros < _SPARSE * counts.known_cells
-    best, *others = (kind.name for kind in ((Hurdle, NBF) if is_sparse else (NBF, Hurdle)) if kind is not type(model))
+    best, *others = (kind.name for kind in OVERDISPERSED[:: 1 if is_sparse else -1] if kind is not type(model))
     return best, f"Use --model {best}{''.join(f', or try {other}' for other in others)}."
 
 

@@ -12,18 +12,14 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from zipfact.counts.table import Positions
-from zipfact.counts.withheld import history_of, seen_pairs
 from zipfact.errors import FitWarning, InputError, listing, require_whole
-from zipfact.inference.fit import Fit, lead_of, require_servable, served_inputs
+from zipfact.inference.fit import Fit, require_servable, served_inputs
 from zipfact.inference.limits import require_memory
 from zipfact.inference.posterior.kinds import Draws
-from zipfact.inference.stack.blend import Blend
-from zipfact.inference.stack.least_squares import LeastSquares
 from zipfact.models.core.cells import Floats, Sites
-from zipfact.models.stack import BLENDED, Stack
 from zipfact.serving.filters import Ids, at_destination, eligible_items, positions
+from zipfact.serving.scores import scores_of
 from zipfact.serving.scoring import Product, product_of
-from zipfact.serving.stacked import blend_of
 from zipfact.writing import FilePath, atomic_write
 
 _DEFAULT_ENTRIES = 64_000_000  # of the two arrays together
@@ -95,8 +91,8 @@ def vectors(
     columns = at_destination(counts, eligible_items(counts, None, None), region, None, None)
     if max_width is not None:
         require_whole("max_width", max_width)
-    if isinstance(blend := fit.affinity, Blend) and blend.least_squares and by == "expected":
-        return _of_least_squares(fit, blend.least_squares, rows, columns)
+    if own := scores_of(fit).own_vectors(by, rows, columns):
+        return Vectors(*own[:2], counts.users[rows], counts.items[columns], own[2])
     most = max_width or _DEFAULT_ENTRIES // (len(rows) + len(columns))
 
     def of(sites: Sites) -> tuple[Floats, Floats, list[str]]:
@@ -118,26 +114,11 @@ def vectors(
     return Vectors(left, right, counts.users[rows], counts.items[columns], tuple(left_out))
 
 
-def _of_least_squares(fit: Fit, member: LeastSquares, rows: Positions, columns: Positions) -> Vectors:
-    counts, others = fit.counts, tuple(name for name in blend_of(fit).members if name != "least-squares")
-    if history_of(counts) == "none":
-        raise InputError("A stack's vectors follow from the users' items, and this fit has none. Use the whole fit.")
-    message = (
-        f"A stack's score is no dot product. These are the vectors of its member least-squares, without "
-        f"{listing(others)}. Rank what they find with Ranker.top(user, pool=)."
-    )
-    warnings.warn(message, FitWarning, stacklevel=3)
-    items = np.pad(member.items.astype(np.float32), ((0, counts.shape[1] - len(member.items)), (0, 0)))
-    users = member.users(seen_pairs(counts, rows)).astype(np.float32)
-    return Vectors(users, items[columns], counts.users[rows], counts.items[columns], others)
-
-
 def _product(fit: Fit, by: str, sites: Sites) -> Product:
     model = fit.model
 
     def traced(name: str) -> Product | None:
-        is_blended = isinstance(model, Stack) and name in BLENDED
-        return None if is_blended else product_of(lead_of(fit).model.quantity(name), sites)
+        return None if name in model.blended else product_of(model.lead.quantity(name), sites)
 
     model.quantity(by)
     if (product := traced(by)) is None:

@@ -1,24 +1,21 @@
 """A score taken apart."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from zipfact.counts.ids import as_index, locate
-from zipfact.counts.table import as_binary
+from zipfact.counts.table import Positions
 from zipfact.errors import InputError, require_choice
 from zipfact.inference.cold_start.frozen import evidence_by_pair
 from zipfact.inference.fit import Fit, lead_of, served_inputs
 from zipfact.inference.posterior.quantities import Quantity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Floats, Grid, Sites
-from zipfact.models.stack import BLENDED, Stack
 from zipfact.serving.labels import titles
 from zipfact.serving.latent_factors import aligned, require_factors, shares, with_user_factors
-from zipfact.serving.scoring import posterior_means
-from zipfact.serving.stacked import blend_of, score_parts
+from zipfact.serving.scores import Parts, scores_of
 
 
 def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", into: str = "factors") -> pd.DataFrame:
@@ -37,47 +34,35 @@ def explain(fit: Fit, user: Hashable, item: Hashable, *, by: str = "expected", i
     require_choice("into", into, ("factors", "items"))
     if not isinstance(user, Hashable) or not isinstance(item, Hashable):
         raise InputError("explain takes the ids of one user and one item.")
-    model, counts = fit.model, fit.counts
+    counts, is_by_item = fit.counts, into == "items"
     (row,), (column,) = locate(counts.users, [user], "user"), locate(counts.items, [item], "item")
-    if isinstance(model, Stack) and by in BLENDED:
-        return _of_stack(fit, by, row, column, into)
-    fit = lead_of(fit)
-    model, quantity, terms, inputs = fit.model, fit.model.quantity(by), [], served_inputs(fit)
-    if into == "factors":
+    past = counts.matrix[[row]].indices if is_by_item else np.empty(0, int)
+
+    def of_member(member: Fit) -> Floats:
+        return _by_item(member, member.model.expected_at, row, column)[0]
+
+    found = scores_of(fit).own_parts(by, row, column, of_member if is_by_item else None)
+    found = found or _parts(lead_of(fit), by, row, column, past if is_by_item else None)
+    (sources, names), parts = zip(*found, strict=True), np.array([*found.values()])
+    table = pd.DataFrame({"source": sources, "name": as_index(names), "part": parts, "share": shares(parts, axis=0)})
+    if is_by_item:
+        table = table.join(pd.DataFrame(titles(counts, past), table.index[table["source"] == "item"]))
+    return table.sort_values("part", ascending=False, kind="stable", ignore_index=True)
+
+
+def _parts(fit: Fit, by: str, row: int, column: int, past: Positions | None) -> Parts:
+    """By factor, or by the user's `past` items."""
+    quantity, terms, inputs = fit.model.quantity(by), [], served_inputs(fit)
+    if past is None:
         for sites, _, order in aligned(fit, fit.posterior.for_means()):
-            by_factor, other = _by_factor(model, quantity, {**sites, **inputs}, row, column)
+            by_factor, other = _by_factor(fit.model, quantity, {**sites, **inputs}, row, column)
             terms.append(np.append(by_factor[order], other))
         labels: list[tuple[str, Hashable]] = [("factor", factor) for factor in range(len(terms[0]) - 1)]
     else:
-        past, terms = counts.matrix[[row]].indices, _by_item(fit, quantity, row, column)
-        labels = [*(("item", id_) for id_ in counts.items[past]), ("prior", None)]
-
-    parts = np.mean(terms, axis=0)
-    sources, names = zip(*labels, ("other", None), strict=True)
-    table = pd.DataFrame({"source": sources, "name": as_index(names), "part": parts, "share": shares(parts, axis=0)})
-    if into == "items":
-        table = table.join(pd.DataFrame(titles(counts, past)))
-    kept = table if parts[-1] else table[:-1]
-    return kept.sort_values("part", ascending=False, kind="stable", ignore_index=True)
-
-
-def _of_stack(fit: Fit, by: str, row: int, column: int, into: str) -> pd.DataFrame:
-    of_lead, counts, lead = None, fit.counts, lead_of(fit)
-    if into == "items":
-        of_lead = np.zeros(counts.matrix[[row]].nnz + 1)
-        if "regional" in blend_of(fit).members:
-            lead = replace(lead, counts=lead.model.for_newcomers(counts, as_binary(counts)))
-            of_lead = shares(_by_item(lead, lead.model.expected_at, row, column)[0][:-1], axis=0)
-    found = score_parts(fit, row, column, of_lead)
-    (sources, names), parts = zip(*found, strict=True), np.array([*found.values()])
-    if by == "rate":
-        parts = shares(parts, axis=0) * posterior_means(fit, fit.model.rate_at, np.array([row]), np.array([column]))
-    table = pd.DataFrame({"source": sources, "name": as_index(names), "part": parts, "share": shares(parts, axis=0)})
-    if into == "items":
-        table = table.join(
-            pd.DataFrame(titles(counts, counts.matrix[[row]].indices), table.index[table["source"] == "item"])
-        )
-    return table.sort_values("part", ascending=False, kind="stable", ignore_index=True)
+        terms = _by_item(fit, quantity, row, column)
+        labels = [*(("item", id_) for id_ in fit.counts.items[past]), ("prior", None)]
+    *parts, other = np.mean(terms, axis=0)
+    return dict(zip(labels, parts, strict=True)) | ({("other", None): other} if other else {})
 
 
 def _by_item(fit: Fit, quantity: Quantity, row: int, column: int) -> list[Floats]:

@@ -20,14 +20,13 @@ from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.models.core.base import RegressionModel
 from zipfact.models.core.cells import Cells, Floats, Sites
-from zipfact.models.stack import Stack
 from zipfact.serving.dispersion import overdispersion
 from zipfact.serving.labels import labelled
 from zipfact.serving.ratings import has_ratings, ratings_at
 from zipfact.serving.regression import draws_for_rows
 from zipfact.serving.sampled import MAX_SECONDS, is_mostly_noise, sampled, why_no_sampler
+from zipfact.serving.scores import scores_of
 from zipfact.serving.scoring import in_chunks, posterior_means
-from zipfact.serving.stacked import predicted_counts
 
 # Draws are held for about this many (draw, pair) combinations at a time.
 _CHUNK_VALUES = 10_000_000
@@ -101,10 +100,10 @@ def predict(
         ends = {} if intervals is False else {"low": low, "high": high}
         each = {f"p_{answer:.15g}": chance for answer, chance in chances.items()}
         return labelled(fit.counts, rows, columns, prediction=median if each else average, **ends, **each)
-    if of in _VALUES and isinstance(model, Stack):
-        found = predicted_counts(fit, rows, columns, () if intervals is False else tails, of == "positive")
-        return labelled(fit.counts, rows, columns, **found)
-    return labelled(fit.counts, rows, columns, **summarise(served_inputs(fit), rows, columns))
+    own = of in _VALUES and scores_of(fit).own_values(
+        rows, columns, () if intervals is False else tails, of == "positive"
+    )
+    return labelled(fit.counts, rows, columns, **(own or summarise(served_inputs(fit), rows, columns)))
 
 
 def _for_intervals(fit: Fit, of: str, n_pairs: int, level: float | None, insists: bool | None) -> Posterior | None:
@@ -112,8 +111,10 @@ def _for_intervals(fit: Fit, of: str, n_pairs: int, level: float | None, insists
     is_of_values, is_point = of in _VALUES, fit.posterior.is_point
     if is_point and not is_of_values and not isinstance(fit.model, RegressionModel):
         return None
-    if isinstance(fit.model, Stack):
-        reason: str | None = "A stack has those of values only. For others, fit one model, as with --model hurdle."
+    if fit.model.is_ensemble:
+        reason: str | None = (
+            f"A {fit.model.name} has those of values only. For others, fit one model, as with --model hurdle."
+        )
     elif n_pairs > MAX_PAIRS and not (insists or level):
         reason = (
             f"They are slow for over {MAX_PAIRS:,} pairs. Ask for them with zipfact predict --intervals "
@@ -151,7 +152,7 @@ class _Asked:
             return np.zeros(0)
         if isinstance(self.fit.model, RegressionModel):  # whose inputs are of these rows alone
             return CellPosterior(self.fit.posterior, self.inputs, cells).mean(self.mean).astype(float)
-        if len(self.rows) < sum(self.fit.counts.shape) or isinstance(self.fit.model, Stack):
+        if len(self.rows) < sum(self.fit.counts.shape) or self.fit.model.is_ensemble:
             return posterior_means(self.fit, self.mean, self.rows, self.columns).astype(float)
         view = CellPosterior(self.fit.posterior, self.inputs, cells)
         return view.mean(lambda sites, cells: in_chunks(partial(self.mean, sites), cells)).astype(float)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.blocks import extremes
-from zipfact.counts.ids import find, locate
+from zipfact.counts.ids import as_index, find, locate
 from zipfact.counts.table import Positions
 from zipfact.counts.withheld import seen_pairs
 from zipfact.errors import InputError, InputWarning, listing, require_whole
-from zipfact.inference.cold_start.new_users import counted
+from zipfact.inference.cold_start.new_users import Newcomers, counted
 from zipfact.inference.fit import Fit, require_servable
+from zipfact.inference.loops import COMPILED
 from zipfact.models.core.base import RegressionModel
 from zipfact.models.core.cells import Floats
 from zipfact.serving.filters import Block, Ids, Near, Region, at_destination, eligible_items, several
@@ -51,8 +53,10 @@ class Ranker:
         self._users, self._items = _Places(fit.counts.users, "user"), _Places(fit.counts.items, "item")
         self._ids, self._all = fit.counts.items.to_numpy(), np.arange(fit.counts.shape[1])
         self._by: dict[str, _Rows] = {}
+        self._newcomers = Newcomers(fit)
         # So that the first request does not wait for the compiler.
-        self._scores.warm_up()
+        if self._newcomers.quick or fit.model.is_ensemble:
+            self._of_newcomer("expected", np.arange(1), np.ones(1))
         with suppress(InputError):  # a stack without any history serves only `top_for`
             self.top(fit.counts.users[0], n=1)
 
@@ -108,7 +112,7 @@ class Ranker:
         if not isinstance(block, tuple | list) and is_by_user(block):
             raise InputError("top_for has no user to look up in a table of blocks. Give block a list of items.")
         columns, (had, values) = self._offered(region, near, radius, tags, pool, block), self._history(items)
-        scores = self._scores.of_newcomer(by, had, values)[None]
+        scores = self._of_newcomer(by, had, values)[None]
         scores = scores if columns is self._all else scores.take(columns, axis=1)
         return self._best(scores, columns, _NOTHING if include_seen else had, n)
 
@@ -175,6 +179,24 @@ class Ranker:
             firsts = np.flatnonzero(np.append(True, ~is_repeat))
             columns, values = columns[firsts], (np.add if kind == "counts" else np.maximum).reduceat(values, firsts)
         return columns, np.ones(len(columns)) if kind == "binary" else values
+
+    def _of_newcomer(self, by: str, columns: Positions, values: Floats) -> Floats:
+        """Every item's score, shape (n_items,), for someone who has these values. The columns ascend."""
+        quick, model = self._newcomers.quick, self.fit.model
+        if quick and by in model.quantities and not model.is_ensemble:  # each is θ·β, and all but "taste" are rescaled
+            scores: Floats = COMPILED.dots(quick.taste(columns, values)[0], quick.item_taste)[0]
+            return scores if by == "taste" else scores * self.fit.rescale
+        shape, someone = (1, len(self._all)), as_index([0])
+        new = replace(
+            self._counts,
+            matrix=sparse.csr_array((values, columns, [0, len(columns)]), shape),
+            unknown=sparse.csr_array(shape, dtype=bool),
+            hidden_pairs=0,
+            users=someone,
+            user_attributes=pd.DataFrame(index=someone),
+        )
+        tile = scores_of(self._newcomers.fitted(new)).scorer(by)(self._all)(np.arange(1))
+        return tile(slice(None)).reshape(-1)
 
     def _best(self, scores: Floats, columns: Positions, barred: Positions, n: int) -> Top:
         require_whole("n", n)

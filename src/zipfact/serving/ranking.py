@@ -1,6 +1,7 @@
 """The best columns for many rows, by position, with memory that follows a tile."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -9,9 +10,9 @@ import numpy as np
 from scipy import sparse
 
 from zipfact.counts.table import Positions
-from zipfact.inference.kernels.selection import offer, sort_heaps
 from zipfact.inference.kernels.threads import thread_count, thread_pool
 from zipfact.inference.limits import require_memory
+from zipfact.inference.loops import KERNELS
 from zipfact.models.core.cells import Floats
 from zipfact.serving.scoring import BlockScores, Scorer
 
@@ -19,6 +20,11 @@ from zipfact.serving.scoring import BlockScores, Scorer
 _BLOCK_ROWS = 256
 _TILE_CELLS = 262_144
 _ENTRY_BYTES = 100  # of one item in one list, through its copies on the way to a DataFrame
+# Cells times the length of a list, up to which NumPy is the quicker: once Numba is loaded, and counting its loading.
+_BRIEF, _BRIEF_BEFORE_NUMBA = 100_000, 3_000_000_000
+
+Tiles = Iterable[tuple[Floats, Positions]]  # each with its columns
+Best = tuple[Floats, Positions]  # scores and columns, shape (n_rows, n), best first. A short list ends in −inf
 
 
 class Group(NamedTuple):
@@ -45,13 +51,15 @@ def best(
     nothing = np.empty(0, int)
     found = [Ranking(nothing, nothing, nothing, np.empty(0))]
     threads, entries = thread_count(threads), 0
+    brief = _BRIEF if "numba" in sys.modules else _BRIEF_BEFORE_NUMBA  # either way gives the same lists
     # A pool takes longer to start than a few users take to serve.
     with thread_pool(threads) if len(rows) > _BLOCK_ROWS else nullcontext() as pool:
         for places, columns in groups:
             if len(columns) and len(places):
                 entries += len(places) * min(n, len(columns))
                 require_memory(_ENTRY_BYTES * entries, "These lists", "Ask for a smaller n, or fewer users at a time.")
-                work = partial(_best_of_block, scorer(columns), rows, columns, barred, min(n, len(columns)))
+                choose = _by_passes if len(rows) * len(columns) * min(n, len(columns)) <= brief else _by_heaps
+                work = partial(_best_of_block, choose, scorer(columns), rows, columns, barred, min(n, len(columns)))
                 blocks = np.array_split(places, -(-len(places) // _BLOCK_ROWS))
                 found.extend((map if pool is None or len(blocks) == 1 else pool.map)(work, blocks))
     order = np.argsort(np.concatenate([part.places for part in found]), kind="stable")
@@ -59,18 +67,51 @@ def best(
 
 
 def _best_of_block(
-    scores: BlockScores, request: Positions, columns: Positions, barred: sparse.csr_array, n: int, places: Positions
+    choose: Callable[[Tiles, sparse.csr_array, Positions, int], Best],
+    scores: BlockScores,
+    request: Positions,
+    columns: Positions,
+    barred: sparse.csr_array,
+    n: int,
+    places: Positions,
 ) -> Ranking:
     rows, width = request[places], _TILE_CELLS // len(places)
-    tile, cursors, ends = scores(rows), barred.indptr[rows], barred.indptr[rows + 1]
-    best_scores, best_columns = np.full((len(rows), n), -np.inf), np.full((len(rows), n), -1)
-    for run in (slice(first, first + width) for first in range(0, len(columns), width)):
-        values = np.require(tile(run), requirements=["C", "W"])
-        offer(values, columns[run], cursors, ends, barred.indices, best_scores, best_columns)
-    sort_heaps(best_scores, best_columns)
-    filled = best_columns >= 0
-    at, ranks = np.nonzero(filled)
+    tile, runs = scores(rows), (slice(first, first + width) for first in range(0, len(columns), width))
+    best_scores, best_columns = choose(((tile(run), columns[run]) for run in runs), barred, rows, n)
+    at, ranks = np.nonzero(filled := best_scores > -np.inf)
     return Ranking(places[at], ranks + 1, best_columns[filled], best_scores[filled])
+
+
+def _by_heaps(tiles: Tiles, barred: sparse.csr_array, rows: Positions, n: int) -> Best:
+    cursors, ends = barred.indptr[rows], barred.indptr[rows + 1]
+    found = np.full((len(rows), n), -np.inf), np.full((len(rows), n), -1)
+    for scores, columns in tiles:
+        KERNELS.offer(np.require(scores, requirements=["C", "W"]), columns, cursors, ends, barred.indices, *found)
+    KERNELS.sort_heaps(*found)
+    return found
+
+
+def _by_passes(tiles: Tiles, barred: sparse.csr_array, rows: Positions, n: int) -> Best:
+    """The best of each tile, and then the best of those."""
+    (bar_rows, bar_columns), found = barred[rows].tocoo().coords, []
+    for scores, columns in tiles:
+        scores, places = np.fmax(scores, -np.inf, order="C"), np.full(barred.shape[1], -1, np.int32)  # a copy, less NaN
+        places[columns] = np.arange(len(columns))
+        here = places[bar_columns] >= 0
+        scores[bar_rows[here], places[bar_columns[here]]] = -np.inf
+        found.append(_taken(scores, np.broadcast_to(columns, scores.shape), n))
+    scores, columns = (np.hstack(part) for part in zip(*found, strict=True))
+    return _taken(scores, columns, n) if len(found) > 1 else found[0]
+
+
+def _taken(scores: Floats, columns: Positions, n: int) -> Best:
+    """Take each row's highest score out of `scores`, n times. argmax gives a tie to the first."""
+    rows, shape = np.arange(len(scores)), (len(scores), min(n, scores.shape[1]))
+    best_scores, places = np.empty(shape), np.empty(shape, int)
+    for rank in range(shape[1]):
+        places[:, rank] = at = scores.argmax(axis=1)
+        best_scores[:, rank], scores[rows, at] = scores[rows, at], -np.inf
+    return best_scores, np.take_along_axis(columns, places, 1)
 
 
 def best_of_one(scores: Floats, columns: Positions, barred: Positions, n: int) -> tuple[Positions, Floats]:
@@ -81,7 +122,7 @@ def best_of_one(scores: Floats, columns: Positions, barred: Positions, n: int) -
     best_scores.fill(-np.inf)
     best_columns.fill(-1)
     cursors = np.array([0, len(barred)], barred.dtype)
-    offer(scores, columns, cursors[:1], cursors[1:], barred, best_scores, best_columns)
-    sort_heaps(best_scores, best_columns)
+    KERNELS.offer(scores, columns, cursors[:1], cursors[1:], barred, best_scores, best_columns)
+    KERNELS.sort_heaps(best_scores, best_columns)
     filled = slice(None) if best_columns[0, -1] >= 0 else best_columns[0] >= 0
     return best_columns[0, filled], best_scores[0, filled]

@@ -11,6 +11,7 @@ from zipfact.counts.withheld import seen_pairs
 from zipfact.errors import require_whole
 from zipfact.inference.cold_start.grown import parts_of
 from zipfact.inference.fit import Fit, require_servable
+from zipfact.inference.loops import loops_for
 from zipfact.serving.filters import (
     Block,
     Ids,
@@ -80,7 +81,7 @@ def recommend(
     # Only the users who were asked for take part from here on.
     asked, among_asked = np.unique(rows, return_inverse=True)
     barred = barred[asked] if include_seen else barred[asked] + seen_pairs(counts, asked)
-    scorer = scores_of(fit).scorer(by, asked, np.random.default_rng(seed) if explore else None)
+    scorer = scores_of(fit, loops_for(len(asked))).scorer(by, asked, np.random.default_rng(seed) if explore else None)
     groups = by_destination(counts, len(rows), eligible, region, near, radius)
     found = best(scorer, among_asked, groups, barred, n, threads)
     result = labelled(counts, rows[found.places], found.columns, score=found.scores)

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import sparse
 
 from zipfact.errors import FitWarning
-from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.fit import Fit
 from zipfact.inference.limits import latent_size, sweep_size
 from zipfact.inference.methods import Gibbs
@@ -44,7 +43,7 @@ def why_no_gibbs(fit: Fit) -> str | None:
     if "gibbs" not in closed_forms(model):
         remedy = " Fit it with --method numpyro-nuts." * ("numpyro-nuts" in methods_of(model))
         return f"{model.name} has no Gibbs sampler.{remedy}"
-    if isinstance(model, ProgramModel) and not model.is_own(counts):
+    if not model.is_own(counts):
         return "A sampler runs the program on its own data, which lacks the users who were folded in. Fit it by gibbs."
     if not isinstance(counts.matrix, sparse.csr_array):
         return "A sampler needs the table, which this fit does not hold. Run zipfact fit DATA --method gibbs."

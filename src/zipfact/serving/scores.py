@@ -1,37 +1,31 @@
-"""All that lists ask of a fit. `recommend` and `Ranker` both score through here."""
+"""All that serving asks of a fit. A model that answers in its own way has a subclass, and a row in the registry."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
 
-from zipfact.counts.ids import as_index
 from zipfact.counts.table import Positions
 from zipfact.errors import InputError
-from zipfact.inference.cold_start.new_users import Newcomers
-from zipfact.inference.fit import Fit, lead_of, served_inputs
-from zipfact.inference.kernels.single_rows import dots
+from zipfact.inference.fit import Fit, served_inputs
+from zipfact.inference.loops import COMPILED, Loops
 from zipfact.inference.posterior.families import Point
 from zipfact.inference.posterior.kinds import Factorised, Posterior
 from zipfact.inference.posterior.quantities import restricted
-from zipfact.inference.stack.likeness import likeness
+from zipfact.inference.registry import SCORES, row_of
 from zipfact.models.core.base import Model
-from zipfact.models.core.cells import Floats, Grid
-from zipfact.models.stack import BLENDED, Stack
+from zipfact.models.core.cells import Floats
 from zipfact.serving.latent_factors import require_factors, shares, some_values, with_loadings
-from zipfact.serving.scoring import Product, Scorer, TileScores, scorer
-from zipfact.serving.stacked import blend_of, served_sites
+from zipfact.serving.scoring import Product, Scorer, scorer
+
+Parts = dict[tuple[str, Hashable], float]  # by source and name
 
 
 class Scores:
     """Threads may share it."""
 
-    def __init__(self, fit: Fit) -> None:
-        self.fit = fit
+    def __init__(self, fit: Fit, loops: Loops = COMPILED) -> None:
+        self.fit, self.loops = fit, loops
 
     def scorer(self, by: str, users: Positions | None = None, rng: np.random.Generator | None = None) -> Scorer:
         """Of a quantity's posterior mean, or with `rng` of one draw. Rows count within `users`, which ascend."""
@@ -39,83 +33,35 @@ class Scores:
         quantity = model.quantity(by)
         if users is not None and len(users) < self.fit.counts.shape[0]:
             posterior, inputs = restricted(model, posterior, inputs, user=users)  # type: ignore[assignment]
-        return scorer(model, posterior if rng is None else _drawn(model, posterior, rng), inputs, quantity)
-
-    def of_newcomer(self, by: str, columns: Positions, values: Floats) -> Floats:
-        """Every item's score, shape (n_items,), for someone who has these values. The columns ascend."""
-        quick = self._newcomers.quick
-        if quick and by in self.fit.model.quantities:  # each is θ·β, and all but "taste" are rescaled
-            scores: Floats = dots(quick.taste(columns, values)[0], quick.item_taste)[0]
-            return scores if by == "taste" else scores * self.fit.rescale
-        return self._by_folding_in(by, columns, values)
-
-    def _by_folding_in(self, by: str, columns: Positions, values: Floats) -> Floats:
-        counts = self.fit.counts
-        shape, someone = (1, counts.shape[1]), as_index([0])
-        new = replace(
-            counts,
-            matrix=sparse.csr_array((values, columns, [0, len(columns)]), shape),
-            unknown=sparse.csr_array(shape, dtype=bool),
-            hidden_pairs=0,
-            users=someone,
-            user_attributes=pd.DataFrame(index=someone),
-        )
-        tile = type(self)(self._newcomers.fitted(new)).scorer(by)(np.arange(shape[1]))(np.arange(1))
-        return tile(slice(None)).reshape(-1)
-
-    def warm_up(self) -> None:
-        """Have the loop for newcomers compiled, if there is one."""
-        if self._newcomers.quick:
-            self.of_newcomer("taste", np.arange(1), np.ones(1))
+        return scorer(model, posterior if rng is None else _drawn(model, posterior, rng), inputs, quantity, self.loops)
 
     def similarity(self) -> Scorer:
         """With items for rows."""
-        return cosines(self.fit, "item")
+        return cosines(self.fit, "item", self.loops)
 
-    @cached_property
-    def _newcomers(self) -> Newcomers:
-        return Newcomers(self.fit)
+    def own_values(
+        self, rows: Positions, columns: Positions, tails: Sequence[float], is_present: bool
+    ) -> dict[str, Floats] | None:
+        """The columns of `predict`, where draws of the posterior do not give them."""
+        return None
 
+    def own_parts(self, by: str, row: int, column: int, by_item: Callable[[Fit], Floats] | None) -> Parts | None:
+        """Those of `explain`, where the factors do not give them. `by_item` gives a member's parts by past item."""
+        return None
 
-class StackScores(Scores):
-    """A member scores all items at once, so a block of users is worked out whole and then cut into tiles."""
-
-    def scorer(self, by: str, users: Positions | None = None, rng: np.random.Generator | None = None) -> Scorer:
-        fit = self.fit
-        quantity = fit.model.quantity(by)
-        if by not in BLENDED:
-            return Scores(lead_of(fit)).scorer(by, users, rng)
-        sites: Any = served_sites(fit)
-        if rng is not None:
-            sites |= {**fit.posterior.one_draw(rng), "blend": [replace(sites["blend"][0], seed=rng.integers(2**63))]}
-        return _whole(lambda rows, columns: quantity(sites, Grid(rows if users is None else users[rows], columns)))
-
-    def of_newcomer(self, by: str, columns: Positions, values: Floats) -> Floats:
-        return self._by_folding_in(by, columns, values)
-
-    def warm_up(self) -> None:
-        self.of_newcomer("expected", np.arange(1), np.ones(1))
-
-    def similarity(self) -> Scorer:
-        fit = self.fit
-        of_lead = cosines(lead_of(fit), "item")(np.arange(fit.counts.shape[1]))
-        alike = likeness(blend_of(fit).scores(fit.counts), lambda items: of_lead(items)(slice(None)))
-        return _whole(lambda rows, columns: alike(rows).take(columns, axis=1))
+    def own_vectors(
+        self, by: str, rows: Positions, columns: Positions
+    ) -> tuple[Floats, Floats, tuple[str, ...]] | None:
+        """The users' and the items' vectors and what they leave out, where the score is no product of the sites."""
+        return None
 
 
-def _whole(scores: Callable[[Positions, Positions], Floats]) -> Scorer:
-    def block(columns: Positions, rows: Positions) -> TileScores:
-        found = scores(rows, columns)
-        return lambda run: found[:, run]
-
-    return lambda columns: partial(block, columns)
+def scores_of(fit: Fit, loops: Loops = COMPILED) -> Scores:
+    scores: Scores = (row_of(SCORES, fit.model) or Scores)(fit, loops)
+    return scores
 
 
-def scores_of(fit: Fit) -> Scores:
-    return (StackScores if isinstance(fit.model, Stack) else Scores)(fit)
-
-
-def cosines(fit: Fit, side: str) -> Scorer:
+def cosines(fit: Fit, side: str, loops: Loops) -> Scorer:
     """Between the latent factors of two users, or of two items, averaged over draws."""
     require_factors(fit)
     parts = []
@@ -125,7 +71,7 @@ def cosines(fit: Fit, side: str) -> Scorer:
         amounts = own * other.sum(axis=0, dtype=float)
         parts.append((np.sign(amounts) * np.sqrt(shares(amounts**2, axis=1))).astype(np.float32))
     directions = np.ascontiguousarray(np.hstack(parts)) * len(parts) ** -0.5  # or taking one row would copy them all
-    return Product(dots=((directions, directions),)).among
+    return partial(Product(dots=((directions, directions),)).among, loops)
 
 
 def _drawn(model: Model, posterior: Posterior, rng: np.random.Generator) -> Posterior:

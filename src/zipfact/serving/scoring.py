@@ -16,14 +16,12 @@ from numpy.typing import NDArray
 
 from zipfact.counts.table import Positions
 from zipfact.inference.fit import Fit, served_inputs
-from zipfact.inference.kernels.selection import weigh, weigh_by_match, weigh_by_presence
-from zipfact.inference.kernels.single_rows import dots
+from zipfact.inference.loops import COMPILED, Loops
 from zipfact.inference.posterior.kinds import Factorised, Posterior
 from zipfact.inference.posterior.quantities import CellPosterior, Quantity
 from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Floats, Grid, Sites
 from zipfact.models.core.observations import Hurdle
-from zipfact.models.stack import Stack
 
 # The sites of this many pairs are gathered at a time, which keeps them in the processor's cache.
 _CHUNK_PAIRS = 4096
@@ -37,7 +35,7 @@ Scorer = Callable[[Positions], BlockScores]  # from the columns to choose among
 def posterior_means(fit: Fit, quantity: Quantity, rows: Positions, columns: Positions) -> Floats:
     """At each pair, along the first axis."""
     view = CellPosterior.of_pairs(fit.model, fit.posterior, served_inputs(fit), rows, columns)
-    if isinstance(fit.model, Stack) and quantity != fit.model.taste_at:  # which takes each user's pairs together
+    if fit.model.is_ensemble and quantity != fit.model.quantity("taste"):  # which takes each user's pairs together
         return view.mean(quantity)
     return view.mean(lambda sites, cells: in_chunks(partial(quantity, sites), cells))
 
@@ -48,10 +46,10 @@ def in_chunks(function: Callable[[Cells], Floats], cells: Cells) -> Floats:
     return np.concatenate([function(chunk) for chunk in chunks])
 
 
-def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity) -> Scorer:
+def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity, loops: Loops) -> Scorer:
     """On tiles."""
     if isinstance(posterior, Factorised):
-        fast = fast_scorer(model, {**next(posterior.for_means()), **inputs}, quantity)
+        fast = fast_scorer(model, {**next(posterior.for_means()), **inputs}, quantity, loops)
         if fast is not None:
             return fast
 
@@ -61,16 +59,16 @@ def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity
     return lambda columns: lambda rows: lambda run: tile(rows, columns[run])
 
 
-def fast_scorer(model: Model, sites: Sites, quantity: Quantity) -> Scorer | None:
+def fast_scorer(model: Model, sites: Sites, quantity: Quantity, loops: Loops = COMPILED) -> Scorer | None:
     """For a quantity that is a product, or the mean of a hurdle whose two rates are products; else None."""
     try:
         is_expected = getattr(quantity, "__func__", None) is Model.expected_at
         if is_expected and type(hurdle := model.predictive(sites, _Tracer())) is Hurdle:
-            return partial(_hurdle_among, _whole(hurdle.rate), _whole(hurdle.presence_rate), hurdle.offset)
+            return partial(_hurdle_among, _whole(hurdle.rate), _whole(hurdle.presence_rate), hurdle.offset, loops)
     except _NotAProductError:
         return None
     product = product_of(quantity, sites)
-    return None if product is None else product.among
+    return None if product is None else partial(product.among, loops)
 
 
 def product_of(quantity: Quantity, sites: Sites) -> "Product | None":
@@ -93,15 +91,17 @@ def _whole(term: object) -> "Product":
     return term if isinstance(term, Product) and len(term.dots) == 1 else _not_a_product()
 
 
-def _hurdle_among(value: "Product", presence: "Product", offset: float, columns: Positions) -> BlockScores:
-    among = value.among(columns), presence.among(columns)
+def _hurdle_among(
+    value: "Product", presence: "Product", offset: float, loops: Loops, columns: Positions
+) -> BlockScores:
+    among = value.among(loops, columns), presence.among(loops, columns)
 
     def block(rows: Positions) -> TileScores:
         values, rates = (part(rows) for part in among)
 
         def tile(run: slice) -> Floats:
             scores = values(run)
-            weigh_by_presence(scores.reshape(-1), offset, rates(run).reshape(-1))
+            loops.weigh_by_presence(scores.reshape(-1), offset, rates(run).reshape(-1))
             return scores
 
         return tile
@@ -153,7 +153,7 @@ class Product(NDArrayOperatorsMixin):
         right *= math.prod(self.constants)
         return right
 
-    def among(self, columns: Positions) -> BlockScores:
+    def among(self, loops: Loops, columns: Positions) -> BlockScores:
         right, dtype = self.right(columns), self._dtype
         # Items that pick the same columns share one weight for each user.
         group, members = _groups([column_of_item[columns] for _, column_of_item in self.picks], columns)
@@ -173,13 +173,13 @@ class Product(NDArrayOperatorsMixin):
                 weights *= per_user[rows].take(column_of_item[members], axis=1)
 
             def tile(run: slice) -> Floats:
-                scores: Floats = dots(left[0], right[run]) if len(left) == 1 else left @ right[run].T
+                scores: Floats = loops.dots(left[0], right[run]) if len(left) == 1 else left @ right[run].T
                 if self.picks:
-                    weigh(scores, weights, group[run])
+                    loops.weigh(scores, weights, group[run])
                 for by_row, row in mixed:
-                    weigh(scores, by_row, row[run])
+                    loops.weigh(scores, by_row, row[run])
                 for user_key, item_key, same, other in eithers:
-                    weigh_by_match(scores, user_key[rows].astype(np.int32), item_key[run], same[run], other[run])
+                    loops.weigh_by_match(scores, user_key[rows].astype(np.int32), item_key[run], same[run], other[run])
                 return scores
 
             return tile

@@ -9,6 +9,7 @@ from scipy import sparse
 from zipfact.counts.table import Positions
 from zipfact.errors import require_whole
 from zipfact.inference.fit import Fit
+from zipfact.inference.loops import loops_for
 from zipfact.serving.filters import Ids, Region, by_destination, eligible_items, positions
 from zipfact.serving.labels import ids_at, titles
 from zipfact.serving.latent_factors import require_factors
@@ -37,7 +38,7 @@ def similar_items(
     counts = fit.counts
     rows = positions(counts.items, items, "item")
     groups = by_destination(counts, len(rows), eligible_items(counts, pool, tags), region)
-    return _nearest(fit, "item", scores_of(fit).similarity(), rows, groups, n, threads)
+    return _nearest(fit, "item", scores_of(fit, loops_for(len(rows))).similarity(), rows, groups, n, threads)
 
 
 def similar_users(fit: Fit, users: Ids | None = None, *, n: int = 10, threads: int | None = None) -> pd.DataFrame:
@@ -48,7 +49,7 @@ def similar_users(fit: Fit, users: Ids | None = None, *, n: int = 10, threads: i
     require_factors(fit)
     rows = positions(fit.counts.users, users, "user")
     everyone = Group(np.arange(len(rows)), np.arange(fit.counts.shape[0]))
-    return _nearest(fit, "user", cosines(fit, "user"), rows, [everyone], n, threads)
+    return _nearest(fit, "user", cosines(fit, "user", loops_for(len(rows))), rows, [everyone], n, threads)
 
 
 def _nearest(

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute
+import pyarrow.csv
 
 from zipfact.counts.columns import Table
 from zipfact.counts.files import File, FilePath
-from zipfact.counts.headers import as_grid, with_header
+from zipfact.counts.headers import as_grid, with_header, without_empty_rows
 from zipfact.counts.limits import require_filled
 from zipfact.errors import InputError
 
@@ -20,6 +22,8 @@ _SEPARATORS = ("\t", ";", ",", "::", "|")
 _FOR_COLONS = "\x1f"  # the parsers take one character
 _SAMPLE_CHARACTERS = 60_000
 _SAMPLE_LINES = 12  # however long, as those of a wide table are
+_LONG_TABLE_COLUMNS = 20
+_TEXT = pd.StringDtype("pyarrow", np.nan)
 
 
 def table(file: File) -> Table:
@@ -33,6 +37,8 @@ def text_grid(text: str, path: FilePath, separator: str | None = None) -> tuple[
     width, lines = max(_row_widths(sample, separator), default=0) or 1, text.count("\n") + (not text.endswith("\n"))
     require_filled(path, lines, width, len(text) - lines)
     text, dialect = _prepared(text, separator)
+    if (regular := _regular_grid(text, dialect, lines, width)) is not None:
+        return without_empty_rows(regular, path), separator
     try:
         cells = pd.read_csv(
             io.BytesIO(text.encode()),
@@ -49,6 +55,35 @@ def text_grid(text: str, path: FilePath, separator: str | None = None) -> tuple[
     if len(cells) < lines and '"' in text:
         _refuse_stray_quote(text, dialect, path)
     return as_grid(cells.to_numpy(), np.arange(1, len(cells) + 1), path), separator
+
+
+def _regular_grid(text: str, dialect: dict[str, Any], lines: int, width: int) -> pd.DataFrame | None:
+    """A long table with a full row on every line, or else None. Arrow is quick, and makes no object for each cell."""
+    is_quoted = '"' in text and dialect.get("quoting") != csv.QUOTE_NONE
+    # Unlike the other parser, it does not skip the spaces before a cell.
+    if width > _LONG_TABLE_COLUMNS or dialect["delimiter"] == " " or (is_quoted and ' "' in text):
+        return None
+    # Nor does it mind a quote that is left open, which shows by swallowing a last, empty row.
+    ending = "\n" * (not text.endswith("\n")) + dialect["delimiter"] * (width - 1) + "\n"
+    names = [str(at) for at in range(width)]
+    try:
+        cells = pyarrow.csv.read_csv(
+            pyarrow.BufferReader((text + ending).encode()),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect["delimiter"],
+                quote_char=is_quoted and '"',
+                newlines_in_values=is_quoted,
+                ignore_empty_lines=False,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.large_string())),
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+    if len(cells) != lines + 1:
+        return None
+    columns = (pd.array(pyarrow.compute.utf8_trim_whitespace(column), _TEXT) for column in cells[:lines].columns)
+    return pd.DataFrame(dict(enumerate(columns)), index=pd.RangeIndex(1, lines + 1), copy=False)
 
 
 def _separator(sample: str) -> str:
