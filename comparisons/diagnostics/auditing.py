@@ -124,7 +124,7 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
         reference = _reference(fit, budget, seeds.pop(), threads)
         others, check = _other_fits(fit, reference, seeds, threads), None
         if is_stack(fit.model):
-            means, intervals = _stack_means(fit, others[0], rng), _stack_intervals(fit, rng)
+            means, intervals = _stack_means(fit, others[0]), _stack_intervals(fit, rng)
         else:
             if is_of_table(fit) and outcome_of(fit) is not Outcome.REAL:
                 check = predictive_check(fit, seed=seed)
@@ -260,7 +260,7 @@ def _held(drawn: Floats, truths: Floats) -> pd.Series:
     )
 
 
-def _stack_means(fit: Fit, other: Fit, rng: np.random.Generator) -> Answer:
+def _stack_means(fit: Fit, other: Fit) -> Answer:
     rows, columns = probe_cells(fit.counts)
     cells = pd.DataFrame({"user": fit.counts.users[rows], "item": fit.counts.items[columns]})
     own, theirs = (predict(one, cells, of="expected", intervals=False)["prediction"].to_numpy() for one in (fit, other))

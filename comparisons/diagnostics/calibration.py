@@ -65,7 +65,7 @@ def calibrate(
 
     The ranks are even if the method finds the true posterior. They are taken of the sites that are single numbers, the
     model's quantities in one cell, the table's mean and its log-likelihood; for a `Custom` program, of the first entry
-    of each continuous site.
+    of each continuous site. A site whose labels can swap always fails.
 
     Args:
         users, items: the size of each table.

@@ -116,6 +116,7 @@ def test_that_check_sees_a_rate_that_is_off_by_a_percent():
 
 @each_model(slow=set(MODELS) - {"bpf"})
 @given(data=st.data())
+@pytest.mark.usefixtures("short_search")
 def test_no_sweep_lowers_the_objective(model, data):
     priors = [name for name in vars(model) if name.endswith(("_shape", "_rate", "_mean", "_sd", "concentration"))]
     settings = {name: data.draw(st.floats(0.02, 8), label=name) for name in priors}
