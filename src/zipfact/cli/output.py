@@ -1,10 +1,12 @@
 """How results are printed."""
 
 import csv
+import io
 import json
 import sys
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +75,8 @@ def write_rows(frame: Any, key: str, as_json: bool, output: Path | None) -> None
 
 
 def _as_csv(frame: Any, for_terminal: bool) -> str:
+    import numpy as np
+
     from zipfact.counts.ids import as_cell, printable
 
     @cache
@@ -80,16 +84,20 @@ def _as_csv(frame: Any, for_terminal: bool) -> str:
         return as_cell(printable(text) if for_terminal else text)
 
     def spelled(column: Any) -> Any:
-        """Several times as quick as pandas' own formatting."""
-        if column.dtype.kind not in "Of":
-            return column
-        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
-        if column.dtype.kind == "f":
-            return ["" if is_blank else f"{cell:.8g}" for cell, is_blank in cells]
-        return ["" if is_blank else spell(str(cell)) for cell, is_blank in cells]
+        """Several times as quick as pandas' own writer."""
+        if column.dtype.kind not in "Ofiu":
+            column = column.astype(str).where(column.notna())
+        cells = map("{:.8g}".format if column.dtype.kind == "f" else str, column.dropna().tolist())
+        texts = np.full(len(column), "", object)
+        texts[column.notna()] = list(map(spell, cells) if column.dtype.kind == "O" else cells)
+        return texts.tolist()
 
-    frame = frame.assign(**{name: spelled(column) for name, column in frame.items()})
-    write = partial(frame.to_csv, index=False, lineterminator="\n")
-    text: str = write()
+    header, columns = list(frame.columns), [spelled(column) for _, column in frame.items()]
+
+    def written(quoting: Any) -> str:
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n", quoting=quoting)
+        writer.writerows(chain([header], zip(*columns, strict=True)))
+        return text.getvalue()
+
     # Before Python 3.13 a carriage return is left unquoted, and would start a row with whatever follows it.
-    return str(write(quoting=csv.QUOTE_ALL)) if "\r" in text else text
+    return written(csv.QUOTE_ALL) if "\r" in (text := written(csv.QUOTE_MINIMAL)) else text

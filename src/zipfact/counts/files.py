@@ -77,9 +77,11 @@ class File:
         encoding = self.encoding if self.encoding and not is_unicode else best.encoding if best else "utf-8"
         remedy = "Name its encoding with --encoding, such as cp1252, cp1251 or gbk (encoding= in Python)"
         try:
-            text = self.raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+            text = self.raw.decode(encoding).removeprefix("\ufeff")
         except (LookupError, UnicodeError) as error:
             raise InputError(f"{self.path} is not text in {encoding} ({error}). {remedy}.") from None
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
         if "\0" in text:
             raise InputError(f"{self.path} is not text, nor a known form of table. {remedy}, or save it as CSV.")
         if encoding == "cp1252" and not self.encoding and (odd := _NOT_WESTERN.search(text)):

@@ -398,20 +398,24 @@ def assemble(
     if order is not None:
         ranks = np.argsort(order, kind="stable")
         rows, columns, values = rows[ranks], columns[ranks], values[ranks]
-    if kind == "ratings" or order is not None:
+    narrow = sparse.get_index_dtype(maxval=max(shape))  # the kernels share 32-bit indices, and copy wider ones
+    rows, columns = rows.astype(narrow, copy=False), columns.astype(narrow, copy=False)
+
+    def summed(kept: Any) -> sparse.csr_array:
+        return sparse.csr_array((values[kept], (rows[kept], columns[kept])), shape=shape)
+
+    if kind != "ratings" and order is None:
+        matrix = summed(slice(None) if values.all() else values != 0)
+    elif (matrix := summed(slice(None))).nnz < len(values):  # only then is it worth looking for the repeats
         cells = pd.Index(rows.astype(np.int64) * shape[1] + columns)
         dropped = cells.duplicated(keep="last" if repeats == "last" else "first")
-        if repeats == "error" and dropped.any():
+        if repeats == "error":
             at = dropped.argmax()
             raise InputError(
                 f"User {users[rows[at]]!r} rated item {items[columns[at]]!r} more than once. Choose the rating to keep "
                 "with --repeats first or last (repeats= in Python), or add them up with --kind counts."
             )
-    else:
-        dropped = values == 0
-    kept = ~dropped
-    narrow = sparse.get_index_dtype(maxval=max(shape))  # the kernels share 32-bit indices, and copy wider ones
-    matrix = sparse.csr_array((values[kept], (rows[kept].astype(narrow), columns[kept].astype(narrow))), shape=shape)
+        matrix = summed(~dropped)
     if kind == "binary":
         matrix.data[:] = 1.0
     return Counts(

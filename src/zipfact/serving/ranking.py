@@ -93,12 +93,12 @@ def _by_heaps(tiles: Tiles, barred: sparse.csr_array, rows: Positions, n: int) -
 
 def _by_passes(tiles: Tiles, barred: sparse.csr_array, rows: Positions, n: int) -> Best:
     """The best of each tile, and then the best of those."""
-    (bar_rows, bar_columns), found = barred[rows].tocoo().coords, []
+    by_column, found = barred[rows].tocsc(), []
     for scores, columns in tiles:
-        scores, places = np.fmax(scores, -np.inf, order="C"), np.full(barred.shape[1], -1, np.int32)  # a copy, less NaN
-        places[columns] = np.arange(len(columns))
-        here = places[bar_columns] >= 0
-        scores[bar_rows[here], places[bar_columns[here]]] = -np.inf
+        scores = (
+            np.fmax(scores, -np.inf) if np.isnan(scores.max()) else np.require(scores, requirements=["C", "W", "O"])
+        )
+        scores[by_column[:, columns].tocoo().coords] = -np.inf
         found.append(_taken(scores, np.broadcast_to(columns, scores.shape), n))
     scores, columns = (np.hstack(part) for part in zip(*found, strict=True))
     return _taken(scores, columns, n) if len(found) > 1 else found[0]

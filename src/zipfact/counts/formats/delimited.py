@@ -23,6 +23,7 @@ _FOR_COLONS = "\x1f"  # the parsers take one character
 _SAMPLE_CHARACTERS = 60_000
 _SAMPLE_LINES = 12  # however long, as those of a wide table are
 _LONG_TABLE_COLUMNS = 20
+_SPACES = " \t\v\f\x1c\x1d\x1e\x1f"  # all that str.strip takes from a line of ASCII
 _TEXT = pd.StringDtype("pyarrow", np.nan)
 
 
@@ -82,8 +83,11 @@ def _regular_grid(text: str, dialect: dict[str, Any], lines: int, width: int) ->
         return None
     if len(cells) != lines + 1:
         return None
-    columns = (pd.array(pyarrow.compute.utf8_trim_whitespace(column), _TEXT) for column in cells[:lines].columns)
-    return pd.DataFrame(dict(enumerate(columns)), index=pd.RangeIndex(1, lines + 1), copy=False)
+    columns = cells[:lines].columns
+    if not text.isascii() or any(space in text for space in _SPACES if is_quoted or space != dialect["delimiter"]):
+        columns = map(pyarrow.compute.utf8_trim_whitespace, columns)
+    frame = {at: pd.array(column, _TEXT) for at, column in enumerate(columns)}
+    return pd.DataFrame(frame, index=pd.RangeIndex(1, lines + 1), copy=False)
 
 
 def _separator(sample: str) -> str:
