@@ -17,7 +17,6 @@ from zipfact.comparisons.diagnostics.matching import SAME_FACTOR
 from zipfact.comparisons.diagnostics.predictive import PredictiveCheck, predictive_check
 from zipfact.comparisons.diagnostics.subjects import generator, is_of_table
 from zipfact.comparisons.diagnostics.verdicts import joined
-from zipfact.comparisons.fitter import is_stack
 from zipfact.counts.withheld import Withheld
 from zipfact.errors import FitWarning, InputError, require_between
 from zipfact.inference import api
@@ -123,7 +122,7 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         reference = _reference(fit, budget, seeds.pop(), threads)
         others, check = _other_fits(fit, reference, seeds, threads), None
-        if is_stack(fit.model):
+        if fit.model.is_ensemble:
             means, intervals = _stack_means(fit, others[0]), _stack_intervals(fit, rng)
         else:
             if is_of_table(fit) and outcome_of(fit) is not Outcome.REAL:
@@ -135,7 +134,7 @@ def audit(fit: Fit, *, budget: float = 60, threads: int | None = None, seed: int
 
 def _reference(fit: Fit, budget: float, seed: int, threads: int | None) -> Fit | str:
     """A sampler's run that shares no draw with the fit or with its intervals; or why there is none."""
-    if is_stack(fit.model):
+    if fit.model.is_ensemble:
         return "A stack has no sampler."
     if (reason := sampled.why_no_gibbs(fit)) is None:
         method, each = sampled.short_run(fit), sampled.sweep_seconds(fit)
@@ -153,7 +152,7 @@ def _reference(fit: Fit, budget: float, seed: int, threads: int | None) -> Fit |
 def _other_fits(fit: Fit, reference: Fit | str, seeds: list[int], threads: int | None) -> list[Fit]:
     if not (has_cells(fit.model) and has_latent_users(fit.model)):
         return []
-    if is_stack(fit.model):
+    if fit.model.is_ensemble:
         return [api.fit(fit.model, fit.counts, seed=seeds[0], threads=threads)]
     if sampled.is_sampled(fit) and isinstance(reference, Fit):
         return [reference]
@@ -298,7 +297,7 @@ def _lists(fit: Fit, others: list[Fit], threads: int | None, rng: np.random.Gene
     kept = pd.concat([pd.Series(own.index.isin(one.index), own.index).groupby("user").mean() for one in theirs])
     overlap = float(kept.mean())
     finding = f"Another seed gives {overlap:.0%} of a top ten again, over {len(users):,} users."
-    if is_stack(fit.model):
+    if fit.model.is_ensemble:
         remedy = "Average more runs: --set chains=24."
     elif sampled.is_sampled(fit):
         remedy = "Average more runs, with more --chains and --draws."

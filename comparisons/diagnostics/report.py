@@ -4,7 +4,6 @@ from zipfact.comparisons.diagnostics.auditing import Audit, audit
 from zipfact.comparisons.diagnostics.comparing import Comparison
 from zipfact.comparisons.diagnostics.samples import scored_cells
 from zipfact.comparisons.diagnostics.subjects import generator, require_table_fit
-from zipfact.comparisons.fitter import is_stack
 from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.fit import Fit
@@ -21,7 +20,7 @@ def report(subject: Fit | Comparison | Audit, path: FilePath, *, counts: Counts 
         raise InputError(f"A report is of a Fit or a Comparison or an Audit, not {type(subject).__name__}.")
     require_writable(path)
     rng = generator(seed)
-    if isinstance(subject, Fit) and is_stack(subject.model):  # to which no other check applies
+    if isinstance(subject, Fit) and subject.model.is_ensemble:  # to which no other check applies
         subject = audit(subject, seed=seed)
     from zipfact.comparisons.diagnostics.page import fit_of, render  # loads matplotlib
 

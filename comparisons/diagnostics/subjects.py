@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from zipfact.comparisons.fitter import is_stack
 from zipfact.errors import InputError, require_whole
 from zipfact.inference.custom.model import ProgramModel
 from zipfact.inference.fit import Fit, require_fit
@@ -30,7 +29,7 @@ def is_of_table(fit: Fit) -> bool:
 
 def require_table_fit(fit: Fit) -> None:
     require_fit(fit)
-    if is_stack(fit.model):
+    if fit.model.is_ensemble:
         raise InputError("This check needs one model's posterior, which a stack lacks. Use audit, or evaluate.")
     if not is_of_table(fit):
         raise InputError(
