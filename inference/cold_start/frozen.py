@@ -1,6 +1,6 @@
 """A model's updates for some users, or for some items, with everything else frozen as a fit has it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
@@ -54,15 +54,26 @@ def given_the_rest(
         return Factorised({site: _as_family(posterior.factors[site], found[site]) for site in sites})
 
     assert isinstance(posterior, Draws)
-    chains, length, shapes = posterior.chains, posterior.length, model.site_shapes(counts)
-    drawn = {
-        site: np.empty((chains, length, len(rows), *shapes[site][1:]), posterior.sites[site].dtype) for site in sites
-    }
-    sweeps = int(np.clip(_SWEEPS_FOR_ALL_DRAWS // (chains * length), *_SWEEPS_PER_DRAW))
-    for (chain, place), points in zip(np.ndindex(chains, length), _states(posterior), strict=True):
-        found = walk.swept({**points, **(found if place else walk.average(points))}, sweeps if place else _WARMUP)
+    sweeps = int(np.clip(_SWEEPS_FOR_ALL_DRAWS // (posterior.chains * posterior.length), *_SWEEPS_PER_DRAW))
+
+    def swept(points: Blocks, last: Blocks | None) -> Blocks:
+        return walk.swept({**points, **(last or walk.average(points))}, sweeps if last else _WARMUP)
+
+    return along_draws(posterior, sites, swept, rng)
+
+
+def along_draws(
+    posterior: Draws, sites: list[str], swept: Callable[[Blocks, Blocks | None], Blocks], rng: np.random.Generator
+) -> Draws:
+    """New rows of these sites beside each draw. `swept` finds their blocks from the draw's and the chain's last."""
+    drawn, found = dict[str, Floats](), None
+    for at, points in zip(np.ndindex(posterior.chains, posterior.length), _states(posterior), strict=True):
+        found = swept(dict(points), found if at[1] else None)
         for site in sites:
-            drawn[site][chain, place] = found[site].draw(rng)
+            values = found[site].draw(rng)
+            if site not in drawn:
+                drawn[site] = np.empty((posterior.chains, posterior.length, *values.shape), posterior.sites[site].dtype)
+            drawn[site][at] = values
     return Draws(drawn)
 
 

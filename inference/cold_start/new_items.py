@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from zipfact.counts.attributes import item_attributes
-from zipfact.counts.cells import read_ids
+from zipfact.counts.attributes import listed_items
 from zipfact.counts.files import FilePath
 from zipfact.counts.ids import as_index, find
 from zipfact.counts.sources import as_table
@@ -60,12 +59,8 @@ def add_items(fit: Fit, items: FilePath | pd.DataFrame, *, threads: int | None =
 
 
 def _new_attributes(items: FilePath | pd.DataFrame, fitted: Counts) -> pd.DataFrame:
-    table = as_table(items, names=[fitted.columns.get("item")])
-    if table.frame.empty:
-        raise InputError(f"There are no rows in {table.source}. It needs one row for each new item.")
-    ids = read_ids(table, table.roles({"item": None}).get("item", table.frame.columns[0]), "item")[1]
-    attributes = item_attributes(ids, table)[1]
-    if (known := find(fitted.items, ids) >= 0).any():
+    attributes = listed_items(as_table(items, names=[fitted.columns.get("item")]))
+    if (known := find(fitted.items, ids := attributes.index) >= 0).any():
         message = f"Left out {counted(known.sum(), 'item')} that the fit already has: {listing(ids[known], most=5)}."
         warnings.warn(message, InputWarning, stacklevel=3)
     return attributes[~known]

@@ -1,7 +1,9 @@
 """New users of a compiled program. They take the places of the first fitted users, so that no size in it changes."""
 
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +11,7 @@ from scipy import sparse
 
 from zipfact.counts.table import Counts, subtable
 from zipfact.errors import InputError, listing
-from zipfact.inference.cold_start.frozen import HUGE_VALUE, TOLERANCE
+from zipfact.inference.cold_start.frozen import HUGE_VALUE, TOLERANCE, along_draws
 from zipfact.inference.compiler.engine import Engine
 from zipfact.inference.compiler.minibatches import parted
 from zipfact.inference.compiler.rules import first_block
@@ -19,9 +21,9 @@ from zipfact.inference.fit import Fit
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.limits import require_finite
-from zipfact.inference.posterior.families import Point
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
 from zipfact.inference.posterior.quantities import sites_of
+from zipfact.inference.protocol import Blocks
 
 _MAX_SWEEPS = 1000
 _WARMUP, _SWEEPS_PER_DRAW = 50, 3
@@ -32,10 +34,8 @@ def given_the_program(fit: Fit, new: Counts, seed: int, pool: Executor | None) -
     assert isinstance(fit.model, CompiledModel)
     room, items, rng = fit.model.counts.shape[0], np.arange(new.shape[1]), np.random.default_rng(seed)
     parts = (np.arange(first, min(first + room, new.shape[0])) for first in range(0, new.shape[0], room))
-    found, *more = (_inferred(fit, fit.model, subtable(new, rows, items), rng, pool) for rows in parts)
-    for part in more:
-        found = found.extended(part)
-    return found
+    found = (_inferred(fit, fit.model, subtable(new, rows, items), rng, pool) for rows in parts)
+    return reduce(lambda earlier, later: earlier.extended(later), found)
 
 
 def _refuse(why: str) -> NoReturn:
@@ -45,11 +45,8 @@ def _refuse(why: str) -> NoReturn:
 def _inferred(
     fit: Fit, model: CompiledModel, new: Counts, rng: np.random.Generator, pool: Executor | None
 ) -> Posterior:
-    compiled, sites, posterior = (
-        Call(model.call.custom, _with_users(model, new)).compiled,
-        sites_of(model, "user"),
-        fit.posterior,
-    )
+    compiled = Call(model.call.custom, _with_users(model, new)).compiled
+    sites, posterior = sites_of(model, "user"), fit.posterior
     rows = compiled.user_rows()
     if rows is None or any("user" in axes[1:] for axes in model.sites.values()):
         _refuse("its users are not independent rows, on the first axis of each of their sites")
@@ -60,44 +57,31 @@ def _inferred(
     step = drawing(kernels) if isinstance(kernels, DrawingKernels) else assigning(kernels)
     engine = Engine(joint, compiled.rules, kernels)
     groups, _ = parted(compiled, rows.own)
-    own = {
-        name: step(
-            name,
-            first_block(
-                engine.variables[name], compiled.rules[name], joint.block_axes.get(name, 0), np.random.default_rng(0)
-            ),
-        )
-        for name in rows.own
-    }
 
-    def swept(shared: Any, sweeps: int) -> None:
+    def first(name: str) -> Any:
+        axis = joint.block_axes.get(name, 0)
+        return step(name, first_block(engine.variables[name], compiled.rules[name], axis, np.random.default_rng(0)))
+
+    def swept(shared: Mapping[str, Any], own: Blocks, sweeps: int) -> Blocks:
         state = engine.expectations({**shared, **own})
         for _ in range(sweeps):
-            before = [state.blocks[site].mean for site in sites]
+            before = {site: state.blocks[site].mean for site in sites}
             engine.release()
             for group in groups:
                 engine.update(group, state, step)
-            if all(
-                np.allclose(state.blocks[site].mean, old, TOLERANCE, 1e-12)
-                for site, old in zip(sites, before, strict=True)
-            ):
+            if all(np.allclose(state.blocks[site].mean, old, TOLERANCE, 1e-12) for site, old in before.items()):
                 break
-        own.update({name: state.blocks[name] for name in own})
-        require_finite(sum(np.sum(own[site].mean) for site in sites), HUGE_VALUE)
+        require_finite(sum(np.sum(state.blocks[site].mean) for site in sites), HUGE_VALUE)
+        return {name: state.blocks[name] for name in own}
 
-    if isinstance(posterior, Factorised):
-        swept(posterior.factors, _MAX_SWEEPS)
-        return Factorised({site: own[site].map(np.asarray) for site in sites})
-    assert isinstance(posterior, Draws)
-    drawn: dict[str, list[Any]] = {site: [] for site in sites}
-    for number, values in enumerate(posterior.for_means()):
-        swept(
-            {site: Point(value) for site, value in values.items()},
-            _SWEEPS_PER_DRAW if number % posterior.length else _WARMUP,
-        )
-        for site in sites:
-            drawn[site].append(own[site].mean)
-    return Draws({site: np.reshape(each, (posterior.chains, -1, *each[0].shape)) for site, each in drawn.items()})
+    def followed(points: Blocks, last: Blocks | None) -> Blocks:
+        return swept(points, last or {name: first(name) for name in rows.own}, _SWEEPS_PER_DRAW if last else _WARMUP)
+
+    if isinstance(posterior, Draws):
+        return along_draws(posterior, sites, followed, rng)
+    assert isinstance(posterior, Factorised)
+    found = swept(posterior.factors, {name: first(name) for name in rows.own}, _MAX_SWEEPS)
+    return Factorised({site: found[site].map(np.asarray) for site in sites})
 
 
 def _with_users(model: CompiledModel, new: Counts) -> dict[str, Any]:

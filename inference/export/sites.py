@@ -98,9 +98,7 @@ def _draws(fit: Fitted, draws: int | None, rng: np.random.Generator) -> Draws:
     """A variational fit gives one chain, of which ArviZ refuses to take an R-hat. Several would always pass."""
     posterior = fit.posterior
     if isinstance(posterior, Draws):
-        places = posterior.spread(draws or posterior.chains * posterior.length)
-        parts = (posterior.sites, posterior.statistics)
-        return Draws(*({name: values[:, places] for name, values in part.items()} for part in parts))
+        return posterior.thinned(draws or posterior.chains * posterior.length)
     wanted = 1 if posterior.is_point else draws or draws_that_fit(fit.model, fit.counts, 1000)
     require_whole("draws", wanted, most=MAX_REPEATS)
     require_memory(16 * wanted * latent_size(fit.model, fit.counts), "These draws", "Ask for fewer.")

@@ -99,6 +99,13 @@ class Draws(Posterior):
         """Evenly spaced places along a chain, for about `most` draws in all."""
         return np.linspace(0, self.length - 1, min(self.length, max(most // self.chains, 1))).round().astype(np.int64)
 
+    def thinned(self, most: int) -> "Draws":
+        """To about `most` draws in all."""
+        sites, statistics = (
+            {name: one[:, self.spread(most)] for name, one in part.items()} for part in (self.sites, self.statistics)
+        )
+        return Draws(sites, statistics, self.monitor)
+
     def for_means(self) -> Iterator[Sites]:
         # Factors swap labels between draws, so their products are averaged, never the factors themselves.
         return self._at(np.arange(self.length))

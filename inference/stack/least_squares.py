@@ -21,7 +21,7 @@ USUAL_STRENGTH = 0.4
 USUAL_FACTORS, MAX_FACTORS, _MAX_VALUES = 128, 512, 100_000_000
 _STEPS_A_SWEEP, _STEPS_TO_SOLVE = 3, 25
 _CUT_OFF, _FULL = 1e-4, 0.1  # of a factor's size, which is its share of its own YᵀY + λ
-_BLOCK_ROWS, _CHUNK_CELLS = 256, 4096
+_BLOCK_ROWS = 256
 _SECONDS_A_VALUE = 3e-9  # of a pair's factor in one sweep, roughly, on one core
 
 
@@ -47,10 +47,7 @@ class LeastSquares(NamedTuple):
     def at(self, stored: sparse.csr_array, cells: Cells) -> Floats:
         """The scores of listed pairs."""
         users, is_fitted = self.users(stored), cells.items < len(self.items)
-        cuts = np.arange(_CHUNK_CELLS, len(is_fitted), _CHUNK_CELLS)
-        chunks = map(Cells, np.split(cells.users, cuts), np.split(cells.items * is_fitted, cuts))
-        scores: Floats = np.concatenate([chunk.dot(users, self.items) for chunk in chunks]) * is_fitted
-        return scores
+        return Cells(cells.users, cells.items * is_fitted).in_chunks(lambda few: few.dot(users, self.items)) * is_fitted
 
     def by_pair(self, had: Positions, item: int) -> Floats:
         """What each of a user's items adds to their score for this one."""

@@ -1,6 +1,6 @@
 """Where a model's quantities are evaluated: at listed pairs, or on a grid of users × items."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from zipfact.counts.table import Positions
 
 Floats = NDArray[np.floating[Any]]
 Sites = Mapping[str, Floats]  # one value for each latent site of a program, and the model's fixed inputs
+
+_CHUNK_PAIRS = 4096
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Cells:
         return np.where(
             self.of_users(user_key) == self.of_items(item_key), self.of_items(same), self.of_items(different)
         )
+
+    def in_chunks(self, function: Callable[["Cells"], Floats]) -> Floats:
+        """Of listed pairs: `function` of a few at a time, whose sites then stay in the processor's cache."""
+        cuts = np.arange(_CHUNK_PAIRS, len(self.users), _CHUNK_PAIRS)
+        return np.concatenate([*map(function, map(Cells, np.split(self.users, cuts), np.split(self.items, cuts)))])
 
     def everywhere(self, value: Floats | float) -> Floats:
         return np.broadcast_to(value, self.shape)

@@ -241,6 +241,7 @@ def test_shards_are_read_as_one_table_is(client, tmp_path, monkeypatch):
     listed = {
         "items": pd.DataFrame({"item": [str(frame["what"][0]), "new"], "title": ["One", "New"]}),
         "users": pd.DataFrame({"user": ["3", "away"], "home": "Hull"}),
+        "friends": pd.DataFrame({"user": ["3"], "friend": ["4"]}),
     }
     for options in ({"repeats": "last", **listed}, {"kind": "counts"}):
         found = zf.read_shards(tmp_path / "in", client=client, **options)

@@ -85,7 +85,9 @@ def _as_csv(frame: Any, for_terminal: bool) -> str:
 
     def spelled(column: Any) -> Any:
         """Several times as quick as pandas' own writer."""
-        if column.dtype.kind not in "Ofiu":
+        if column.dtype.kind in "iu" and not column.hasnans:
+            return column.tolist()
+        if column.dtype.kind not in "Of":
             column = column.astype(str).where(column.notna())
         cells = map("{:.8g}".format if column.dtype.kind == "f" else str, column.dropna().tolist())
         texts = np.full(len(column), "", object)

@@ -49,12 +49,12 @@ def item_attributes(
 
 
 def listed_items(listed: Table, tags: Table | None = None) -> pd.DataFrame:
-    """The items of a table that stands alone: a column item, and their attributes."""
+    """The items of a table that stands alone: their attributes, by id."""
     listed, roles = side_table(_named_as_movielens(listed), "item")
     if listed.frame.empty:
         raise InputError(f"There are no rows in {listed.source}. It needs one row for each new item.")
     ids = read_ids(listed, roles["item"], "item")[1]
-    return item_attributes(ids, listed, tags=tags)[1].rename_axis("item").reset_index()
+    return item_attributes(ids, listed, tags=tags)[1].rename_axis("item")
 
 
 def user_attributes(users: pd.Index, listed: Table) -> pd.DataFrame:

@@ -33,7 +33,8 @@ class Sample(NamedTuple):
     def drawn(cls, counts: Counts, stored: int, zeros: int, rng: np.random.Generator) -> "Sample":
         """So many of the stored pairs and of the known zeros, each at random."""
         places = rng.choice(counts.nonzeros, stored, replace=False)
-        taken = np.union1d(cell_numbers(counts.matrix), cell_numbers(counts.unknown))
+        taken = np.append(cell_numbers(counts.matrix), cell_numbers(counts.unknown))
+        taken.sort(kind="stable")  # a merge of two runs, where np.union1d would hash every cell
         return cls.of(counts, places, nth_free(taken, rng.choice(n_zeros(counts), zeros, replace=False)))
 
     def take(self, which: Any) -> "Sample":

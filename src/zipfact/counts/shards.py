@@ -43,6 +43,7 @@ def read_shards(
     items: Source | None = None,
     tags: Source | None = None,
     users: Source | None = None,
+    friends: Source | None = None,
     kind: Kind | None = None,
     user_column: Hashable | None = None,
     item_column: Hashable | None = None,
@@ -81,7 +82,7 @@ def read_shards(
     taken = {**({} if value is None else {"value": NO_VALUE}), **files.roles}
     empty = replace(empty, columns=taken, opened_with={"encoding": encoding, "drop_missing_ids": drop_missing_ids})
     inline = Table(survey.items, str(path)), {name: name for name in survey.items}
-    counts = reading.with_attributes(empty, items, tags, users, None, inline=inline)
+    counts = reading.with_attributes(empty, items, tags, users, friends, inline=inline)
     found_rows = survey.users.reindex(counts.users, fill_value=0)
     spans = found_rows[["first", "after"]].to_numpy(np.int32)
     rows = _regrouped(client, files, counts.users, counts.items, found_rows["rows"].to_numpy())

@@ -17,7 +17,7 @@ from zipfact.counts.cells import read_amounts, read_ids
 from zipfact.counts.columns import Table
 from zipfact.counts.files import FilePath
 from zipfact.counts.ids import find
-from zipfact.counts.table import Counts, Positions, cell_numbers, pair_table, subtable
+from zipfact.counts.table import Counts, Positions, among, cell_numbers, pair_table, subtable
 from zipfact.counts.times import read_times, time_column
 from zipfact.errors import InputError, InputWarning, listing, require_whole
 
@@ -114,8 +114,8 @@ def listed(counts: Counts, source: Source) -> Split:
         message = f"Left out {(~known).sum():,} of the rows of {table.source}, whose user or item is not in the data."
         warnings.warn(message, InputWarning, stacklevel=2)
     stored = cell_numbers(counts.matrix)
-    train, test = split_at(counts, np.isin(stored, cells))
-    new = known & ~np.isin(cells, stored)
+    train, test = split_at(counts, among(stored, cells))
+    new = known & ~among(cells, stored)
     if not new.any():
         return Split(train, test)
     if counts.kind == "ratings" and "value" not in roles:

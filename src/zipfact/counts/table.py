@@ -185,7 +185,7 @@ class Counts:
             columns=self.columns,
         )
         rows, columns, _ = both(self.unknown.tocoo(), newer.unknown.tocoo())
-        unknown = ~np.isin(rows.astype(np.int64) * len(items) + columns, cell_numbers(merged.matrix))
+        unknown = ~among(rows.astype(np.int64) * len(items) + columns, cell_numbers(merged.matrix))
         hidden_pairs = round((self.hidden_pairs + newer.hidden_pairs) * unknown.sum() / max(len(unknown), 1))
         return hide_cells(replace(merged, hidden_pairs=hidden_pairs), rows[unknown], columns[unknown])
 
@@ -323,7 +323,7 @@ def locate_pairs(counts: Counts, pairs: Any) -> tuple[Positions, Positions]:
 def hide_cells(counts: Counts, rows: Positions, columns: Positions) -> Counts:
     unknown = counts.unknown + sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=counts.shape)
     stored = counts.matrix.tocoo()
-    kept = ~np.isin(cell_numbers(counts.matrix), cell_numbers(unknown))
+    kept = ~among(cell_numbers(counts.matrix), cell_numbers(unknown))
     matrix = sparse.csr_array((stored.data[kept], (stored.row[kept], stored.col[kept])), shape=counts.shape)
     return replace(counts, matrix=matrix, unknown=unknown, hidden_pairs=counts.hidden_pairs + stored.nnz - matrix.nnz)
 
@@ -355,6 +355,12 @@ def cell_numbers(matrix: sparse.csr_array) -> NDArray[np.int64]:
     entries = matrix.tocoo()
     numbers: NDArray[np.int64] = entries.row.astype(np.int64) * matrix.shape[1] + entries.col
     return numbers
+
+
+def among(numbers: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """`np.isin` for cell numbers, which NumPy would hash, at a second or more for each million."""
+    others = np.sort(others)
+    return np.searchsorted(others, numbers, side="right") > np.searchsorted(others, numbers)
 
 
 def kind_of(table: Table, roles: Mapping[str, Hashable], kind: Kind | None) -> Kind:

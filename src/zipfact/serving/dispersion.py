@@ -10,9 +10,9 @@ from zipfact.counts.holdout import Sample, n_zeros
 from zipfact.counts.table import Counts
 from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.posterior.outcomes import Outcome, outcome_of
-from zipfact.inference.posterior.quantities import restricted
+from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.inference.registry import OVERDISPERSED
-from zipfact.models.core.cells import Cells, Floats
+from zipfact.models.core.cells import Floats
 
 _CELLS = 2_000  # of the stored pairs, and as many of the zeros
 _REPLICATES, _TAIL = 99, 4  # a value with no more than so many replicates beyond it is outside the central 90%
@@ -53,9 +53,8 @@ def _judged(fit: Fitted) -> Overdispersion | None:
     whole = np.maximum(sample.values.round(), sample.values > 0)
 
     def replicated(method: str, chosen: Sample) -> Floats:
-        (users, rows), (items, columns) = (np.unique(one, return_inverse=True) for one in chosen[:2])
-        posterior, inputs = restricted(fit.model, fit.posterior, fit.model.inputs(counts), user=users, item=items)
-        observation = fit.model.observation({**next(posterior.for_means()), **inputs}, Cells(rows, columns))
+        view = CellPosterior.of_pairs(fit.model, fit.posterior, fit.model.inputs(counts), chosen.rows, chosen.columns)
+        observation = fit.model.observation({**next(view.posterior.for_means()), **view.inputs}, view.cells)
         return np.array([getattr(observation, method)(rng) for _ in range(_REPLICATES)])
 
     failing = []

@@ -72,8 +72,11 @@ def signatures(weight: Floats, share: Floats) -> Floats:
 
 
 def matched_orders(centre: Floats, runs: Floats) -> Positions:
-    """Shape (n_runs, K): the factor of each run that belongs in each of the centre's places. Both are `signatures`."""
-    from scipy.optimize import linear_sum_assignment
+    """Shape (n_runs, K): the factor of each run that belongs in each of the centre's places.
+
+    A factor is a column of length 1, such as its signature.
+    """
+    from scipy.optimize import linear_sum_assignment  # slow to load, and lists do not need it
 
     return np.array([linear_sum_assignment(centre.T @ run, maximize=True)[1] for run in runs])
 
@@ -134,15 +137,13 @@ def with_loadings(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Fl
 
 def aligned(fit: Fit, values: Iterable[Sites]) -> Iterator[tuple[Sites, Floats, Positions]]:
     """`with_loadings`, and the order of the factors that matches the first value's best. Draws swap their labels."""
-    from scipy.optimize import linear_sum_assignment  # slow to load, and lists do not need it
-
     first = None
     for sites, loadings in with_loadings(fit, values):
         roots = np.sqrt(shares(np.abs(loadings), axis=0))
         if first is None:
             first, order = roots, np.arange(roots.shape[1])
         else:
-            order = linear_sum_assignment(first.T @ roots, maximize=True)[1]
+            order = matched_orders(first, roots[None])[0]
         yield sites, loadings, order
 
 

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -26,7 +25,7 @@ from zipfact.serving.ratings import has_ratings, ratings_at
 from zipfact.serving.regression import draws_for_rows
 from zipfact.serving.sampled import MAX_SECONDS, is_mostly_noise, sampled, why_no_sampler
 from zipfact.serving.scores import scores_of
-from zipfact.serving.scoring import in_chunks, posterior_means
+from zipfact.serving.scoring import posterior_means
 
 # Draws are held for about this many (draw, pair) combinations at a time.
 _CHUNK_VALUES = 10_000_000
@@ -147,15 +146,15 @@ class _Asked:
             yield at, CellPosterior.of_pairs(self.fit.model, posterior, self.inputs, self.rows[at], self.columns[at])
 
     def means(self) -> Floats:
-        cells = Cells(self.rows, self.columns)
         if not len(self.rows):
             return np.zeros(0)
         if isinstance(self.fit.model, RegressionModel):  # whose inputs are of these rows alone
-            return CellPosterior(self.fit.posterior, self.inputs, cells).mean(self.mean).astype(float)
-        if len(self.rows) < sum(self.fit.counts.shape) or self.fit.model.is_ensemble:
-            return posterior_means(self.fit, self.mean, self.rows, self.columns).astype(float)
-        view = CellPosterior(self.fit.posterior, self.inputs, cells)
-        return view.mean(lambda sites, cells: in_chunks(partial(self.mean, sites), cells)).astype(float)
+            return (
+                CellPosterior(self.fit.posterior, self.inputs, Cells(self.rows, self.columns))
+                .mean(self.mean)
+                .astype(float)
+            )
+        return posterior_means(self.fit, self.mean, self.rows, self.columns).astype(float)
 
     def interval(self, posterior: Posterior, tails: list[float], draws: int, seed: int, prediction: Floats) -> Floats:
         """Shape (2, n_pairs)."""

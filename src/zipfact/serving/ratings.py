@@ -18,7 +18,7 @@ from zipfact.inference.posterior.outcomes import first_cell
 from zipfact.models.core.base import FactorModel
 from zipfact.models.core.cells import Cells, Floats
 from zipfact.models.core.observations import Answers, Hurdle, answer_at
-from zipfact.serving.scoring import in_chunks, posterior_means
+from zipfact.serving.scoring import posterior_means
 
 _PRIOR_RATINGS = 5.0  # an offset is shrunk as if it had this many more ratings, all average
 _TRUST = 0.9  # an interval is centred this share of the way from the table's mean to the prediction, which has errors
@@ -125,7 +125,7 @@ def _offsets(fit: Fit) -> list[_Offsets]:
 
 
 def _dots(users: Floats, items: Floats, rows: Positions, columns: Positions) -> Floats:
-    return in_chunks(lambda cells: cells.dot(users, items), Cells(rows, columns))
+    return Cells(rows, columns).in_chunks(lambda cells: cells.dot(users, items))
 
 
 # Learning them takes a pass over the table, and a server predicts many times.

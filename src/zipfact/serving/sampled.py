@@ -104,19 +104,9 @@ def gibbs_run(fit: Fit, method: Gibbs, seed: int, threads: int | None = None) ->
     # themselves are read, so the run must share the fit's labels.
     init = fit if closed_forms(fit.model)["gibbs"].needs_search or not has_cells(fit.model) else None
     with warnings.catch_warnings(action="ignore", category=FitWarning):
-        return _thinned(api.fit(fit.model, fit.counts, method=method, init=init, seed=seed, threads=threads))
-
-
-def _thinned(fit: Fit) -> Fit:
-    drawn = fit.posterior
-    assert isinstance(drawn, Draws)
-    if drawn.chains * drawn.length <= _MAX_KEPT:
-        return fit
-    parts = (
-        {name: one[:, drawn.spread(_MAX_KEPT)] for name, one in part.items()}
-        for part in (drawn.sites, drawn.statistics)
-    )
-    return replace(fit, posterior=Draws(next(parts), next(parts), drawn.monitor))
+        run = api.fit(fit.model, fit.counts, method=method, init=init, seed=seed, threads=threads)
+    assert isinstance(run.posterior, Draws)
+    return replace(run, posterior=run.posterior.thinned(_MAX_KEPT))
 
 
 def is_mostly_noise(fit: Fit, is_positive: bool) -> bool:

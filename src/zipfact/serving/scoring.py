@@ -23,9 +23,6 @@ from zipfact.models.core.base import Model
 from zipfact.models.core.cells import Cells, Floats, Grid, Sites
 from zipfact.models.core.observations import Hurdle
 
-# The sites of this many pairs are gathered at a time, which keeps them in the processor's cache.
-_CHUNK_PAIRS = 4096
-
 # Narrowed in three steps, so that work on the items, and on a block of users, is done once for all of its tiles.
 TileScores = Callable[[slice], Floats]  # from a run of the chosen columns to the scores, shape (n_rows, n_run)
 BlockScores = Callable[[Positions], TileScores]  # from some rows
@@ -34,16 +31,14 @@ Scorer = Callable[[Positions], BlockScores]  # from the columns to choose among
 
 def posterior_means(fit: Fit, quantity: Quantity, rows: Positions, columns: Positions) -> Floats:
     """At each pair, along the first axis."""
-    view = CellPosterior.of_pairs(fit.model, fit.posterior, served_inputs(fit), rows, columns)
+    inputs = served_inputs(fit)
+    if len(rows) < sum(fit.counts.shape):
+        view = CellPosterior.of_pairs(fit.model, fit.posterior, inputs, rows, columns)
+    else:
+        view = CellPosterior(fit.posterior, inputs, Cells(rows, columns))
     if fit.model.is_ensemble and quantity != fit.model.quantity("taste"):  # which takes each user's pairs together
         return view.mean(quantity)
-    return view.mean(lambda sites, cells: in_chunks(partial(quantity, sites), cells))
-
-
-def in_chunks(function: Callable[[Cells], Floats], cells: Cells) -> Floats:
-    cuts = np.arange(_CHUNK_PAIRS, len(cells.users), _CHUNK_PAIRS)
-    chunks = map(Cells, np.split(cells.users, cuts), np.split(cells.items, cuts))
-    return np.concatenate([function(chunk) for chunk in chunks])
+    return view.mean(lambda sites, cells: cells.in_chunks(partial(quantity, sites)))
 
 
 def scorer(model: Model, posterior: Posterior, inputs: Sites, quantity: Quantity, loops: Loops) -> Scorer:
