@@ -74,7 +74,7 @@ class Updates(ABC, Generic[M]):
     if_out_of_range: ClassVar[str] = (
         "A prior shape is too small or a count too large: try shapes of 0.01 or more, and dtype float64."
     )
-    needs_search: ClassVar[bool] = False  # whether `best_start` is more than a random start
+    needs_search: ClassVar[bool] = False  # whether `best_start` finds a mode that a random start would miss
     visits_zeros: ClassVar[bool] = False  # whether a sweep costs time for every cell, not only the stored ones
     takes_tiles: ClassVar[bool] = False  # whether the stored pairs may come in any order, and not only row by row
     # Gamma sites that coordinate ascent may take past their targets. No other block's update may assume that it won't,

@@ -33,8 +33,9 @@ class AscentDriver(Driver[Ascent, State]):
         self.remedy = updates.if_out_of_range
         updates.overshoot = method.overshoot_for(context.counts.nonzeros) if isinstance(method, CAVI) else 0.0
         self.sweeps, self.stopping = context.sweeps or updates.sweeps, Plateau(context, updates.tolerance, position)
-        self._ascent = ascent_for(updates, context.counts)
-        self._states = self._ascent.sweeps(self.first_state(updates, np.random.default_rng(context.seed), position))
+        start = self.first_state(updates, np.random.default_rng(context.seed), position)
+        self._ascent = ascent_for(updates, context.counts)  # only now, since a search has its own copy of the pairs
+        self._states = self._ascent.sweeps(start)
 
     def states(self) -> Iterator[State]:
         return self._states

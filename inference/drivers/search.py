@@ -52,7 +52,7 @@ def searched_start(
     def trials_of(tried: Updates[Any], counts: Counts) -> Settle:
         ascent = ascent_for(tried, counts)
         # A trial of another kind of model could not be served as the fit so far.
-        return kept(ascent) if type(tried.model) is type(context.model) else ascent.settled
+        return kept(ascent) if type(tried) is type(updates) else ascent.settled
 
     start = updates.best_start(context.counts, rng, trials_of)
     record.searched += ended

@@ -7,7 +7,8 @@ import numpy as np
 from zipfact.counts.table import Counts
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.posterior.families import Gamma
-from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials, TwoSided
+from zipfact.inference.updates.spectral import spectral_start
 from zipfact.models.core.base import FactorModel
 from zipfact.models.core.namespace import Array
 
@@ -27,6 +28,9 @@ class BPFUpdates(TwoSided[M]):
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         users, items = ({"taste": noisy_gamma(rng, n_rows, self.model.factors)} for n_rows in counts.shape)
         return State(users, items, {})
+
+    def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
+        return spectral_start(self, counts, rng, trials)
 
     def totals(self, side: Side, own: Blocks) -> Statistics:
         return {"taste": self.kernels.column_totals(own["taste"].mean)}

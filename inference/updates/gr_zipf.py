@@ -9,7 +9,8 @@ from zipfact.counts.table import Counts
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.kernels.reference import Count
 from zipfact.inference.posterior.families import Gamma
-from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials, TwoSided
+from zipfact.inference.updates.spectral import spectral_start
 from zipfact.inference.updates.bpf import noisy_gamma
 from zipfact.models.core.namespace import Array
 from zipfact.models.gr_zipf import GRZIPF
@@ -41,6 +42,9 @@ class GRZIPFUpdates(TwoSided[GRZIPF]):
             }
 
         return State(one_side("user", counts.shape[0]), one_side("item", counts.shape[1]), {})
+
+    def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
+        return spectral_start(self, counts, rng, trials)
 
     def _presence(self, blocks: Blocks, moment: str) -> Array:
         """(α θ, ξ) or (η β, ζ), shape (n_rows, K + K'), from the "mean" or the "geometric_mean" of each."""

@@ -8,7 +8,7 @@ import numpy as np
 from zipfact.counts.table import Counts
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.posterior.families import Point
-from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.models.core.namespace import Array
 from zipfact.models.nmf import NMF
@@ -27,6 +27,9 @@ class NMFUpdates(BPFUpdates[NMF]):
         draws = (_FLOOR + scale * rng.random((n_rows, self.model.factors)) for n_rows in counts.shape)
         users, items = ({"taste": Point(self.kernels.cast(values))} for values in draws)
         return State(users, items, {})
+
+    def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
+        return self.start(counts, rng)
 
     def totals(self, side: Side, own: Blocks) -> Statistics:
         return super().totals(side, own) if self.model.loss == "kl" else {"gram": _gram(own["taste"].mean)}

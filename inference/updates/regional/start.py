@@ -12,6 +12,7 @@ from zipfact.counts.table import Counts, Positions
 from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import State, Trials, Updates
 from zipfact.inference.updates.regional.alignment import matched_orders
+from zipfact.inference.updates.spectral import MIN_PAIRS, spectral_start
 from zipfact.models.regional.model import Regional
 
 _MAX_STARTS = 8
@@ -26,10 +27,11 @@ def searched_start(updates: Updates[Regional], counts: Counts, rng: np.random.Ge
     if counts.nonzeros <= _PAIRS_FOR_ONE_PROCESS:
         counts = at_hand(counts)
     settle, region = trials(updates, counts), updates.model.layout(counts).regions.of_item
-    sweeps = _SWEEPS // 2 if updates.overshoot else _SWEEPS  # which gets as far
+    # Over-relaxation and a spectral start each get as far in half the sweeps.
+    sweeps = _SWEEPS // (2 if updates.overshoot else 1) // (2 if counts.nonzeros >= MIN_PAIRS else 1)
 
     def one_start() -> tuple[float, State]:
-        best = settle(updates.start(counts, rng), sweeps)
+        best = settle(spectral_start(updates, counts, rng, trials), sweeps)
         for _ in range(_ALIGNMENTS):
             orders = matched_orders(counts.matrix, np.asarray(best[1].items["taste"].mean), region)
             if (orders == np.arange(orders.shape[1])).all():
