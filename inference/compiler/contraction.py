@@ -31,6 +31,7 @@ from zipfact.inference.compiler.terms import (
     renamed,
     substituted,
 )
+from zipfact.inference.kernels.blocks import BLOCK_ENTRIES
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.models.core.namespace import Array
@@ -96,6 +97,7 @@ class Sum:
         outs = out if isinstance(out, list) else [out] * len(poly)
         parts = sorted(zip(poly, outs, strict=True), key=lambda part: abs(part[0].coefficient) < 1e20)
         self._pieces = [one for term, at in parts for one in _planned(term, at, self.shape, kernels, keeps_missing)]
+        self._is_ordered = any(abs(term.coefficient) >= 1e20 for term in poly)
         self._dtype = kernels.dtype if self.shape else float
         known = [piece for piece in self._pieces if piece.is_known]
         self._pieces = [piece for piece in self._pieces if not piece.is_known]
@@ -103,6 +105,12 @@ class Sum:
 
     def __call__(self, read: Read | None = None) -> Array:
         return self._added(self._known, self._pieces, read or _nothing)
+
+    def parts(self, read: Read) -> list[Array]:
+        """Arrays that add up to it. Those of a row and of a column stay apart, since their sum is far larger."""
+        if self._is_ordered or any(piece.cut for piece in self._pieces) or prod(self.shape) <= BLOCK_ENTRIES:
+            return [self(read)]
+        return [self._known, *(np.asarray(piece(read), self._dtype) for piece in self._pieces)]
 
     def whole(self, read: Read | None = None) -> Array:
         return np.broadcast_to(self(read), self.shape)

@@ -94,7 +94,12 @@ class Engine:
 
         axis = self.joint.block_axes.get(site, 0)
         return Given(
-            self.variables[site], natural, state.blocks[site], axis, on_nodes if site in self.on_nodes else None
+            self.variables[site],
+            natural,
+            state.blocks[site],
+            axis,
+            on_nodes if site in self.on_nodes else None,
+            self.kernels,
         )
 
     def natural(self, group: Group, state: Expectations) -> Natural:

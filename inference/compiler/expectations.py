@@ -1,6 +1,7 @@
 """The statistics of a state's blocks, and the messages that terms send to them."""
 
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from zipfact.inference.compiler.contraction import Sum
 from zipfact.inference.compiler.joint import NODES, statistics_in
 from zipfact.inference.compiler.terms import Atom, Poly, Source, Statistic, Subscripts, Term, Variable
+from zipfact.inference.kernels.blocks import BLOCK_ENTRIES
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.block_families import InverseGamma, Tabulated, outer_products
 from zipfact.inference.posterior.families import Bernoulli, Factor, Point
@@ -140,7 +142,7 @@ class Messages:
     def add_to(self, natural: Natural, request: "Request", read: Expectations) -> None:
         for key, total in self.to(request.site, request.partner).items():
             if request.is_on_nodes == (key[0] == "weights"):
-                natural.setdefault(key, []).append(total(read))
+                natural.setdefault(key, []).extend(total.parts(read))
 
 
 class Request:
@@ -150,9 +152,19 @@ class Request:
         self.site, self.partner, self.is_on_nodes = site, partner, is_on_nodes
 
 
-def total(natural: Natural, name: str, power: float = 1, plus: float = 0.0, times: float = 1) -> Array:
+def total(
+    natural: Natural, name: str, power: float = 1, plus: float = 0.0, times: float = 1, kernels: Kernels | None = None
+) -> Array:
     """times × (the coefficient + plus). The small parts go first, so that a large one is passed over once."""
+    parts = sorted(natural.get((name, power), ()), key=np.size)
+    shape = np.broadcast_shapes(*map(np.shape, parts))
+    if kernels and len(shape) == 2 and prod(shape) > BLOCK_ENTRIES and np.result_type(*parts) == kernels.dtype:
+        narrow = [part for part in parts if np.shape(part)[-1:] != shape[-1:]]
+        if len(narrow) == len(parts) - 1:  # the usual prior and statistic, which the threads can add
+            (wide,) = (part for part in parts if np.shape(part)[-1:] == shape[-1:])
+            by_row = np.asarray(times * sum(narrow, plus))
+            return kernels.add(by_row.item() if np.size(by_row) == 1 else by_row, wide if times == 1 else times * wide)
     result: Array = plus
-    for part in sorted(natural.get((name, power), ()), key=np.size):
+    for part in parts:
         result = part if np.size(result) == 1 and not result else result + part
     return result if times == 1 else times * result

@@ -38,9 +38,13 @@ class Given(NamedTuple):
     before: Factor
     axis: int
     on_nodes: quadrature.LogDensity | None = None
+    kernels: Kernels | None = None
 
     def whole(self, name: str, power: float = 1, plus: float = 0.0, times: float = 1, *more: int) -> Array:
-        found, shape = np.asarray(total(self.natural, name, power, plus, times)), (*self.variable.shape, *more)
+        found, shape = (
+            np.asarray(total(self.natural, name, power, plus, times, self.kernels)),
+            (*self.variable.shape, *more),
+        )
         return found if found.shape == shape else np.broadcast_to(found, shape)
 
     def proper(self, parameter: Array) -> Array:
@@ -57,7 +61,7 @@ def improper(site: str) -> InputError:
 
 
 def _gamma(given: Given) -> Factor:
-    rate = np.asarray(total(given.natural, "value", times=-1))
+    rate = np.asarray(total(given.natural, "value", times=-1, kernels=given.kernels))
     return Gamma(given.proper(given.whole("log", plus=1)), given.proper(rate))
 
 

@@ -35,12 +35,14 @@ class _Columns:
             logs = [_as_logarithm(atom) for atom in term.atoms if isinstance(atom.source, Statistic)]
             terms += [Term(one.power, (one._replace(power=1.0), Atom(symbol, out)), frozenset(out)) for one in logs]
         self._messages, self.widths = Messages(tuple(terms), {}, kernels), [prod(one.shape[1:]) for one in self._sums]
-        self.sites = self._messages.sites
+        self.sites, self._kernels = self._messages.sites, kernels
 
     def __call__(self, read: Expectations) -> Array:
         """exp E[log product], shape (n_rows, n_columns)."""
         parts = [one.whole(read).reshape(one.shape[0], n) for one, n in zip(self._sums, self.widths, strict=True)]
-        return parts[0] if len(parts) == 1 else np.hstack(parts)
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(parts, 1, self._kernels.empty((len(parts[0]), sum(self.widths))))
 
     def add_to(self, natural: Natural, request: Request, read: Expectations, counts: Array) -> None:
         parts = np.split(counts, np.cumsum(self.widths)[:-1], axis=1)
@@ -106,11 +108,14 @@ class Split:
         self._counts = Sum(auxiliary.weight, (cell,)).whole()
         if products[2]:
             # Only some of each count is the factors' to split, so the pairs keep their places, to be given new values.
-            self._orders = [np.argsort(one, kind="stable") for one in places]
+            self._orders: list[Any] = [np.argsort(one, kind="stable") for one in places]
             self._pairs = [
                 in_order(places[side], places[1 - side], self._orders[side], (rows[side].size, rows[1 - side].size))
                 for side in (0, 1)
             ]
+            self._unsorting: Any = np.argsort(self._orders[0])
+            if (np.diff(places[0]) >= 0).all():  # as a sparse table's cells are
+                self._orders[0] = self._unsorting = slice(None)
         else:
             table = sparse.csr_array((self._counts, tuple(places)), (rows[0].size, rows[1].size))
             table.eliminate_zeros()
@@ -121,25 +126,25 @@ class Split:
     def release(self) -> None:
         self._held: dict[int, Array] = {}
 
-    def _rates(self, factors: tuple[Array, Array], read: Expectations) -> Array:
-        """Of each pair: the factors' rate, and then the cell's own terms."""
-        own = self._sides[2](read)
-        rates = np.empty((len(own), 1 + own.shape[1]))
-        rates[self._orders[0], 0], rates[:, 1:] = self._kernels.rates(self._pairs[0], *factors) + _TINY, own
-        return rates
+    def _rates(self, factors: tuple[Array, Array], read: Expectations) -> tuple[Array, Array]:
+        """Of each pair: the factors' rate, shape (n_pairs,), and the cell's own terms, shape (n_pairs, n_terms)."""
+        return self._kernels.rates(self._pairs[0], *factors)[self._unsorting] + _TINY, self._sides[2](read)
 
     def _hold(self, sides: list[int], state: Expectations) -> None:
-        factors, pairs, self._held = (self._sides[0](state), self._sides[1](state)), list(self._pairs), {}
+        kernels, pairs, self._held = self._kernels, list(self._pairs), {}
+        factors = self._sides[0](state), self._sides[1](state)
         if self._orders:
-            shares = self._rates(factors, state)
-            shares /= self._kernels.row_totals(shares)[:, None]
-            if isinstance(self._kernels, DrawingKernels):
-                parts = self._kernels.rng.multinomial(self._counts.astype(int), shares)
+            rate, own = self._rates(factors, state)
+            whole = rate + kernels.row_totals(own)
+            if isinstance(kernels, DrawingKernels):
+                parts = kernels.rng.multinomial(self._counts.astype(int), np.column_stack([rate, own]) / whole[:, None])
+                of_factors, of_cell = parts[:, 0], parts[:, 1:]
             else:
-                parts = self._counts[:, None] * shares
-            self._held[2] = self._kernels.cast(parts[:, 1:])
+                each = np.divide(self._counts, whole, out=whole)
+                of_factors, of_cell = rate * each, own * each[:, None]
+            self._held[2] = kernels.cast(of_cell)
             for side in {0, 1} & {*sides}:
-                pairs[side] = replace(pairs[side], values=self._kernels.cast(parts[self._orders[side], 0]))
+                pairs[side] = replace(pairs[side], values=kernels.cast(of_factors)[self._orders[side]])
         for side in sorted({0, 1} & {*sides}):
             self._held[side] = self._kernels.allocate(pairs[side], factors[side], factors[1 - side], self._count)
 
@@ -155,7 +160,8 @@ class Split:
     def bound(self, read: Expectations) -> float:
         kernels, pairs, factors = self._kernels, self._pairs[0], (self._sides[0](read), self._sides[1](read))
         if self._orders:
-            return float(self._counts @ np.log(kernels.row_totals(self._rates(factors, read))))
+            rate, own = self._rates(factors, read)
+            return float(self._counts @ np.log(rate + kernels.row_totals(own)))
         if self._count == Count.VALUE:
             return float(kernels.count_terms(pairs, *factors) + pairs.tally.log_factorials)
         return float(kernels.sum_terms(pairs, *factors, lambda _, rates: log_expm1(rates.astype(float) + _TINY)))

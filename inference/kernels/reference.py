@@ -46,6 +46,9 @@ class Kernels:
         """These kernels, taking expectations even if these draw."""
         return self
 
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Array:
+        return self.xp.empty(shape, dtype or self.dtype)
+
     def cast(self, array: Array) -> Array:
         return self.xp.asarray(array, dtype=self.dtype)
 

@@ -10,8 +10,8 @@ from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.kernels.reference import Count
 from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials, TwoSided
-from zipfact.inference.updates.spectral import spectral_start
 from zipfact.inference.updates.bpf import noisy_gamma
+from zipfact.inference.updates.spectral import spectral_start
 from zipfact.models.core.namespace import Array
 from zipfact.models.gr_zipf import GRZIPF
 
