@@ -7,21 +7,19 @@ from typing import Any
 from zipfact.errors import ConvergenceWarning
 from zipfact.inference.api import fit
 from zipfact.inference.fit import Fit
-from zipfact.inference.request import completed_request
-from zipfact.inference.stack.fitting import require_for_stack
+from zipfact.inference.request import completed_request, require_for_ensemble
 from zipfact.models.core.base import Model
-from zipfact.models.stack import Stack
 
 
 def is_stack(model: Model) -> bool:
     """Whether it blends several recommenders, and so has no program, sampler or single posterior."""
-    return isinstance(model, Stack)
+    return model.is_ensemble
 
 
 def require_fittable(model: Model, counts: Any, method: Any) -> None:
     """Refuse now what `fit` would refuse, before other fits have taken their time."""
     if is_stack(model):
-        require_for_stack(method)
+        require_for_ensemble(model, method)
     else:
         completed_request(model, counts, method)
 

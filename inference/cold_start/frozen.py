@@ -19,8 +19,7 @@ from zipfact.inference.limits import require_finite
 from zipfact.inference.posterior.families import Factor, Point
 from zipfact.inference.posterior.kinds import Draws, Factorised, Posterior
 from zipfact.inference.posterior.moments import matched, moments
-from zipfact.inference.posterior.quantities import restricted
-from zipfact.inference.posterior.quantities import sites_of as sites_of
+from zipfact.inference.posterior.quantities import restricted, sites_of
 from zipfact.inference.protocol import Blocks, Side, State, Step, TwoSided, on_side
 from zipfact.inference.registry import closed_forms
 from zipfact.models.core.base import Model

@@ -7,13 +7,6 @@ from zipfact.inference.kernels.jit import compiled
 from zipfact.models.core.namespace import Array
 
 
-def narrow(table: sparse.sparray) -> sparse.csr_array:
-    """In the types that `dense_product` takes without a copy."""
-    table = table.tocsr()
-    indices, starts = (part.astype(np.int32, copy=False) for part in (table.indices, table.indptr))
-    return sparse.csr_array((table.data.astype(np.float32, copy=False), indices, starts), table.shape)
-
-
 def dense_product(left: sparse.csr_array, right: sparse.csr_array, width: int = 0) -> Array:
     """In float32, with columns of zeros added up to `width`. Columns of `left` beyond the rows of `right` add 0."""
     out = np.zeros((left.shape[0], max(right.shape[1], width)), np.float32)

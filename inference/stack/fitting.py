@@ -18,7 +18,7 @@ from scipy import sparse
 from zipfact.counts.ids import spelled
 from zipfact.counts.table import Counts, as_binary
 from zipfact.counts.withheld import seen_pairs
-from zipfact.errors import ConvergenceWarning, FitWarning, InputError, listing
+from zipfact.errors import ConvergenceWarning, FitWarning, InputError
 from zipfact.inference.kernels.threads import thread_count, thread_pool
 from zipfact.inference.limits import machine_memory, require_memory
 from zipfact.inference.loops import narrow
@@ -51,14 +51,6 @@ _REGIONAL_TOLERANCE = 3e-5
 _SECONDS_A_REGIONAL_VALUE, _SECONDS_A_SCORE, _SECONDS_A_LIST = 1.5e-5, 2e-7, 1.5e-3
 
 T = TypeVar("T")
-
-
-def require_for_stack(method: Any, init: Any = None, **unsuited: object) -> None:
-    """Refuse the options of `zipfact.fit` that only a single model has."""
-    unsuited["method"] = method not in (None, Stack.name)
-    unsuited["init from another model"] = init is not None and not isinstance(getattr(init, "model", None), Stack)
-    if given := [name for name, value in unsuited.items() if value or (name == "tol" and value is not None)]:
-        raise InputError(f"A stack takes no {listing(given)}. Leave that out, or choose one model with --model.")
 
 
 def fit_stack(

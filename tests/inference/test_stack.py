@@ -13,7 +13,8 @@ from scipy.special import gammaln
 from scipy.stats import rankdata
 
 import zipfact as zf
-from zipfact.inference.kernels.sparse_products import dense_product, narrow, products_at
+from zipfact.inference.kernels.sparse_products import dense_product, products_at
+from zipfact.inference.loops import narrow
 from zipfact.inference.stack import blend, chains, least_squares, links, weights
 from zipfact.inference.stack.descriptions import _price_band
 

@@ -10,10 +10,10 @@ import pandas as pd
 from zipfact.counts.ids import find
 from zipfact.counts.table import subtable
 from zipfact.errors import FitWarning, InputError, InputWarning, listing
-from zipfact.inference.cold_start.frozen import sites_of
 from zipfact.inference.cold_start.new_users import Newcomers
 from zipfact.inference.fit import Fit
 from zipfact.inference.kernels.threads import thread_pool
+from zipfact.inference.posterior.quantities import sites_of
 from zipfact.serving.latent_factors import factor_health, factor_weights, merits, require_factors, shares
 from zipfact.single_cell.batches import BatchHPF, with_batches
 from zipfact.single_cell.consensus import consensus
