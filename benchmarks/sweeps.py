@@ -1,15 +1,19 @@
 """zipfact against itself: models, methods and threads, the sweeps that a fit needs, and the machine's limits.
 
-python benchmarks/sweeps.py models | threads | limits | climb | generic [DATA]
+python benchmarks/sweeps.py models | threads | limits | climb | release | generic [DATA]
 """
 
+import os
+import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from tempfile import NamedTemporaryFile
 
 import numba
 import numpy as np
+from scipy import sparse
 
 import zipfact as zf
 from zipfact.inference.drivers.steps import assigning, climbing, drawing
@@ -115,6 +119,29 @@ def climb(counts):
         print(f"seed {seed}: {2 * reached.argmax() + 2} sweeps, {plain.seconds / quick.seconds:.2f} times as fast")
 
 
+def release(counts):
+    """Against the zipfact in the folder ZIPFACT_RELEASE: the time of 40 more sweeps on two threads, taking turns."""
+    script = f"""
+import sys, zipfact as zf
+from scipy import sparse
+counts = zf.Counts.from_sparse(sparse.load_npz(sys.argv[1]))
+for sweeps in (1, 10, 50, 10, 50):
+    fit = zf.fit(zf.models.HPF(factors={FACTORS}), counts, sweeps=sweeps, tol=0, objective_every={EVERY}, threads=2)
+    print(fit.seconds)
+"""
+
+    def seconds(path, settings):
+        printed = subprocess.check_output([sys.executable, "-W", "ignore", "-c", script, path], env=settings)
+        return np.array(printed.split()[1:], float).reshape(-1, 2)
+
+    with NamedTemporaryFile(suffix=".npz") as file:
+        sparse.save_npz(file.name, counts.matrix, compressed=False)
+        both = os.environ | {"PYTHONPATH": os.environ["ZIPFACT_RELEASE"]}, os.environ
+        runs = np.array([[seconds(file.name, settings) for settings in both] for _ in range(3)])
+    then, now = np.diff(runs.min(axis=(0, 2)))[:, 0] / 40
+    print(f"{1000 * now:.1f} ms a sweep, against {1000 * then:.1f} ms; {then / now:.2f} times as fast")
+
+
 def generic(counts, steps=1500):
     """Time to numpyro-svi's likelihood of a tenth of the counts, held out, compiling apart. Give a small DATA."""
     held = counts.matrix.copy()
@@ -143,4 +170,4 @@ def generic(counts, steps=1500):
 if __name__ == "__main__":
     table = table_named(sys.argv[2] if sys.argv[2:] else None)
     print(table, f"K = {FACTORS}")
-    {work.__name__: work for work in (models, threads, limits, climb, generic)}[sys.argv[1]](table)
+    {work.__name__: work for work in (models, threads, limits, climb, release, generic)}[sys.argv[1]](table)

@@ -4,7 +4,7 @@ From a nearly even start, coordinate ascent spends some twenty sweeps amplifying
 Two rounds of the power method do as much. Noise as strong that did not follow the table would lead to a worse optimum.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class _Averaging(TwoSided[FactorModel]):
         return 0.0
 
 
-def spectral_start(updates: Updates[FactorModel], counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
+def spectral_start(updates: Updates[Any], counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
     """The updates' own start, with the latent factors tilted along the table's leading singular vectors."""
     if counts.nonzeros < MIN_PAIRS:
         return updates.start(counts, rng)
