@@ -14,10 +14,10 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import peers
 from scipy import sparse
 
-import peers
-from measuring import EVERY, FACTORS, in_fresh_process
+from measuring import EVERY, FACTORS, in_fresh_process, release_in
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 11, 15, 20, 28, 40, 60)
 ARRIVED = 0.99
@@ -81,7 +81,7 @@ def seconds_to(target, seconds, scores):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
-    parser.add_argument("--release", required=True)
+    parser.add_argument("--release", required=True, type=release_in)
     parser.add_argument("--items")
     parser.add_argument("--models", nargs="+", choices=["hpf", "gr-zipf", "regional"], default=["hpf"])
     parser.add_argument("--plot", help="draw HPF's curves and the peers' in this file")

@@ -24,6 +24,11 @@ def in_fresh_process(function, *arguments, cores=None):
         os.sched_setaffinity(0, allowed)
 
 
+def release_in(folder):
+    """Python would pass over a wrong folder in silence, and this release would be held against itself."""
+    return str(Path(folder, "zipfact").resolve(strict=True).parent)
+
+
 def seconds_of(work, pause):
     time.sleep(pause)
     began = time.perf_counter()

@@ -24,7 +24,7 @@ from zipfact.inference.kernels.pairs import make_shards
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.registry import closed_forms
 
-from measuring import EVERY, FACTORS, all_seconds, least_seconds, log_likelihood, tastes_of
+from measuring import EVERY, FACTORS, all_seconds, least_seconds, log_likelihood, release_in, tastes_of
 from tables import heavy_tailed, table_named
 
 BPF, HPF = zf.models.BPF(factors=FACTORS), zf.models.HPF(factors=FACTORS)
@@ -136,7 +136,7 @@ for sweeps in (1, 10, 50, 10, 50):
 
     with NamedTemporaryFile(suffix=".npz") as file:
         sparse.save_npz(file.name, counts.matrix, compressed=False)
-        both = os.environ | {"PYTHONPATH": os.environ["ZIPFACT_RELEASE"]}, os.environ
+        both = os.environ | {"PYTHONPATH": release_in(os.environ["ZIPFACT_RELEASE"])}, os.environ
         runs = np.array([[seconds(file.name, settings) for settings in both] for _ in range(3)])
     then, now = np.diff(runs.min(axis=(0, 2)))[:, 0] / 40
     print(f"{1000 * now:.1f} ms a sweep, against {1000 * then:.1f} ms; {then / now:.2f} times as fast")

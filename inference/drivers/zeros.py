@@ -41,7 +41,9 @@ def likeliest_zeros(
 
     It changes only between sweeps, since choosing it from the sample that it is used with would bias the estimate.
     """
-    cells = np.union1d(cell_numbers(kept), seen.rows * counts.shape[1] + seen.columns)
+    # np.union1d would hash them, at a second or more for each million.
+    cells = np.sort(np.append(cell_numbers(kept), seen.rows * counts.shape[1] + seen.columns))
+    cells = cells[np.diff(cells, prepend=-1) > 0]
 
     def exposed_given_zero(part: Positions) -> Floats:
         at = Cells(*np.divmod(part, counts.shape[1]))

@@ -20,6 +20,7 @@ from zipfact.counts import blocks, shards, stored
 from zipfact.inference.compiler.cluster import ProgramAscent
 from zipfact.inference.drivers import cluster
 from zipfact.inference.drivers.checkpointer import Checkpointer
+from zipfact.inference.updates import spectral
 from zipfact.inference.updates.regional import start as regional_start
 from zipfact.inference.updates.regional.alignment import matched_orders
 from zipfact.models.regional.regions import item_regions
@@ -104,6 +105,15 @@ def test_equals_the_fit_in_one_process(client, model, kind):
     found = zf.fit(model, counts, client=client, **EXACT)
     assert_same_fit(found, zf.fit(model, counts, **EXACT))
     assert found.counts.matrix is counts.matrix
+
+
+def test_so_does_the_spectral_start_of_a_large_table(client, monkeypatch):
+    counts = described_counts("counts")
+    plain = zf.fit(BPF, counts, **EXACT)
+    monkeypatch.setattr(spectral, "MIN_PAIRS", 0)
+    wanted = zf.fit(BPF, counts, **EXACT)
+    assert wanted.objective[0] != plain.objective[0]
+    assert_same_fit(zf.fit(BPF, counts, client=client, **EXACT), wanted)
 
 
 def test_another_seed_would_not_pass():

@@ -9,6 +9,7 @@ import pytest
 import zipfact as zf
 from zipfact.inference.drivers import device
 from zipfact.inference.registry import ON_GPU
+from zipfact.inference.updates import spectral
 
 from support import FULL_REGIONAL, MODELS, assert_never_falls, described_counts, masked_counts
 
@@ -34,6 +35,13 @@ def test_a_fit_on_the_device_is_the_fit_on_the_processor(name, gpu):
     np.testing.assert_allclose(found.objective, wanted.objective, rtol=1e-10)
     for site, frame in wanted.to_frames().items():
         np.testing.assert_allclose(found.to_frames()[site], frame, rtol=1e-8)
+
+
+def test_so_is_one_from_the_spectral_start_of_a_large_table(gpu, monkeypatch):
+    monkeypatch.setattr(spectral, "MIN_PAIRS", 0)
+    options = {"method": zf.methods.CAVI(dtype="float64"), "sweeps": 3, "tol": 0}
+    wanted, found = (zf.fit(*CASES["hpf"], device=where, **options) for where in ("cpu", "gpu"))
+    np.testing.assert_allclose(found.objective, wanted.objective, rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["regional", "amp-zipf"])
