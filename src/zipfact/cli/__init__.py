@@ -65,6 +65,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _spare_the_collector() -> None:
-    """A full collection walks all that was imported. Those during imports and at exit take a third of a short run."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    """Collections walk all that was imported, again and again and at exit. Sweeps leave no cycles for them to find."""
+    gc.set_threshold(20_000, 10, 1000)
     atexit.register(gc.freeze)
