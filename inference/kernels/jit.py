@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import overload, register_jitable
 
@@ -59,12 +60,22 @@ class _KeptLoops:
                 stream.write(zlib.compress(dumps(loop), 1))
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _KeptLoops(self.cache_path, self._impl.filename_base)
+
+    def load_overload(self, signature: object, context: object) -> Any:
+        """Numba's own imports all that compiling needs, for a third of a second. Loading needs only the runtime."""
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+
 def compiled(function: Loop) -> Loop:
     """Compile on first use. Numba picks the folder: NUMBA_CACHE_DIR, beside the source, or the user's cache folder."""
     loop = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # it can write to none, so each process compiles anew
-        loop._cache = cache = FunctionCache(function)
-        cache._cache_file = _KeptLoops(cache.cache_path, cache._impl.filename_base)
+        loop._cache = _Cache(function)
     return cast(Loop, loop)
 
 

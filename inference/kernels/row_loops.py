@@ -8,6 +8,8 @@ from zipfact.inference.kernels.jit import compiled, inlined
 from zipfact.inference.kernels.scalar import digamma_and_log_gamma, exp_digamma, log
 from zipfact.models.core.namespace import Array
 
+_ONE = np.float32(1)
+
 
 @compiled
 def column_totals(array: Array, weights: Array) -> Array:
@@ -61,12 +63,17 @@ def join_scaled(first: int, last: int, by_row: Array, left: Array, right: Array,
             out[row, np.uint64(left.shape[1] + k)] = right[row, k]
 
 
+@inlined
+def _moments(shape: Array, rate: Array) -> tuple[Array, Array]:
+    """A resumed fit works them out anew from its parameters, so every loop must round them alike."""
+    return shape / rate, exp_digamma(shape) / rate
+
+
 @compiled
 def gamma_moments(shape: Array, rate: Array, mean: Array, geometric_mean: Array) -> None:
     """All four are flat."""
     for at in range(len(shape)):
-        mean[at] = shape[at] / rate[at]
-        geometric_mean[at] = exp_digamma(shape[at]) / rate[at]
+        mean[at], geometric_mean[at] = _moments(shape[at], rate[at])
 
 
 @compiled
@@ -75,12 +82,10 @@ def overshot_moments(
 ) -> None:
     """Change the rate in place. The arrays are flat."""
     for at in range(len(rate)):
-        target = shape[at] / rate[at]
-        gap = before[at] - target
-        stretched = target + share * min(abs(gap), target)
-        moved = stretched if gap < 0 else target * (target / stretched)
-        rate[at] = new_rate = shape[at] / moved
-        mean[at], geometric_mean[at] = shape[at] / new_rate, exp_digamma(shape[at]) / new_rate
+        gap = before[at] * rate[at] / shape[at] - _ONE
+        stretch = _ONE + share * min(abs(gap), _ONE)
+        rate[at] *= _ONE / stretch if gap < 0 else stretch
+        mean[at], geometric_mean[at] = _moments(shape[at], rate[at])
 
 
 @compiled

@@ -1,6 +1,7 @@
 """Compiled loops on disk. Each `loop()` stands for a new process."""
 
 import runpy
+import subprocess
 import sys
 from importlib import import_module
 
@@ -29,6 +30,20 @@ def loop(tmp_path, monkeypatch):
 
 def test_a_kept_loop_is_used_for_its_own_signature_only(loop):
     assert [loop(4), loop(4), loop(0.25), loop(4)] == [(8, False), (8, True), (0.5, False), (8, True)]
+
+
+@pytest.mark.slow
+def test_a_new_process_runs_kept_loops_without_loading_the_compiler():
+    script = """
+import sys, zipfact as zf
+counts = zf.simulate_cities(users=300, items=120).counts
+for model in zf.models.HPF(factors=2), zf.models.GRZIPF(factors=2):
+    zf.fit(model, counts, sweeps=2)
+    zf.fit(model, counts, method=zf.methods.Gibbs(chains=1), sweeps=60)
+print("numba.np.arraymath" in sys.modules)
+"""
+    printed = [subprocess.check_output([sys.executable, "-W", "ignore", "-c", script], text=True) for _ in range(2)]
+    assert printed[1].strip() == "False"
 
 
 def test_a_change_anywhere_in_the_kernels_refreshes_it_and_removes_the_old_one(loop, monkeypatch, tmp_path):
