@@ -96,7 +96,7 @@ def fit(
         restarts: fit from this many starts and keep the highest objective.
         init: an earlier fit to start from. Users and items are matched by id, so the counts may have new ones.
         objective_every: sweeps between evaluations of the objective, which is always evaluated after the last.
-            By default 1; or 5 from 100,000 pairs, unless `sweeps` or `tol` is given.
+            By default 1; or 10 from 100,000 pairs, unless `sweeps` or `tol` is given.
         threads: by default one per core. Closed-form methods give the same result for any number.
         device: "gpu" runs cavi on the first GPU that JAX finds.
         client: a Dask client, to run cavi for BPF, HPF, GR-ZIPF, Regional or a `Custom` on its workers. `counts` may
@@ -137,7 +137,7 @@ def fit(
     if objective_every is None:
         # An evaluation costs over half a sweep.
         is_open_ended = sweeps is None and tol is None and counts.nonzeros >= _LARGE_TABLE
-        objective_every = saved_option(resumed, "objective_every") if resumed else 5 if is_open_ended else 1
+        objective_every = saved_option(resumed, "objective_every") if resumed else 10 if is_open_ended else 1
         options["objective_every"] = objective_every
 
     def as_fit(result: RunResult) -> Fit:

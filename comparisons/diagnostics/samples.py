@@ -29,9 +29,11 @@ def scored_cells(fit: Fit, whole: Counts | None, most: int, rng: np.random.Gener
         return Sample.drawn(seen, *_sizes(seen.nonzeros, n_zeros(seen) * reads_zeros, most), rng)
     require_counts(whole)
     hidden, numbers = np.zeros(0, np.int64), cell_numbers(whole.matrix)
+    # Unless told that they are unique, NumPy hashes them, at a second or more for each million.
     if seen.users.equals(whole.users) and seen.items.equals(whole.items):
-        hidden = np.setdiff1d(cell_numbers(seen.unknown), cell_numbers(whole.unknown))
-    stored, zeros = np.flatnonzero(np.isin(numbers, hidden)), np.setdiff1d(hidden, numbers)
+        hidden = np.setdiff1d(cell_numbers(seen.unknown), cell_numbers(whole.unknown), assume_unique=True)
+    stored = np.flatnonzero(np.isin(numbers, hidden, assume_unique=True))
+    zeros = np.setdiff1d(hidden, numbers, assume_unique=True)
     if not len(stored):
         raise InputError(
             "None of the stored pairs of these counts was hidden from the fit. "

@@ -47,7 +47,7 @@ def random_ratings(
     if counts.kind != "ratings" or not np.ptp(counts.matrix.data):
         raise InputError("This study needs ratings that are not all equal, read with --kind ratings.")
     listed = splits.listed(counts, shown).test
-    is_new = ~np.isin(cell_numbers(listed.matrix), cell_numbers(counts.matrix))
+    is_new = ~np.isin(cell_numbers(listed.matrix), cell_numbers(counts.matrix), assume_unique=True)
     test = splits.split_at(listed, is_new).test.matrix.tocoo()
     if not test.nnz:
         raise InputError("Every pair that was shown is in the data already. Give ratings of other pairs.")
