@@ -3,6 +3,7 @@
 Each region settles on its own order of the factors, which coordinate ascent cannot undo; only a jump can.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def searched_start(updates: Updates[Regional], counts: Counts, rng: np.random.Ge
         counts = at_hand(counts)
     settle, region = trials(updates, counts), updates.model.layout(counts).regions.of_item
     # Over-relaxation and a spectral start each get as far in half the sweeps.
-    sweeps = _SWEEPS // (2 if updates.overshoot else 1) // (2 if counts.nonzeros >= MIN_PAIRS else 1)
+    sweeps = math.ceil(_SWEEPS / (2 if updates.overshoot else 1) / (2 if counts.nonzeros >= MIN_PAIRS else 1))
 
     def one_start() -> tuple[float, State]:
         best = settle(spectral_start(updates, counts, rng, trials), sweeps)
