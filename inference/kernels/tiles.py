@@ -4,6 +4,7 @@ A pass fetches one row of factors for each pair, from wherever its column is. On
 takes three times as long. So the columns are cut into tiles, and the pass finishes one tile before it starts the next.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -17,7 +18,7 @@ from zipfact.inference.kernels.pairs import Pairs, even_blocks
 from zipfact.models.core.namespace import Array
 
 # Of factors. It is fixed, and not read off the machine, since the order of the pairs decides how sums round.
-_TILE_BYTES = 4 << 20
+_TILE_BYTES = 8 << 20
 # Each run reads and writes its own row, which fewer pairs than this would not repay. They wait for the next tile.
 _MIN_RUN = 4
 
@@ -50,7 +51,7 @@ class TiledPairs(Pairs):
 
 def tiled(pairs: Pairs, row_bytes: int) -> Pairs:
     """For passes that fetch so many bytes for each pair. Pairs that need no tiles stay as they are."""
-    n_tiles = min(round(pairs.n_columns * row_bytes / _TILE_BYTES), pairs.n_columns)
+    n_tiles = min(math.ceil(pairs.n_columns * row_bytes / _TILE_BYTES), pairs.n_columns)
     if n_tiles < 2:
         return pairs
     columns, values, cursors = np.empty_like(pairs.columns), np.empty_like(pairs.values), pairs.starts[:-1].copy()
