@@ -52,7 +52,7 @@ class _Averaging(TwoSided[FactorModel]):
 
 def spectral_start(updates: Updates[Any], counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
     """The updates' own start, with the latent factors tilted along the table's leading singular vectors."""
-    if counts.nonzeros < MIN_PAIRS:
+    if counts.nonzeros < MIN_PAIRS or not counts.total:  # stored pairs may all be ratings of 0
         return updates.start(counts, rng)
     kernels = CompiledKernels(updates.kernels.dtype) if updates.kernels.traces else updates.kernels.plain()
     averaging = _Averaging(updates.model, kernels)

@@ -1,6 +1,7 @@
 """The start of a large table."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 
@@ -43,3 +44,9 @@ def test_a_table_with_nothing_to_find_gets_a_finite_start(factors):
     )
     frames = fit.to_frames()
     np.testing.assert_allclose(frames["user_taste"] @ frames["item_taste"].T, 1, rtol=0.05)
+
+
+def test_so_does_one_whose_ratings_are_all_zero():
+    users, items = np.divmod(np.arange(spectral.MIN_PAIRS), 150)
+    ratings = zf.read(pd.DataFrame({"user": users, "item": items, "rating": 0}))
+    assert np.isfinite(zf.fit(zf.models.BPF(factors=8), ratings, sweeps=2).objective).all()
