@@ -54,10 +54,7 @@ def spectral_start(updates: Updates[Any], counts: Counts, rng: np.random.Generat
     """The updates' own start, with the latent factors tilted along the table's leading singular vectors."""
     if counts.nonzeros < MIN_PAIRS or not counts.total:  # stored pairs may all be ratings of 0
         return updates.start(counts, rng)
-    kernels = CompiledKernels(updates.kernels.dtype) if updates.kernels.traces else updates.kernels.plain()
-    averaging = _Averaging(updates.model, kernels)
-    _, averaged = trials(averaging, counts)(averaging.start(counts, rng), _ROUNDS)
-    tilts = {"user": _tilts(averaged.users["split"].value), "item": _tilts(averaged.items["split"].value)}
+    tilts = _averaged_tilts(updates, counts, rng, trials)
 
     def tilted(site: str, block: Factor) -> Factor:
         if not (site in updates.overshot_sites and isinstance(block, Gamma)):
@@ -66,6 +63,14 @@ def spectral_start(updates: Updates[Any], counts: Counts, rng: np.random.Generat
         return Gamma(block.shape, block.rate / by)
 
     return updates.start(counts, rng).map(tilted)
+
+
+def _averaged_tilts(updates: Updates[Any], counts: Counts, rng: np.random.Generator, trials: Trials) -> Blocks:
+    """By side. It has kernels of its own, on the processor, so that their spare arrays are freed when it returns."""
+    pool = updates.kernels.pool if isinstance(updates.kernels, CompiledKernels) else None
+    averaging = _Averaging(updates.model, CompiledKernels(updates.kernels.dtype, pool))
+    _, averaged = trials(averaging, counts)(averaging.start(counts, rng), _ROUNDS)
+    return {"user": _tilts(averaged.users["split"].value), "item": _tilts(averaged.items["split"].value)}
 
 
 def _tilts(split: Array) -> Array:
