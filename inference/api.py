@@ -18,6 +18,7 @@ from zipfact.inference.drivers.checkpointer import Checkpointer
 from zipfact.inference.drivers.context import RunContext
 from zipfact.inference.drivers.records import Record, RunResult, UnsuitedRecordError
 from zipfact.inference.drivers.runner import Runner
+from zipfact.inference.drivers.stopping import LARGE_TABLE
 from zipfact.inference.drivers.warm_start import carried_over, sized_like
 from zipfact.inference.fit import Fit
 from zipfact.inference.kernels.threads import thread_count, thread_pool
@@ -61,8 +62,6 @@ from zipfact.writing import FilePath, require_writable
 
 if TYPE_CHECKING:
     from zipfact.inference.custom.model import Custom
-
-_LARGE_TABLE = 100_000
 
 
 def fit(
@@ -136,7 +135,7 @@ def fit(
 
     if objective_every is None:
         # An evaluation costs over half a sweep.
-        is_open_ended = sweeps is None and tol is None and counts.nonzeros >= _LARGE_TABLE
+        is_open_ended = sweeps is None and tol is None and counts.nonzeros >= LARGE_TABLE
         objective_every = saved_option(resumed, "objective_every") if resumed else 10 if is_open_ended else 1
         options["objective_every"] = objective_every
 

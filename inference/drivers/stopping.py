@@ -21,7 +21,7 @@ _SWEEPS_BETWEEN_LOOKS = 20
 _MAX_CHANGED_SHARE = 0.01
 _TIE = 1e-3  # an item that is this near to the last on a list has not left it
 # A large table's ELBO creeps up for hundreds of sweeps as users and items trade scale, which changes no prediction.
-_LARGE_TABLE, _LARGE_TOLERANCE = 100_000, 1e-4
+LARGE_TABLE, _LARGE_TOLERANCE = 100_000, 1e-4
 
 
 class StoppingRule(ABC):
@@ -52,7 +52,7 @@ class Plateau(StoppingRule):
         self.every = context.objective_every
         has_lists = isinstance(context.model, FactorModel) and context.counts.shape[1] > _LIST_LENGTH
         self._lists = _Lists(context, position) if has_lists and not context.tol else None
-        if self._lists and context.counts.nonzeros >= _LARGE_TABLE:
+        if self._lists and context.counts.nonzeros >= LARGE_TABLE:
             default_tolerance = max(default_tolerance, _LARGE_TOLERANCE)
         self._tolerance, self._stops = (context.tol or default_tolerance) * self.every, context.tol != 0
         self._is_level = False
