@@ -56,13 +56,17 @@ def with_areas(counts: Counts, attribute: str, within: Sequence[str], size: int)
     if not has(counts, "lat", "lon"):
         return counts
     points, labels = points_at(counts.item_attributes[["lat", "lon"]]), _column(counts, attribute)
-    for items in counts.item_attributes[list(within)].fillna("").groupby(list(within)).indices.values():
-        items = items[np.isfinite(points[items, 0])]
-        local = labels[items]
-        if len(items) and pd.isna(local).all():
-            local = _names(attribute, _bisected(points[items], size))
-        _copy_from_nearest(points[items], local)
-        labels[items] = local
+    areas = counts.item_attributes[list(within)].fillna("").groupby(list(within)).indices.values()
+    located, is_blank, undivided = np.isfinite(points[:, 0]), pd.isna(labels), []
+    for items in (items[located[items]] for items in areas):
+        if not is_blank[items].all():
+            _copy_from_nearest(points[items], local := labels[items])
+            labels[items] = local
+        elif len(items):
+            undivided.append(items)
+    groups = _bisected(points, undivided, size)
+    for items in undivided:
+        labels[items] = _names(attribute, groups[items])
     return _with_column(counts, attribute, labels)
 
 
@@ -107,21 +111,39 @@ def _linked_groups(points: Floats) -> Positions:
     return groups
 
 
-def _bisected(points: Floats, size: int) -> Positions:
-    """Split groups in two by 2-means, started across their longest axis, until they are small or stand on one spot."""
-    groups, waiting = np.zeros(len(points), np.intp), [np.arange(len(points))]
-    while waiting:
-        members = waiting.pop()
-        groups[members] = members[0]
-        centred = points[members] - points[members].mean(axis=0)
-        if len(members) <= size or np.abs(centred).max() < 1e-6:
-            continue
-        beyond = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1] > 0
-        for _ in range(_BISECTION_STEPS):
-            far, near = centred[beyond].mean(axis=0), centred[~beyond].mean(axis=0)
-            beyond = (centred - (far + near) / 2) @ (far - near) > 0
-        waiting += [members[beyond], members[~beyond]]
+def _bisected(points: Floats, areas: Sequence[Positions], size: int) -> Positions:
+    """Split these groups of points in two until they are small or stand on one spot. A group's first point names it."""
+    groups, members = np.zeros(len(points), np.intp), np.concatenate([np.zeros(0, np.intp), *areas])
+    sizes = np.array([len(area) for area in areas], np.intp)
+    while len(members):  # all groups at once, each a run of `members`
+        firsts, centred = np.cumsum(sizes) - sizes, points[members].T.copy()
+        groups[members] = np.repeat(members[firsts], sizes)
+        centred -= np.repeat(np.add.reduceat(centred, firsts, axis=1) / sizes, sizes, axis=1)
+        splits = (sizes > size) & (np.maximum.reduceat(np.abs(centred).max(axis=0), firsts) >= 1e-6)
+        kept = np.repeat(splits, sizes)
+        members, sizes = members[kept], sizes[splits]
+        halves = 2 * np.repeat(np.arange(len(sizes)), sizes) + _two_means(centred.compress(kept, axis=1), sizes)
+        members, sizes = members[np.argsort(halves, kind="stable")], np.bincount(halves)
     return groups
+
+
+def _two_means(centred: Floats, sizes: Positions) -> NDArray[np.bool_]:
+    """Each point's side, started across its group's longest axis. Groups are runs of `centred`, shape (3, n_points)."""
+    firsts = np.cumsum(sizes) - sizes
+
+    def totals(values: Floats) -> Floats:
+        return np.add.reduceat(values, firsts, axis=-1)
+
+    def along(directions: Floats) -> Floats:
+        lengths: Floats = np.einsum("dp,dp->p", centred, np.repeat(directions, sizes, axis=1))
+        return lengths
+
+    beyond = along(np.linalg.eigh(totals(centred[:, None] * centred).T)[1][..., -1].T) > 0
+    for _ in range(_BISECTION_STEPS):
+        moment, n_beyond = totals(centred * beyond), totals(beyond.astype(float))
+        far, near = moment / n_beyond, -moment / (sizes - n_beyond)
+        beyond = along(far - near) > np.repeat((far**2 - near**2).sum(axis=0) / 2, sizes)
+    return beyond
 
 
 def _visited_together(matrix: sparse.csr_array) -> Positions:

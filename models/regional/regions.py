@@ -57,8 +57,12 @@ def noting_homes(counts: Counts) -> Counts:
 
 
 def _busiest_regions(counts: Counts, regions: Regions | None = None) -> NDArray[np.intp]:
-    pairs = regional_pairs(counts, regions)
-    return np.where(np.diff(pairs.indptr) > 0, pairs.argmax(axis=1), -1)
+    """Of equals, the first. SciPy's argmax would loop over the rows in Python."""
+    pairs, busiest = regional_pairs(counts, regions).tocoo(), np.full(counts.shape[0], -1)
+    order = np.lexsort((pairs.col, -pairs.data, pairs.row))
+    users, firsts = np.unique(pairs.row[order], return_index=True)
+    busiest[users] = pairs.col[order[firsts]]
+    return busiest
 
 
 def separate_groups(counts: Counts) -> list[NDArray[np.intp]]:

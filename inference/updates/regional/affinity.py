@@ -5,6 +5,7 @@ the fit that would cost time for every cell. So g is updated once, with the rest
 (a + the user's visits to the tag) / (a + those that the fit expects), and is then taken as known.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -47,7 +48,7 @@ class Affinity(Adjustment):
         weights = _weights(counts.item_attributes, tags)
         visits = _Visits.of(model, counts, posterior, weights)
         sample = _first_users(sparse.vstack(each_block(counts.matrix, _first_users), format="csr"))
-        gain, shape = max((visits.least_gain(shape, _as_visits(sample, model), weights), shape) for shape in _SHAPES)
+        gain, shape = max(zip(visits.least_gains(_as_visits(sample, model), weights), _SHAPES, strict=True))
         return cls(shape, tags, visits.affinity(shape)) if gain > 0 else None
 
     def packed(self) -> tuple[dict[str, Any], Floats]:
@@ -120,18 +121,23 @@ class _Visits(NamedTuple):
         values[:, -1] = 1
         return values
 
-    def least_gain(self, shape: float, sample: sparse.csr_array, weights: sparse.csr_array) -> float:
-        """What affinity adds to the log chance of these users' pairs, each left out in turn, less 2 standard errors."""
+    def least_gains(self, sample: sparse.csr_array, weights: sparse.csr_array) -> Iterator[float]:
+        """For each of the shapes, what affinity adds to the log chance of these users' pairs, less 2 standard errors.
+
+        Each pair is left out in turn.
+        """
         n_users, pairs = sample.shape[0], sample.tocoo()
         own, parts = _Visits(self.made[:n_users], self.expected[:n_users]), weights[pairs.col].tocoo()
-        totals = own.expected.sum(axis=1)[pairs.row]
-        cells, left = (pairs.row[parts.row], parts.col), np.maximum(1 - pairs.data / totals, 0)[parts.row]
+        totals, cells = own.expected.sum(axis=1), (pairs.row[parts.row], parts.col)
         others = np.maximum(own.made[cells] - pairs.data[parts.row] * parts.data, 0)
-        values = (shape + others) / (shape + own.expected[cells] * left)
-        mixed = np.bincount(parts.row, parts.data * np.where(parts.col == weights.shape[1] - 1, 1, values), pairs.nnz)
-        normalisers = (own.expected * own.affinity(shape)).sum(axis=1)[pairs.row] / totals
-        gains = np.bincount(pairs.row, np.log(mixed / normalisers), n_users)
-        return float(gains.sum() - 2 * np.sqrt(n_users) * gains.std())
+        expected = own.expected[cells] * np.maximum(1 - pairs.data / totals[pairs.row], 0)[parts.row]
+        is_other_tag = parts.col == weights.shape[1] - 1
+        others[is_other_tag] = expected[is_other_tag] = 0
+        for shape in _SHAPES:
+            mixed = np.bincount(parts.row, parts.data * (shape + others) / (shape + expected), pairs.nnz)
+            normalisers = np.einsum("ut,ut->u", own.expected, own.affinity(shape))[pairs.row] / totals[pairs.row]
+            gains = np.bincount(pairs.row, np.log(mixed / normalisers), n_users)
+            yield float(gains.sum() - 2 * np.sqrt(n_users) * gains.std())
 
 
 def _weights(attributes: pd.DataFrame, kept: pd.Index) -> sparse.csr_array:

@@ -14,12 +14,13 @@ _REVISIONS = 3
 
 
 class _Travellers(NamedTuple):
-    """Of a block of users, those who visit several regions. The lists have an entry for each region."""
+    """Of a block of users, the stays of those who visit several regions. A stay is a user's visits to one region."""
 
     n_users: int
-    visitors: list[Positions]
-    profiles: list[Floats]  # (n_visitors, K): how a visitor's mix of factors there departs from an even one
-    totals: list[float]  # the visits of all users
+    users: Positions  # (n_stays,)
+    regions: Positions  # (n_stays,)
+    profiles: Floats  # (n_stays, K): how the user's mix of factors there departs from an even one
+    totals: Floats  # (n_regions,): the visits of all users
 
 
 def matched_orders(visits: sparse.csr_array, item_taste: Floats, region: Positions) -> Positions:
@@ -28,20 +29,19 @@ def matched_orders(visits: sparse.csr_array, item_taste: Floats, region: Positio
 
     n_users, n_factors = visits.shape[0], item_taste.shape[1]
     # The users' own factors carry the wrong matching, so a visit is read through the item's alone.
-    regional = np.zeros((region.max() + 1, n_factors))
-    np.add.at(regional, region, item_taste)
-    shares = item_taste / regional[region]
+    n_regions = region.max() + 1
+    shares = item_taste / (sparse.eye_array(n_regions, format="csr")[region].T @ item_taste)[region]
     blocks = each_block(visits, _travellers, shares / shares.sum(axis=1, keepdims=True), region)
-    firsts, regions = np.cumsum([0, *(block.n_users for block in blocks)]), range(len(regional))
-    visitors = [
-        np.concatenate([first + b.visitors[c] for first, b in zip(firsts, blocks, strict=False)]) for c in regions
-    ]
-    profiles = [np.concatenate([block.profiles[c] for block in blocks]) for c in regions]
-    totals = np.sum([block.totals for block in blocks], axis=0)
+    firsts = np.cumsum([0, *(block.n_users for block in blocks)])
+    users = np.concatenate([first + block.users for first, block in zip(firsts, blocks, strict=False)])
+    regions, totals = np.concatenate([block.regions for block in blocks]), sum(block.totals for block in blocks)
+    stays = sparse.csr_array((np.ones(len(users)), (users, regions)), (n_users, n_regions))
+    order, ends = np.argsort(regions, kind="stable"), np.cumsum(np.bincount(regions, minlength=n_regions))[:-1]
+    visitors = np.split(users[order], ends)
+    profiles = np.split(np.concatenate([block.profiles for block in blocks])[order], ends)
 
     orders = np.tile(np.arange(n_factors), (len(visitors), 1))
     placed = np.zeros((n_users, n_factors))  # each user's profile summed over the regions placed so far
-    reached = np.zeros(n_users, dtype=bool)
 
     def place(c: int) -> None:
         evidence = placed[visitors[c]].T @ profiles[c]
@@ -49,12 +49,13 @@ def matched_orders(visits: sparse.csr_array, item_taste: Floats, region: Positio
         if np.abs(evidence).max(initial=0) > 1e-9:
             orders[c] = linear_sum_assignment(evidence, maximize=True)[1]
         placed[visitors[c]] += profiles[c][:, orders[c]]
-        reached[visitors[c]] = True
 
-    waiting = list(range(len(visitors)))
-    while waiting:
-        waiting.remove(c := max(waiting, key=lambda c: (reached[visitors[c]].sum(), totals[c])))
-        place(c)
+    # Next comes the region that shares most users with those placed, or else the busiest.
+    reached, links = np.zeros(n_users, dtype=bool), np.zeros(n_regions)
+    for _ in range(n_regions):
+        place(c := int(np.where(links == links.max(), totals, -np.inf).argmax()))
+        links += np.bincount(stays[visitors[c][~reached[visitors[c]]]].indices, minlength=n_regions)
+        reached[visitors[c]], links[c] = True, -np.inf
     for c in list(range(len(visitors))) * _REVISIONS:
         placed[visitors[c]] -= profiles[c][:, orders[c]]
         place(c)
@@ -62,16 +63,11 @@ def matched_orders(visits: sparse.csr_array, item_taste: Floats, region: Positio
 
 
 def _travellers(visits: sparse.csr_array, item_mix: Floats, region: Positions) -> _Travellers:
-    by_item, n_factors = visits.tocsc(), item_mix.shape[1]
-    visitors, profiles, totals = [], [], []
-    for items in (np.flatnonzero(region == c) for c in range(region.max() + 1)):
-        local = by_item[:, items].tocsr()
-        counts = local.sum(axis=1)
-        users = np.flatnonzero(counts)
-        mix = local[users] @ item_mix[items] / counts[users, None]
-        visitors.append(users)
-        profiles.append((mix - 1 / n_factors) * np.sqrt(np.minimum(counts[users, None], _TRUSTED_VISITS)))
-        totals.append(counts.sum())
-    travels = np.bincount(np.concatenate(visitors)) > 1
-    profiles = [profile[travels[users]] for users, profile in zip(visitors, profiles, strict=True)]
-    return _Travellers(visits.shape[0], [users[travels[users]] for users in visitors], profiles, totals)
+    pairs, n_regions = visits.tocoo(), region.max() + 1
+    cells, stay = np.unique(pairs.row.astype(np.int64) * n_regions + region[pairs.col], return_inverse=True)
+    (users, regions), counts = np.divmod(cells, n_regions), np.bincount(stay, pairs.data)
+    kept = (counts > 0) & (np.bincount(users, counts > 0)[users] > 1)
+    mix = sparse.csr_array((pairs.data, (stay, pairs.col)), (len(cells), len(region)))[kept] @ item_mix
+    profiles = (mix / counts[kept, None] - 1 / mix.shape[1]) * np.sqrt(np.minimum(counts[kept, None], _TRUSTED_VISITS))
+    totals = np.bincount(regions, counts, n_regions).astype(float)
+    return _Travellers(visits.shape[0], users[kept], regions[kept], profiles, totals)
