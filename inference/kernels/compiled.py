@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zipfact.inference.kernels import lane_loops, loops, row_loops
-from zipfact.inference.kernels.blocks import BLOCK_ENTRIES, blocks_of_rows, light_blocks, long_blocks, row_blocks
+from zipfact.inference.kernels.blocks import BLOCK_ENTRIES, light_blocks, long_blocks, row_blocks
 from zipfact.inference.kernels.lanes import Width, aligned_shape
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.kernels.recycling import Recycler
@@ -21,7 +21,6 @@ _SPECIALISE_FROM_PAIRS = 30_000
 _SPECIALISE_UP_TO_FACTORS = 128
 # An aligned copy pays where a row is fetched so many times, and the rows are not so many that memory is the limit.
 _ALIGN_FROM_FETCHES, _ALIGN_UP_TO_BYTES = 16, 32 << 20
-_RUNS = 16
 
 
 class CompiledKernels(Kernels):
@@ -64,6 +63,14 @@ class CompiledKernels(Kernels):
         loop = _loop_for(pairs, other, loops.sum_over, lane_loops.sum_over)
         out = self.empty((pairs.n_rows, other.shape[1]))
         self._each_tile(pairs, loop, self.dense([] if weights is None else weights), self.dense(other), out)
+        return out
+
+    def positive_counts(self, rates: Array) -> Array:
+        out = self.empty(rates.shape)
+        self.each(
+            lambda rows: loops.positive_counts(self.dense(rates[rows]), np.finfo(self.dtype).tiny, out[rows]),
+            long_blocks(out),
+        )
         return out
 
     def sum_by_group(self, pairs: Pairs, weights: Array, group: Array, n_groups: int) -> Array:
@@ -114,22 +121,6 @@ class CompiledKernels(Kernels):
         out, arrays = self.empty(shape), tuple(np.atleast_2d(self.dense(array)) for array in arrays)
         self.each(lambda rows: loop(*rows.indices(len(out))[:2], *arrays, out), light_blocks(out))
         return out
-
-    def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
-        (first,), *rest = blocks_of_rows(len(arrays[0]), width)
-        head = work(*(array[first] for array in arrays))
-        out = self.empty((len(arrays[0]), *head.shape[1:]), head.dtype)
-        out[first] = head
-        self.each(lambda rows: np.copyto(out[rows], work(*(array[rows] for array in arrays))), rest)
-        return out
-
-    def sum_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
-        # A block's result can be as large as the block, so each task adds up several.
-        def run_sum(blocks: list[tuple[slice]]) -> Array:
-            return sum(self.wide(work(*(array[rows] for array in arrays))) for (rows,) in blocks)
-
-        blocks = blocks_of_rows(len(arrays[0]), width // 4)
-        return sum(self.each(run_sum, [(blocks[first::_RUNS],) for first in range(min(_RUNS, len(blocks)))]))
 
     def column_totals(self, array: Array, weights: Array = None) -> Array:
         array, weights = self.dense(array), self.dense([] if weights is None else weights)

@@ -67,6 +67,12 @@ def rates(runs: Runs, own: Array, other: Array) -> Array:
 
 
 @compiled
+def positive_counts(rates: Array, tiny: Array, out: Array) -> None:
+    for at in range(len(rates)):
+        out[at] = (rates[at] + tiny) * inverse_of_any_event(rates[at] + tiny)
+
+
+@compiled
 def sum_by_group(runs: Runs, weights: Array, group: Array, out: Array) -> None:
     first, last, starts, rows, _ = runs
     for run in range(first, last):

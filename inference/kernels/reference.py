@@ -101,14 +101,6 @@ class Kernels:
         """Σ over the columns of each group, where the groups 0, 1, 2 and so on follow one another."""
         return np.add.reduceat(array, np.flatnonzero(np.diff(group, prepend=-1)), axis=1)
 
-    def map_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
-        """`work(*arrays)`, for work that treats each row alone and makes arrays up to `width` wide along the way."""
-        return work(*arrays)
-
-    def sum_row_blocks(self, work: Callable[..., Array], *arrays: Array, width: int) -> Array:
-        """As `map_row_blocks`, for work that sums over the rows. In float64."""
-        return self.wide(work(*arrays))
-
     def sum_terms(self, pairs: Pairs, own: Array, other: Array, term: Term) -> Array:
         """Σ term(value, z) over all pairs, in float64."""
         return term(self.wide(pairs.values), self.wide(self.rates(pairs, own, other))).sum()

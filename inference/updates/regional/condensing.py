@@ -28,6 +28,7 @@ from zipfact.models.regional.model import Regional
 _MIN_CELLS = 50_000  # of users × places, below which there is little to save
 _MAX_SHARE = 0.25  # of the entries, beyond which listing them saves little
 _PASSES = 3
+_BLOCK_CELLS = 200_000
 _READ = ("user_taste", "item_taste", "item_popularity", "item_pull")
 
 
@@ -45,7 +46,12 @@ class RegionalCondenser(Condenser):
         assert isinstance(model, Regional)
         if not (isinstance(posterior, Factorised) and (visited := _visited(model, counts, posterior.factors))):
             return posterior
-        return Factorised({**posterior.factors, **_implied(model, counts, posterior.factors, visited)})
+        # These load Numba, which the fit has done, and opening a file must not.
+        from zipfact.inference.kernels.compiled import CompiledKernels
+        from zipfact.inference.updates.regional.compiled_rates import CompiledRates
+
+        rates = CompiledRates(model.layout(counts), CompiledKernels(float))
+        return Factorised({**posterior.factors, **_implied(model, counts, posterior.factors, visited, rates)})
 
     @staticmethod
     def shrink(fit: Fitted, arrays: dict[str, NDArray[Any]]) -> list[str]:
@@ -105,14 +111,18 @@ def _visited(model: Regional, counts: Counts, factors: Mapping[str, Factor]) -> 
 
 
 def _implied(
-    model: Regional, counts: Counts, factors: Mapping[str, Factor], visited: Mapping[str, _Visited]
+    model: Regional,
+    counts: Counts,
+    factors: Mapping[str, Factor],
+    visited: Mapping[str, _Visited],
+    rates: Rates | None = None,
 ) -> dict[str, Gamma]:
     """Each level's site after a few of its own updates from the prior, with the visited entries held.
 
     The work is in float64, so that a result in float32 is the same on any machine.
     """
     layout, n_users = model.layout(counts), counts.shape[0]
-    rates, (regions, *finer) = Rates(layout, Kernels(float)), layout.levels
+    rates, (regions, *finer) = rates or Rates(layout, Kernels(float)), layout.levels
     means = {site: Point(np.asarray(factors[site].mean, float)) for site in (*_READ, "user_gate") if site in factors}
     users, items, _ = State.of(
         {**means, "user_home": Point(layout.home), "item_row": Point(np.arange(counts.shape[1]))}
@@ -123,7 +133,7 @@ def _implied(
         found[site] = Gamma(*(np.full(size, prior, given.shape.dtype) for prior in model.gamma_priors[site]))
         found[site].shape.flat[given.places], found[site].rate.flat[given.places] = given.shape, given.rate
 
-    for (rows,) in blocks_of_rows(n_users, len(layout.places.names)):
+    for (rows,) in blocks_of_rows(n_users, len(layout.places.names), _BLOCK_CELLS):
         own = {name: Point(block.value[rows]) for name, block in users.items()}
         of_places, held = rates.appeal(own, offer), {}
         for site, given in visited.items():
@@ -138,13 +148,12 @@ def _implied(
             above = own["gate"].value if "gate" in own else 1.0
             for level in layout.levels:
                 block, appeal = found[site := f"user_{level.block}"], appeals.pop()
-                if level is not regions:
-                    above = above.take(level.parent, axis=1)  # type: ignore[union-attr]
-                    appeal = appeal * above
-                np.add(appeal, model.gamma_priors[site][1], out=block.rate[rows], casting="same_kind")
-                block.rate[rows].put(*held[site])
+                prior, rate = model.gamma_priors[site][1], block.rate[rows]
+                rate[:] = prior + appeal if level is regions else rates.handed_down(level, above, appeal, prior)
+                rate.put(*held[site])
                 if appeals:
-                    above = above * np.divide(block.shape[rows], block.rate[rows], dtype=float)
+                    mean = np.divide(block.shape[rows], rate, dtype=float)
+                    above = above * mean if level is regions else rates.handed_down(level, above, mean)
     return found
 
 

@@ -6,14 +6,15 @@ from typing import ClassVar
 import numpy as np
 
 from zipfact.counts.table import Counts
+from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Pairs, Shard
 from zipfact.inference.posterior.families import Bernoulli, Beta, Factor, Gamma, Point
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials, TwoSided
 from zipfact.inference.updates.bpf import noisy_gamma
+from zipfact.inference.updates.regional.compiled_rates import CompiledRates
 from zipfact.inference.updates.regional.rates import Rates
 from zipfact.inference.updates.regional.start import searched_start
 from zipfact.models.core.namespace import Array
-from zipfact.models.regional.layout import ROLES
 from zipfact.models.regional.model import Regional
 
 
@@ -35,7 +36,8 @@ class RegionalUpdates(TwoSided[Regional]):
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         """Every factor at its prior's mean, the latent factors with noise."""
         model, layout, sizes = self.model, self.model.layout(counts), self.model.site_shapes(counts)
-        self.rates = Rates(layout, self.kernels)
+        self.rates = (CompiledRates if isinstance(self.kernels, CompiledKernels) else Rates)(layout, self.kernels)
+        self._all_tags = self._tags_at(np.arange(counts.shape[1]))
         sites: Blocks = {"user_home": Point(layout.home), "item_row": Point(np.arange(counts.shape[1]))}
         for site, (shape, rate) in model.gamma_priors.items():
             is_taste = site in ("user_taste", "item_taste")
@@ -56,7 +58,7 @@ class RegionalUpdates(TwoSided[Regional]):
 
     def _target(self, site: str, events: Array, reach: Array) -> Gamma:
         shape, rate = self.model.gamma_priors[site]
-        return Gamma(shape + events, rate + reach)
+        return Gamma(self.kernels.add(shape, events), self.kernels.add(rate, reach))
 
     def totals(self, side: Side, own: Blocks) -> Statistics:
         if side == "item":
@@ -72,21 +74,18 @@ class RegionalUpdates(TwoSided[Regional]):
     ) -> Statistics:
         kernels, (users, items) = self.kernels, (own, other) if side == "user" else (other, own)
         tastes = own["taste"].geometric_mean, other["taste"].geometric_mean
-        located, visits = self.rates.locate(side, pairs, users, items), pairs.values
-        statistics = {"allocated": kernels.allocate(pairs, *tastes)}
+        visits, statistics = pairs.values, {"allocated": kernels.allocate(pairs, *tastes)}
         if self.model.stars:
-            multipliers = self.rates.multipliers(located, users, items)
+            multipliers = self.rates.multipliers(side, pairs, users, items)
             visits = kernels.positive_counts(multipliers * kernels.rates(pairs, *tastes))
             statistics["stars"] = kernels.row_totals(statistics["allocated"])
             statistics["allocated"] += kernels.allocate(replace(pairs, values=visits), *tastes)
             statistics["rated"] = kernels.sum_over(pairs, other["taste"].mean)
         if side == "item":
-            statistics["visits"] = kernels.sum_by_group(pairs, visits, located.role, len(ROLES))
+            statistics["visits"] = self.rates.visits_by_role(pairs, visits, users, items)
             return statistics | self._demand(pairs.unknown, users, items, totals)
-        for level, area in zip(self.rates.layout.levels, located.areas, strict=True):
-            statistics[level.axis] = kernels.sum_by_group(pairs, visits, area, len(level.names))
-        # θ's rate needs the new exposures, so the unknown cells go along. Users' statistics are never added up.
-        return statistics | {"offer": kernels.cast(totals["places"]), "hidden": (pairs.unknown, items)}
+        # θ's rate needs the new exposures, so the cells go along. Users' statistics are never added up.
+        return statistics | {"offer": kernels.cast(totals["places"]), "cells": (pairs, visits, items)}
 
     def _demand(self, unknown: Pairs | None, users: Blocks, items: Blocks, totals: Statistics) -> Statistics:
         """Σ W θ over each item's known cells, by role: shape (2, n_items, K)."""
@@ -117,27 +116,28 @@ class RegionalUpdates(TwoSided[Regional]):
     def _update_exposures(self, statistics: Statistics, users: Blocks, shared: Blocks, step: Step) -> Array:
         """Update the gate and each level in `users`, from the regions down, and return θ's reach."""
         kernels, rates, (regions, *finer) = self.kernels, self.rates, self.rates.layout.levels
-        offer, (unknown, items) = statistics["offer"], statistics["hidden"]
+        offer, (pairs, visits, items), priors = statistics["offer"], statistics["cells"], self.model.gamma_priors
         appeals = [rates.appeal(users, offer)]
-        if unknown is not None:
+        if (unknown := pairs.unknown) is not None:
             cells = rates.locate("user", unknown, users, items)
             pull = rates.pull(items)[cells.item, cells.role]
             hidden = pull * kernels.rates(unknown, users["taste"].mean, items["taste"].mean)
-            hidden = kernels.sum_by_group(unknown, hidden, cells.areas[-1], offer.shape[1])
+            hidden = rates.visits_by_area(unknown, hidden, items, rates.layout.places)
             appeals = [kernels.xp.maximum(appeals[0] - hidden, 0)]
         for level in reversed(finer):
             appeals.append(rates.summed_up(level, appeals[-1], users[level.block].mean))
 
-        appeal = appeals.pop()
+        appeal, by_region = appeals.pop(), rates.visits_by_area(pairs, visits, items, regions)
         if "gate" in users:
-            users["gate"] = step("gate", self._gate(statistics[regions.axis], appeal, shared["gate_chance"]))
+            users["gate"] = step("gate", self._gate(by_region, appeal, shared["gate_chance"]))
             # q(e) is e given an open gate. A sampler instead draws e given the gate that it has just drawn.
             appeal = appeal * users["gate"].value if isinstance(users["gate"], Point) else appeal
-        users["exposure"] = step("exposure", self._target("user_exposure", statistics[regions.axis], appeal))
+        users["exposure"] = step("exposure", self._target("user_exposure", by_region, appeal))
         above = rates.exposures(users)[0]
         for level in finer:
-            appeal = rates.handed_down(level, above, appeals.pop())
-            users[level.block] = step(level.block, self._target(f"user_{level.block}", statistics[level.axis], appeal))
+            shape, rate = priors[f"user_{level.block}"]
+            shape = rates.visits_by_area(pairs, visits, items, level, shape)
+            users[level.block] = step(level.block, Gamma(shape, rates.handed_down(level, above, appeals.pop(), rate)))
             if appeals:
                 above = rates.handed_down(level, above, users[level.block].mean)
 
@@ -167,7 +167,11 @@ class RegionalUpdates(TwoSided[Regional]):
 
     def _tags(self, items: Blocks) -> tuple[Pairs, Pairs, Array]:
         """These items' tags by item and by tag, and whether each item has any, shape (n_items, 1)."""
-        tags, dtype = self.rates.layout.tags[items["row"].value], self.kernels.dtype
+        rows = items["row"].value
+        return self._all_tags if np.array_equal(rows, np.arange(self._all_tags[0].n_rows)) else self._tags_at(rows)
+
+    def _tags_at(self, rows: Array) -> tuple[Pairs, Pairs, Array]:
+        tags, dtype = self.rates.layout.tags[rows], self.kernels.dtype
         return Pairs.of(tags, dtype), Pairs.of(tags.T.tocsr(), dtype), np.diff(tags.indptr)[:, None] > 0
 
     def pool(self, statistics: Statistics, own: Blocks, shared: Blocks) -> Statistics:
@@ -200,7 +204,7 @@ class RegionalUpdates(TwoSided[Regional]):
     def log_likelihood(self, pairs: Pairs, users: Blocks, items: Blocks, shared: Blocks) -> Array:
         kernels, xp, rates = self.kernels, self.kernels.xp, self.rates
         tastes, means = ((getattr(users["taste"], m), getattr(items["taste"], m)) for m in ("geometric_mean", "mean"))
-        multipliers = kernels.wide(rates.multipliers(rates.locate("user", pairs, users, items), users, items))
+        multipliers = kernels.wide(rates.multipliers("user", pairs, users, items))
         total, values = kernels.count_terms(pairs, *tastes), kernels.wide(pairs.values)
         if self.model.stars:
             visits, scale = multipliers * kernels.rates(pairs, *tastes), shared["star_scale"]
@@ -236,8 +240,16 @@ class RegionalUpdates(TwoSided[Regional]):
         return gates + self._gamma_divergence(shared)
 
     def _gamma_divergence(self, sites: Blocks) -> Array:
-        priors = self.model.gamma_priors.items()
-        return sum(sites[site].divergence_from_gamma(self.kernels, *prior) for site, prior in priors if site in sites)
+        exposures, total = [f"user_{level.block}" for level in self.rates.layout.levels], 0.0
+        for site, prior in self.model.gamma_priors.items():
+            if block := sites.get(site):
+                is_exposure = site in exposures
+                total += (
+                    self.rates.divergence(block, *prior)
+                    if is_exposure
+                    else block.divergence_from_gamma(self.kernels, *prior)
+                )
+        return total
 
     def shared_terms(self, items: Blocks, shared: Blocks) -> Array:
         objective = super().shared_terms(items, shared)
