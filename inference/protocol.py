@@ -12,7 +12,7 @@ from zipfact.counts.table import Counts
 from zipfact.errors import InputError
 from zipfact.inference.kernels.pairs import Pairs, Shard, make_shards
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.posterior.families import Factor
+from zipfact.inference.posterior.families import Factor, cooled
 from zipfact.inference.posterior.kinds import Fitted, Posterior
 from zipfact.models.core.base import FactorModel, Model
 from zipfact.models.core.namespace import Array
@@ -81,6 +81,7 @@ class Updates(ABC, Generic[M]):
     # and a sweep may read only their mean and geometric mean.
     overshot_sites: ClassVar[tuple[str, ...]] = ()
     overshoot = 0.0  # by this share of each step, which the driver sets
+    anneals: ClassVar[bool] = False  # whether a long fit begins with the warm-up of `drivers.annealing` on those sites
 
     def __init__(self, model: M, kernels: Kernels) -> None:
         self.model = model
@@ -207,6 +208,7 @@ class TwoSided(Updates[M]):
 
     def user_terms(self, shard: Shard, state: State) -> Array:
         """The objective's terms for the shard's users, the only ones in `state`, and for their cells."""
+        state = state.map(lambda _, block: cooled(block))
         return self.log_likelihood(shard.by_user, *state) - self.divergence("user", state.users)
 
     def shared_terms(self, items: Blocks, shared: Blocks) -> Array:

@@ -72,14 +72,16 @@ for name, method in CASES:
 
 def write_the_fourth(path, request, fit, record):
     searched = record.trials[-1].sweep if len(record.trials) == 2 else None
-    if (searched if "search" in path.name else record.position and record.position.sweep) == 4 and not path.exists():
+    sweep = searched if "search" in path.name else record.position and record.position.sweep
+    if sweep == (0 if "annealed" in path.name else 4) and not path.exists():
         write_checkpoint(path, request, fit, record)
 
 
 for name, (model, counts, method) in CHECKPOINTS.items():
     path = ROOT / "tests" / "fixtures" / f"v{CHECKPOINT_VERSION}-{name}.checkpoint"
     if not path.exists():
-        with patch("zipfact.inference.api.write_checkpoint", write_the_fourth):
+        annealed = patch("zipfact.inference.drivers.annealing.length", return_value=4 * (name == "annealed"))
+        with patch("zipfact.inference.api.write_checkpoint", write_the_fourth), annealed:
             zf.fit(model, counts, method=method, sweeps=6, checkpoint=path, checkpoint_every=0)
     if not path.with_suffix(".txt").exists():
         with TemporaryDirectory() as folder:

@@ -27,7 +27,8 @@ class Driver(ABC, Generic[M, S]):
 
     Attributes:
         sweeps: the most that there may be.
-        done: those before the first of `states`.
+        warm_up: further sweeps before those, which are numbered up to 0 and have no objective on record.
+        done: the number of the last sweep before the first of `states`.
         chains: the Markov chains that have ended.
     """
 
@@ -36,6 +37,7 @@ class Driver(ABC, Generic[M, S]):
     remedy: str = "Try prior shapes of 0.01 or more."
 
     sweeps: int
+    warm_up = 0
     stopping: StoppingRule
 
     def __init__(
@@ -81,7 +83,7 @@ class Driver(ABC, Generic[M, S]):
 
     def first_state(self, updates: Updates[Any], rng: np.random.Generator, position: Position) -> State:
         """Where a checkpoint left off; or the model's own start, with the sites of any earlier fit laid over it."""
-        if position.sweep:
+        if position.sites:
             return position.restored(updates.start(self.context.counts, rng))
         if not (start := self.context.start):
             return self.search(updates, rng, self.chains)

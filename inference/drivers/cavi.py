@@ -8,6 +8,7 @@ import numpy as np
 
 from zipfact.counts.blocks import WorkerRows, extremes
 from zipfact.counts.table import Counts
+from zipfact.inference.drivers import annealing
 from zipfact.inference.drivers.ascent import CoordinateAscent, factorised
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.drivers.context import RunContext
@@ -33,8 +34,11 @@ class AscentDriver(Driver[Ascent, State]):
         self.remedy = updates.if_out_of_range
         updates.overshoot = method.overshoot_for(context.counts.nonzeros) if isinstance(method, CAVI) else 0.0
         self.sweeps, self.stopping = context.sweeps or updates.sweeps, Plateau(context, updates.tolerance, position)
+        self.warm_up = 0 if context.start else annealing.length(updates, context.counts.nonzeros, self.sweeps)
+        self.done = position.sweep if position.sites else -self.warm_up
         start = self.first_state(updates, np.random.default_rng(context.seed), position)
         self._ascent = ascent_for(updates, context.counts)  # only now, since a search has its own copy of the pairs
+        self._ascent.heats = annealing.heats(-self.done)
         self._states = self._ascent.sweeps(start)
 
     def states(self) -> Iterator[State]:

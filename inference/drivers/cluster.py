@@ -15,6 +15,7 @@ from scipy import sparse
 
 from zipfact.counts.blocks import Future, WorkerRows, explained, reduced, sent, submitted
 from zipfact.counts.table import Counts
+from zipfact.inference.drivers.annealing import Heat
 from zipfact.inference.drivers.ascent import CoordinateAscent
 from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.kernels.compiled import CompiledKernels
@@ -99,10 +100,11 @@ class ClusterAscent(CoordinateAscent):
         return whole
 
     def _swept(self, state: Spread) -> Spread:
+        heat = next(self.heats, None)
         with explained():
-            shards = self._rows.map(on_threads, _update_users, self._sent, self._residents, *state)
+            shards = self._rows.map(on_threads, partial(_update_users, heat), self._sent, self._residents, *state)
             statistics = reduced(self._client, added, self._rows.map(itemgetter(1), shards))
-            rest = submitted(self._client, on_threads, _update_rest, self._sent, state.rest, *statistics)
+            rest = submitted(self._client, on_threads, partial(_update_rest, heat), self._sent, state.rest, *statistics)
             if error := rest.exception():  # which waits for the sweep
                 raise error
         return Spread(shards, rest)
@@ -145,14 +147,14 @@ def on_threads(work: Callable[..., object], *arguments: object) -> object:
             _POOL.reset(token)
 
 
-def _update_users(updates: TwoSided[Any], resident: _Resident, own: _Swept, rest: State) -> _Swept:
+def _update_users(heat: Heat | None, updates: TwoSided[Any], resident: _Resident, own: _Swept, rest: State) -> _Swept:
     before = _ready(updates, own, rest)
-    return _Swept(*updates.update_users(resident.shard, before, climbing(updates, before)))
+    return _Swept(*updates.update_users(resident.shard, before, climbing(updates, before, heat)))
 
 
-def _update_rest(updates: TwoSided[Any], rest: State, *statistics: Statistics) -> State:
+def _update_rest(heat: Heat | None, updates: TwoSided[Any], rest: State, *statistics: Statistics) -> State:
     before = rest.map(assigning(updates.kernels))
-    return _bare(State({}, *updates.update_shared(added(*statistics), *before[1:], climbing(updates, before))))
+    return _bare(State({}, *updates.update_shared(added(*statistics), *before[1:], climbing(updates, before, heat))))
 
 
 def _user_terms(updates: TwoSided[Any], resident: _Resident, own: _Swept, rest: State) -> float:

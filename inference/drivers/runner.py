@@ -35,8 +35,11 @@ class Runner:
 
     def _follow(self, driver: Driver[Any, Any], objective: list[float]) -> RunResult:
         rule, states, sweep = driver.stopping, driver.states(), driver.done
-        if sweep >= driver.sweeps:
+        if not -driver.warm_up <= sweep < driver.sweeps:
             raise UnsuitedRecordError
+
+        def is_due(sweep: int) -> bool:
+            return bool(rule.every and sweep > 0 and sweep % rule.every == 0)
 
         def evaluated(state: Any) -> float:
             require_finite(value := driver.objective(state), driver.remedy)
@@ -46,19 +49,19 @@ class Runner:
             return driver.result(driver.gathered(state), objective).posterior
 
         def snapshot(sweep: int, state: Any) -> Snapshot:
-            history = [*objective, evaluated(state)] if rule.every and sweep % rule.every else objective
+            history = [*objective, evaluated(state)] if rule.every and not is_due(sweep) else objective
             state = driver.gathered(state)
             if position := driver.position(sweep, state):
                 position = position._replace(objective=objective, arrays={**position.arrays, **rule.memory})
             record = replace(self.record, chains=driver.chains, position=position)
             return Snapshot(driver.result(state, history), record)
 
-        with _progress(self.label, driver.sweeps) as show:
+        with _progress(self.label, driver.warm_up + driver.sweeps) as show:
             while True:
                 state, sweep = next(states), min(sweep + driver.stride, driver.sweeps)
-                show(sweep)
+                show(driver.warm_up + sweep)
                 is_over = sweep == driver.sweeps
-                if rule.every and (is_over or sweep % rule.every == 0):
+                if rule.every and (is_over or is_due(sweep)):
                     objective.append(evaluated(state))
                     is_over |= rule.is_met(sweep, objective, partial(posterior, state))
                 if is_over:

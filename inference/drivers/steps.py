@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from zipfact.inference.drivers.annealing import Heat
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.posterior.families import Factor, Gamma, Point
+from zipfact.inference.posterior.families import Annealed, Factor, Gamma, Point
 from zipfact.inference.protocol import State, Step, Updates
 
 _MANY_DRAWS = 10_000  # from which the compiled sampler pays
@@ -16,17 +17,17 @@ def assigning(kernels: Kernels) -> Step:
     return lambda site, target: target.prepared(kernels)
 
 
-def climbing(updates: Updates[Any], before: State) -> Step:
+def climbing(updates: Updates[Any], before: State, heat: Heat | None = None) -> Step:
     """The step of coordinate ascent from this state. Going past a target still raises the ELBO, in fewer sweeps."""
     kernels, sites = updates.kernels, before.sites()
 
     def step(site: str, target: Factor) -> Factor:
         if not (updates.overshoot and site in updates.overshot_sites and isinstance(target, Gamma)):
             return target.prepared(kernels)
-        shape = kernels.cast(target.shape)
-        rate, *moments = kernels.overshot_moments(shape, target.rate, sites[site].mean, updates.overshoot)
-        block = Gamma(shape, rate)
-        block.mean, block.geometric_mean = moments
+        shape, shares = kernels.cast(target.shape), (updates.overshoot, *(heat or ()))
+        rate, mean, geometric_mean = kernels.overshot_moments(shape, target.rate, sites[site].mean, *shares)
+        block = Annealed(shape, rate, geometric_mean) if heat else Gamma(shape, rate)
+        block.mean, block.geometric_mean = mean, geometric_mean
         return block
 
     return step

@@ -52,15 +52,16 @@ class Plateau(StoppingRule):
         self.every = context.objective_every
         has_lists = isinstance(context.model, FactorModel) and context.counts.shape[1] > _LIST_LENGTH
         self._lists = _Lists(context, position) if has_lists and not context.tol else None
-        if self._lists and context.counts.nonzeros >= LARGE_TABLE:
+        self._is_large = context.counts.nonzeros >= LARGE_TABLE
+        if self._lists and self._is_large:
             default_tolerance = max(default_tolerance, _LARGE_TOLERANCE)
         self._tolerance, self._stops = (context.tol or default_tolerance) * self.every, context.tol != 0
         self._is_level = False
 
     def is_met(self, sweep: int, objective: Sequence[float], posterior: Callable[[], Posterior]) -> bool:
         self._is_level = levelled_off(objective, self._tolerance)
-        if self._is_level and self._lists:
-            self._is_level = self._lists.have_settled(sweep, posterior)
+        if self._lists and (self._is_level or self._is_large):  # where a look costs far less than the sweeps between
+            self._is_level &= self._lists.have_settled(sweep, posterior)
         return self._is_level and self._stops
 
     def has_converged(self, result: RunResult) -> bool:

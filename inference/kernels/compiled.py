@@ -140,15 +140,17 @@ class CompiledKernels(Kernels):
         )
         return moments
 
-    def overshot_moments(self, shape: Array, rate: Array, before: Array, share: float) -> tuple[Array, Array, Array]:
+    def overshot_moments(
+        self, shape: Array, rate: Array, before: Array, share: float, softening: float = 0, lead: float = 0
+    ) -> tuple[Array, Array, Array]:
         in_place = np.shape(rate) == shape.shape and rate.dtype == self.dtype and rate.flags.carray
         made = rate if in_place else self.empty(shape.shape), self.empty(shape.shape), self.empty(shape.shape)
-        target, share = np.broadcast_to(rate, shape.shape), self.dtype.type(share)
+        target, shares = np.broadcast_to(rate, shape.shape), tuple(map(self.dtype.type, (share, softening, lead)))
 
         def fill(rows: slice) -> None:
             if not in_place:
                 made[0][rows] = target[rows]
-            row_loops.overshot_moments(share, *self._flat(rows, shape, before, shape, *made))
+            row_loops.overshot_moments(*shares, *self._flat(rows, shape, before, shape, *made))
 
         self.each(fill, long_blocks(shape))
         return made

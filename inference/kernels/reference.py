@@ -117,18 +117,23 @@ class Kernels:
         """E[x] and exp E[log x]. `rate` broadcasts against `shape`."""
         return shape / rate, self.xp.exp(self.special.digamma(shape)) / rate
 
-    def overshot_moments(self, shape: Array, rate: Array, before: Array, share: float) -> tuple[Array, Array, Array]:
+    def overshot_moments(
+        self, shape: Array, rate: Array, before: Array, share: float, softening: float = 0, lead: float = 0
+    ) -> tuple[Array, Array, Array]:
         """A new rate, which may overwrite the given one, and `gamma_moments` with it.
 
         It takes the mean past shape / rate, by `share` of its step from `before`, or less.
         With the shape right, a mean that is r times the target's costs the ELBO shape × g(r), for g(r) = r − 1 − log r.
         If the old mean was x times the target's, g(2 − x) ≤ g(x) below 1 and g(1 / x) ≤ g(x) above. So for a share up
         to 1, no entry ends worse than it began.
+
+        For annealing, the geometric mean is that of shape + `softening`, and goes on by a further share `lead`.
         """
         gap = before * rate / shape - 1  # x − 1
-        stretch = 1 + share * self.xp.minimum(abs(gap), 1)
+        stretch, push = (1 + part * self.xp.minimum(abs(gap), 1) for part in (share, lead))
         rate = self.cast(self.xp.where(gap < 0, rate / stretch, rate * stretch))
-        return rate, *self.gamma_moments(shape, rate)
+        softened = self.gamma_moments(shape + softening, rate)[1]
+        return rate, shape / rate, self.xp.where(gap < 0, softened * push, softened / push)
 
     def gamma_divergence(self, shape: Array, rate: Array, prior_shape: float, prior_rate: Array) -> Array:
         """Σ KL(Gamma(shape, rate) ‖ Gamma(prior_shape, prior_rate)), in float64."""

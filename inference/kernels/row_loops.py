@@ -78,14 +78,23 @@ def gamma_moments(shape: Array, rate: Array, mean: Array, geometric_mean: Array)
 
 @compiled
 def overshot_moments(
-    share: Array, before: Array, shape: Array, rate: Array, mean: Array, geometric_mean: Array
+    share: Array,
+    softening: Array,
+    lead: Array,
+    before: Array,
+    shape: Array,
+    rate: Array,
+    mean: Array,
+    geometric_mean: Array,
 ) -> None:
     """Change the rate in place. The arrays are flat."""
     for at in range(len(rate)):
         gap = before[at] * rate[at] / shape[at] - _ONE
-        stretch = _ONE + share * min(abs(gap), _ONE)
+        stretch, push = _ONE + share * min(abs(gap), _ONE), _ONE + lead * min(abs(gap), _ONE)
         rate[at] *= _ONE / stretch if gap < 0 else stretch
-        mean[at], geometric_mean[at] = _moments(shape[at], rate[at])
+        mean[at] = shape[at] / rate[at]
+        geometric_mean[at] = _moments(shape[at] + softening, rate[at] * (_ONE if gap < 0 else push))[1]
+        geometric_mean[at] *= push if gap < 0 else _ONE
 
 
 @compiled

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -109,6 +109,24 @@ class Gamma(Factor):
 
     def divergence_from_gamma(self, kernels: Kernels, shape: float, rate: Array) -> Array:
         return kernels.gamma_divergence(self.shape, self.rate, shape, rate)
+
+
+@dataclass(eq=False)
+class Annealed(Gamma):
+    """A Gamma of the warm-up, by which counts are split as if its geometric mean were `softened`. No fit has one."""
+
+    softened: Array
+
+    @cached_property
+    def geometric_mean(self) -> Array:
+        return self.softened
+
+    def prepared(self, kernels: Kernels) -> Self:
+        return replace(self)
+
+
+def cooled(block: Factor) -> Factor:
+    return Gamma(block.shape, block.rate) if isinstance(block, Annealed) else block
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from zipfact.errors import InputError
 from zipfact.inference.drivers.records import Position, Record, RunResult
 from zipfact.inference.methods import Method
 from zipfact.inference.posterior.block_families import ALL_FAMILIES
-from zipfact.inference.posterior.families import Factor
+from zipfact.inference.posterior.families import Annealed, Factor
 from zipfact.inference.posterior.kinds import Fitted
 from zipfact.inference.storage.archive import (
     Archive,
@@ -38,7 +38,8 @@ from zipfact.inference.storage.saving import (
 )
 from zipfact.models.core.base import Model
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
+_FAMILIES = ALL_FAMILIES | {"Annealed": Annealed}
 _FOLDER = "checkpoint/"
 _ENDED = ("best", "chains")
 _DIGESTS = {"counts": "other counts", "attributes": "other attributes of items or users", "init": "another init"}
@@ -176,7 +177,7 @@ def _unpack_position(packed: Manifest, archive: Archive, folder: str) -> Positio
     def block(site: str, described: Manifest) -> Factor:
         parts = {name: archive.array(f"{folder}sites/{site}/{name}") for name in described["arrays"]}
         parts |= {name: float(number) for name, number in described["numbers"].items()}
-        family = ALL_FAMILIES[described["family"]]
+        family = _FAMILIES[described["family"]]
         factor = family(*(parts.pop(field.name) for field in fields(family)))
         shape = next(iter(factor.parameters.values())).shape
         for name, part in parts.items():
@@ -185,7 +186,7 @@ def _unpack_position(packed: Manifest, archive: Archive, folder: str) -> Positio
         return factor
 
     objective = archive.array(f"{folder}objective")
-    require(isinstance(packed["sweep"], int) and packed["sweep"] > 0 and objective.ndim == 1)
+    require(isinstance(packed["sweep"], int) and objective.ndim == 1)
     return Position(
         packed["sweep"],
         objective.tolist(),

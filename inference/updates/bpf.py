@@ -24,6 +24,7 @@ def noisy_gamma(rng: np.random.Generator, n_rows: int, n_columns: int, mean: flo
 class BPFUpdates(TwoSided[M]):
     takes_tiles: ClassVar[bool] = True
     overshot_sites = ("user_taste", "item_taste")
+    anneals: ClassVar[bool] = True
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         users, items = ({"taste": noisy_gamma(rng, n_rows, self.model.factors)} for n_rows in counts.shape)

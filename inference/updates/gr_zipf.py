@@ -25,6 +25,7 @@ _PRIORS = {
 class GRZIPFUpdates(TwoSided[GRZIPF]):
     takes_tiles: ClassVar[bool] = True
     overshot_sites = ("user_taste", "item_taste", "user_community", "item_community")
+    anneals: ClassVar[bool] = True
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         excess = counts.matrix.copy()

@@ -354,6 +354,7 @@ def test_the_checkpoint_of_another_fit_is_refused_with_the_cause_and_kept(change
         (lambda path: zf.load(path).save(path), "not a checkpoint"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "version"], 99), "newer"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "position", "sweep"], 10**6), "damaged"),
+        (lambda path: rewrite_manifest(path, ["checkpoint", "position", "sweep"], -1), "damaged"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "restarts"], 1), "damaged"),
         (lambda path: rewrite_array(path, "checkpoint/position/sites/item_taste/shape", np.ones((9, 2))), "damaged"),
         (lambda path: rewrite_array(path, "checkpoint/position/objective", np.array([print])), "damaged"),

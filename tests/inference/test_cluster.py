@@ -18,7 +18,7 @@ from scipy import sparse
 import zipfact as zf
 from zipfact.counts import blocks, shards, stored
 from zipfact.inference.compiler.cluster import ProgramAscent
-from zipfact.inference.drivers import cluster
+from zipfact.inference.drivers import annealing, cluster
 from zipfact.inference.drivers.checkpointer import Checkpointer
 from zipfact.inference.updates import spectral
 from zipfact.inference.updates.regional import start as regional_start
@@ -111,6 +111,15 @@ def test_so_does_the_spectral_start_of_a_large_table(client, monkeypatch):
     counts = described_counts("counts")
     plain = zf.fit(BPF, counts, **EXACT)
     monkeypatch.setattr(spectral, "MIN_PAIRS", 0)
+    wanted = zf.fit(BPF, counts, **EXACT)
+    assert wanted.objective[0] != plain.objective[0]
+    assert_same_fit(zf.fit(BPF, counts, client=client, **EXACT), wanted)
+
+
+def test_so_does_its_annealing(client, monkeypatch):
+    counts = described_counts("counts")
+    plain = zf.fit(BPF, counts, **EXACT)
+    monkeypatch.setattr(annealing, "length", lambda *_: 23)  # beyond the sweeps that a cluster remembers
     wanted = zf.fit(BPF, counts, **EXACT)
     assert wanted.objective[0] != plain.objective[0]
     assert_same_fit(zf.fit(BPF, counts, client=client, **EXACT), wanted)

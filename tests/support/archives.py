@@ -20,9 +20,10 @@ DEFAULTS = {
         *(kind(factors=2) for kind in (zf.models.GRZIPF, zf.models.AMPZIPF, zf.models.Regional)),
     )
 }
-# What each checkpoint in fixtures/ is of. It was left after 4 of 6 sweeps, or after 4 of a search's second trial.
+# What each checkpoint in fixtures/ is of. It was left after 4 of 6 sweeps, 4 of a search's second trial, or annealing.
 CHECKPOINTS = {
     "cavi": (MODELS["hpf"], masked_counts(), "cavi"),
+    "annealed": (MODELS["hpf"], masked_counts(), zf.methods.CAVI(overshoot=0.8)),
     "svi": (MODELS["zipf-item"], masked_counts(), zf.methods.SVI(batch=3, zeros=2, heap=True)),
     "gibbs": (MODELS["bpf"], masked_counts(), zf.methods.Gibbs(chains=1, warmup=1, draws=5)),
     **{name: (DEFAULTS[name], VISITS, "cavi") for name in ("plain-bpf", "plain-hpf", "plain-gr-zipf")},

@@ -30,6 +30,7 @@ CALLS = OVER_PAIRS | {
     "add_scaled, columns to spare": lambda k, pairs, own, other: k.add_scaled(0.3, own[:, :3], 1, own**2),
     "join_scaled": lambda k, pairs, own, other: k.join_scaled(own[:, :1], own, own[:, :2]),
     "overshot_moments": lambda k, pairs, own, other: k.overshot_moments(own + 0.1, own + 1, own**2, 0.8),
+    "overshot_moments, annealed": lambda k, pairs, own, other: k.overshot_moments(own, own + 1, own**2, 0.8, 0.3, 0.5),
     "overshot_moments, one rate": lambda k, pairs, own, other: k.overshot_moments(own + 0.1, other[0], own, 0.8),
     "positive_counts": lambda k, pairs, own, other: k.positive_counts(own[:, 0] ** 4),
     "row_totals": lambda k, pairs, own, other: k.row_totals(own),
