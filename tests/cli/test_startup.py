@@ -40,9 +40,8 @@ def watched(commands, program=WATCH, counts=False):
 def test_no_help_page_imports_the_numerical_libraries():
     from zipfact.cli import app
 
-    names = [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
-    imported = watched(["--help", *(f"{name} --help" for name in names)])[1]
-    assert "typer" in imported
+    imported = watched(["--help", *(f"{name} --help" for name in app.commands)])[1]
+    assert "click" in imported
     assert not imported & {"numpy", "scipy", "pandas", "pyarrow", "numba", "jax", "torch", "matplotlib"}
 
 

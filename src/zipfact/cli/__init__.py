@@ -7,23 +7,23 @@ import logging
 import sys
 import warnings
 
-import typer
+import click
 
 import zipfact
 from zipfact.cli import auditing, checking, cold_start, demo, evaluating, fitting, questionnaire, serving
+from zipfact.cli.flags import Command
 from zipfact.cli.inputs import LOG, ReadingLog
-from zipfact.cli.options import with_flags
 
 __all__ = ["main"]
 
-app = typer.Typer(
-    help=zipfact.__doc__,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of a user's work, and not of the alphabet."""
+        return list(self.commands)
+
+
+app = _Commands(help=zipfact.__doc__, context_settings={"help_option_names": ["-h", "--help"]})
 for commands in (
     (demo.demo, fitting.describe, fitting.fit),
     (serving.recommend, serving.predict, serving.explain, serving.similar, serving.factors),
@@ -33,7 +33,7 @@ for commands in (
     (auditing.audit, auditing.compare_regressions),
 ):
     for command in commands:
-        app.command()(with_flags(command))
+        app.add_command(Command(command))
 
 
 def main(arguments: list[str] | None = None) -> None:

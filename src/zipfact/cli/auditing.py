@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
 import zipfact as zf
 from zipfact.cli import options as o
+from zipfact.cli.flags import Argument, Option
 from zipfact.cli.inputs import load_fit, require_output
 from zipfact.cli.output import print_result
 from zipfact.cli.pictures import Report, write_report

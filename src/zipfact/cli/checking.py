@@ -1,11 +1,11 @@
 """The command that checks a model's updates."""
 
+import sys
 from typing import Annotated
-
-from typer import Argument, Exit, Option
 
 from zipfact.cli import options
 from zipfact.cli.building import build_model, settings_of
+from zipfact.cli.flags import Argument, Option
 from zipfact.cli.output import print_json
 from zipfact.errors import InputError
 
@@ -41,7 +41,7 @@ def check(
     else:
         print(result)
     if not result.passed:
-        raise Exit(1)
+        sys.exit(1)
 
 
 def _print_errata(model: str | None, as_json: bool) -> None:

@@ -13,8 +13,6 @@ from zipfact.writing import stay_as_private_as
 if TYPE_CHECKING:
     from zipfact.inference.methods import Method
 
-_STOPPED_BY_CTRL_C = 130  # as shells report it
-
 
 def checkpoint_of(output: Path) -> Path:
     return Path(f"{output}.checkpoint")
@@ -41,7 +39,7 @@ def fit_and_save(
             if model.is_ensemble:
                 nothing = f"A {model.name} keeps no checkpoint. --budget SECONDS bounds its time."
             print(f"Stopped. {_whereabouts(path) or nothing}", file=sys.stderr)
-            sys.exit(_STOPPED_BY_CTRL_C)
+            raise
     if path:
         path.unlink(missing_ok=True)
     return fitted

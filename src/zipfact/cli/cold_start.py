@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
 import zipfact as zf
 from zipfact.cli import options as o
+from zipfact.cli.flags import Argument, Option
 from zipfact.cli.inputs import load_fit, opened, read_counts, require_output
 from zipfact.cli.output import print_facts, print_json
 from zipfact.writing import sole_writer

@@ -4,11 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
 import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import names_in, settings_known_to, settings_of
+from zipfact.cli.flags import Argument, Option
 from zipfact.cli.inputs import opened, opened_data, read_counts, say_what_was_read
 from zipfact.cli.output import print_result
 from zipfact.cli.pictures import Plot, require_plot, write_plot

@@ -6,12 +6,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
 import zipfact as zf
 from zipfact.cli import options as o
 from zipfact.cli.building import build_methods, model_and_counts, names_in, settings_of
 from zipfact.cli.checkpointing import checkpoint_of, fit_and_save
+from zipfact.cli.flags import Option
 from zipfact.cli.inputs import load_fit, opened, read_counts, require_output, say_what_was_read
 from zipfact.cli.output import print_facts, print_fit, print_json, print_result
 from zipfact.cli.pictures import Report, write_report

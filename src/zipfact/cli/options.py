@@ -1,14 +1,10 @@
 """Options that several commands share, in records. A command takes a record, and its fields become flags."""
 
-from collections.abc import Callable
-from contextvars import copy_context
-from dataclasses import asdict, dataclass, is_dataclass
-from functools import wraps
-from inspect import Parameter, signature
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from zipfact.cli.flags import Argument, Option
 
 MODEL_NAMES = "stack, zip, nmf, bpf, hpf, nbf, hurdle, zipf, amp-zipf, gr-zipf, regional or nnm"
 
@@ -116,22 +112,3 @@ def given(record: Any = None, **more: Any) -> dict[str, Any]:
     """The options that have a value: a record's, and for the rest these."""
     options = [*more.items(), *(asdict(record).items() if record else ())]
     return {name: value for name, value in options if value not in (None, [], ())}
-
-
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as Typer takes it, with the fields of each record in that record's place."""
-    own = signature(command).parameters
-    records: dict[str, Any] = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
-    flags = {name: signature(records[name]).parameters if name in records else {name: own[name]} for name in own}
-
-    @wraps(command)
-    def run(**values: Any) -> None:
-        built = {name: record(**{flag: values[flag] for flag in flags[name]}) for name, record in records.items()}
-        plain = {name: values[name] for name in own if name not in records}
-        copy_context().run(command, **plain, **built)  # so that `stay_as_private_as` ends with the command
-
-    distinct = {name: flag for group in flags.values() for name, flag in group.items()}
-    spread = [flag.replace(kind=Parameter.KEYWORD_ONLY) for flag in distinct.values()]
-    run.__signature__ = signature(command).replace(parameters=spread)  # type: ignore[attr-defined]
-    run.__annotations__ = {flag.name: flag.annotation for flag in spread}
-    return run

@@ -4,9 +4,8 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
-
 import zipfact as zf
+from zipfact.cli.flags import Option
 from zipfact.cli.inputs import require_output
 from zipfact.writing import atomic_write
 

@@ -3,10 +3,11 @@
 import sys
 from typing import Annotated, Any
 
-from typer import Option
+from click import IntRange
 
 import zipfact as zf
 from zipfact.cli import options as o
+from zipfact.cli.flags import Option
 from zipfact.cli.inputs import load_fit
 from zipfact.cli.output import print_json, write_rows
 from zipfact.cli.pictures import Plot, require_plot, write_plot
@@ -50,7 +51,7 @@ def ask(
     ] = "information",
     questions: Annotated[int, Option(help="The most to ask.")] = 5,
     answer: Annotated[list[str] | None, Option(help="Give the next answer here instead of typing it.")] = None,
-    n: Annotated[int, Option("-n", min=1, help="Items to recommend.")] = 10,
+    n: Annotated[int, Option("-n", type=IntRange(1), help="Items to recommend.")] = 10,
     rank_by: Annotated[
         str, Option(help="likes, or taste for the chance of a like however little known the item is.")
     ] = "likes",

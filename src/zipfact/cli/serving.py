@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-from typer import Argument, Option
-
 import zipfact as zf
 from zipfact.cli import options as o
+from zipfact.cli.flags import Argument, Option
 from zipfact.cli.inputs import load_fit, opened, require_output
 from zipfact.cli.output import print_facts, print_json, write_rows
 from zipfact.errors import require_choice
 
 Output = Annotated[Path | None, Option("-o", "--output", help="Write to this file instead of printing.")]
-MoreIds = Annotated[list[str] | None, Argument(metavar="", hidden=True)]
+MoreIds = Annotated[list[str] | None, Argument(metavar="ID ...")]
 UserIds = Annotated[list[str] | None, Option(metavar="ID ...", help="The id of one user, or of several.")]
 Region = Annotated[str | None, Option(help="Keep to the items of this region.")]
 Tags = Annotated[list[str] | None, Option("--tag", help="Keep to the items with this tag. Repeat it to allow more.")]
