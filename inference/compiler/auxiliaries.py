@@ -9,7 +9,7 @@ from scipy import sparse, special
 
 from zipfact.errors import InputError
 from zipfact.inference.compiler.contraction import Sum, blocks_of, log_expm1
-from zipfact.inference.compiler.expectations import Expectations, Messages, Natural, Request
+from zipfact.inference.compiler.expectations import Expectations, Messages, Natural, Request, total
 from zipfact.inference.compiler.joint import Auxiliary, statistics_in
 from zipfact.inference.compiler.terms import (
     Atom,
@@ -175,7 +175,7 @@ class Streamed:
             else:
                 block.give(read, self._coefficients(number))
             (block.outer if is_outside else block.inner).add_to(own, request, read)
-            own = {key: [sum(parts[1:], parts[0])] for key, parts in own.items()}
+            own = {key: [(total(own, *key),)] for key in own}
         read.symbols.clear()
         for key, parts in own.items():
             natural.setdefault(key, []).extend(parts)

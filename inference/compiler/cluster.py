@@ -102,7 +102,7 @@ class ProgramAscent(CoordinateAscent):
                 spread = spread if is_sent else self._with(own, dict(state.blocks))
                 parts = table.map(on_threads, _natural, self._residents, own, spread.sent, group)
                 for key, part in added(*table.client.gather(reduced(table.client, added, parts))).items():
-                    natural.setdefault(key, []).append(part)  # type: ignore[arg-type]
+                    natural.setdefault(key, []).append((part,))  # type: ignore[arg-type]
             self._rest.update(group, state, step, natural)
             is_sent = False
         return self._with(own, state.blocks)

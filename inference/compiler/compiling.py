@@ -131,7 +131,7 @@ class Compiled:
 
     @cached_property
     def least_prior_shape(self) -> float:
-        """Of a program whose sites are all Gamma."""
+        """Of a program whose sites are all Gamma or Dirichlet."""
         own = (Messages(self.joint.terms.get(one.name, ()), {}, Kernels()).to(one.name) for one in self.joint.variables)
         return min(1 + float(sums["log", 1]().min()) if ("log", 1) in sums else 1.0 for sums in own)
 

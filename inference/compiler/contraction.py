@@ -1,7 +1,8 @@
 """Terms as numbers. A sum is planned once: stored cells alone, sparse products for lookups, einsum for the rest."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from itertools import chain
 from math import prod
 from string import ascii_letters
 from typing import Any, NamedTuple, cast
@@ -31,8 +32,9 @@ from zipfact.inference.compiler.terms import (
     renamed,
     substituted,
 )
+from zipfact.inference.kernels import multiway
 from zipfact.inference.kernels.blocks import BLOCK_ENTRIES
-from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.broadcasts import Product, multiplied, sum_of_products, summed_along
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.models.core.namespace import Array
 
@@ -40,7 +42,7 @@ Read = Callable[[Source, float], Array]  # the expectation of a source's power
 
 BLOCK = 1 << 21  # entries of a temporary array
 _TINY_SUM = 5_000  # entries, below which choosing an order of contraction costs more than it saves
-_PLAIN = Kernels()
+PLAIN = Kernels()
 
 
 def log_expm1(values: Array) -> Array:
@@ -89,7 +91,7 @@ class Sum:
         poly: Poly,
         out: Subscripts | list[Subscripts],
         shape: tuple[int, ...] | None = None,
-        kernels: Kernels = _PLAIN,
+        kernels: Kernels = PLAIN,
         keeps_missing: bool = False,
     ) -> None:
         self.shape = tuple(index.size for index in indices_in(cast(Subscripts, out))) if shape is None else shape
@@ -97,20 +99,24 @@ class Sum:
         outs = out if isinstance(out, list) else [out] * len(poly)
         parts = sorted(zip(poly, outs, strict=True), key=lambda part: abs(part[0].coefficient) < 1e20)
         self._pieces = [one for term, at in parts for one in _planned(term, at, self.shape, kernels, keeps_missing)]
-        self._is_ordered = any(abs(term.coefficient) >= 1e20 for term in poly)
+        is_ordered = any(abs(term.coefficient) >= 1e20 for term in poly) or any(one.cut for one in self._pieces)
+        self._is_deferred, self._kernels = prod(self.shape) > BLOCK_ENTRIES and not is_ordered, kernels
         self._dtype = kernels.dtype if self.shape else float
         known = [piece for piece in self._pieces if piece.is_known]
         self._pieces = [piece for piece in self._pieces if not piece.is_known]
         self._known = self._added(np.zeros((1,) * len(self.shape), self._dtype), known, _nothing)
 
     def __call__(self, read: Read | None = None) -> Array:
+        if self._is_deferred:
+            return sum_of_products(self._kernels, self.products(read or _nothing))
         return self._added(self._known, self._pieces, read or _nothing)
 
-    def parts(self, read: Read) -> list[Array]:
-        """Arrays that add up to it. Those of a row and of a column stay apart, since their sum is far larger."""
-        if self._is_ordered or any(piece.cut for piece in self._pieces) or prod(self.shape) <= BLOCK_ENTRIES:
-            return [self(read)]
-        return [self._known, *(np.asarray(piece(read), self._dtype) for piece in self._pieces)]
+    def products(self, read: Read) -> list[Product]:
+        """They add up to it. Those of a large sum are left apart, so that one pass can add them to any others."""
+        if not self._is_deferred:
+            return [(self(read),)]
+        known = [(self._known,)] * bool(not self._pieces or self._known.size > 1 or self._known.any())
+        return known + [piece.factors(read) for piece in self._pieces]
 
     def whole(self, read: Read | None = None) -> Array:
         return np.broadcast_to(self(read), self.shape)
@@ -118,7 +124,7 @@ class Sum:
     def _added(self, total: Array, pieces: Sequence["_Piece"], read: Read) -> Array:
         is_own = False
         for piece in pieces:
-            part = np.asarray(piece(read), self._dtype)
+            part = np.asarray(multiplied(piece.factors(read)), self._dtype)
             if not piece.cut:
                 total = total + part if total.size != 1 or total.item() else part
                 is_own = False
@@ -296,16 +302,10 @@ def lookups_by(index: Index, subscripts: Subscripts) -> list[Subscript]:
     return list(dict.fromkeys(found))
 
 
-def in_order(rows: Array, columns: Array, order: Array, shape: tuple[int, int]) -> Pairs:
-    """These pairs, repeats and all, in an order that sorts the rows. They have no values yet."""
-    starts = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=shape[0]))]).astype(np.uint64)
-    return Pairs(starts, columns[order].astype(np.uint32), np.empty(0), shape[1])
-
-
 def _linked(
     index: Index, atoms: list[Atom], out: Subscripts, kernels: Kernels, keeps_missing: bool, links: list[_Operand]
 ) -> tuple[list[Atom], Subscripts, _Operand] | None:
-    """Σ_n w[n] f[a[n], …] g[b[n], …] is a product with the sparse matrix of the weights at (a[n], b[n])."""
+    """Σ_n w[n] f[a[n], …] g[b[n], …] is a pass over the stored cells (a[n], b[n]), and likewise with more factors."""
 
     def reach(atom: Atom) -> list[Subscript]:
         return [index] if index in free_in(*atom.arguments) else lookups_by(index, atom.subscripts)
@@ -313,51 +313,77 @@ def _linked(
     wide = [reach(atom) for atom in atoms if indices_of(atom) != (index,)]
     in_out = lookups_by(index, out)
     ends: list[Any] = list(dict.fromkeys([*in_out, *(one for found in wide for one in found)]))
+    if not ends and len(latent := {one for atom in atoms if not is_known(alone(atom)) for one in reach(atom)}) == 1:
+        ends = [*latent]  # as in Σ_n y[n] log f[a[n]], whose data is then summed once
     is_used = any(index in link.indices for link in links)
-    if is_used or index in ends or not 0 < len(ends) <= 2 or len(in_out) > 1 or any(len(one) > 1 for one in wide):
+    if is_used or index in ends or not ends or len(in_out) > 1 or any(len(one) > 1 for one in wide):
         return None
     changes = {end: Index(end.size) for end in ends}
-    near, far = [*changes.values(), None][:2]
+    near, *fars = changes.values()
 
     def is_weight(atom: Atom) -> bool:
         found = reach(atom)
         return bool(found) and (len(found) > 1 or found[0] not in ends)
 
     others = list(renamed(Term(1.0, tuple(atom for atom in atoms if not is_weight(atom))), changes).atoms)
-    weights = Sum((Term(1.0, tuple(filter(is_weight, atoms))),), (index,), None, kernels, keeps_missing)
-    places, out = [positions_of(end, [index]) for end in ends], substituted(out, changes)
-    is_fixed = is_known(*(alone(atom) for atom in atoms if is_weight(atom)))
-    assert near
-    if far is None:
-        link = _Operand(lambda read: np.bincount(places[0], weights.whole(read), near.size), (near,))
-        return others, out, _known(link.get(_nothing), (near,)) if is_fixed else link
-    across = [atom for atom in others if far in indices_of(atom)]
-    others = [atom for atom in others if atom not in across]
-    outside = {*indices_of(*others), *indices_in(out), *(one for link in links for one in link.indices)}
-    carried = [one for one in indices_of(*across) if one in outside]
-    if max(near.size, far.size) * _entries(carried) > max(index.size * _entries(carried), 64 * BLOCK):
+    weight, out = Term(1.0, tuple(filter(is_weight, atoms))), substituted(out, changes)
+    places = [positions_of(end, [index]) for end in ends]
+    if not fars:
+        weights = Sum((weight,), (index,), None, kernels, keeps_missing)
+        by_place = _summing_by(places[0], near.size)
+        link = _Operand(lambda read: by_place(weights.whole(read)), (near,))
+        return others, out, _known(link.get(_nothing), (near,)) if is_known((weight,)) else link
+    groups = [tuple(atom for atom in others if far in indices_of(atom)) for far in fars]
+    others = [atom for atom in others if not any(atom in group for group in groups)]
+    uses = Counter(one for group in groups for one in indices_of(*group))
+    uses.update({*indices_of(*others), *indices_in(out), *(one for link in links for one in link.indices)})
+    carried = [one for one in indices_of(*chain(*groups)) if uses[one] > 1]
+    sizes = [one.size for one in changes.values()]
+    if max(sizes) * _entries(carried) > max(index.size * _entries(carried), 64 * BLOCK):
         return None
-    inner = Sum(
-        (Term(1.0, tuple(across), frozenset(indices_of(*across)) - {far, *carried}),), (far, *carried), None, kernels
-    )
-    order = np.argsort(places[0], kind="stable")
-    pairs = in_order(places[0], places[1], order, (near.size, far.size))
-    fixed = replace(pairs, values=kernels.cast(weights.whole()[order])) if is_fixed else None
+    inners = [
+        Sum((Term(1.0, group, frozenset(indices_of(*group)) - {far, *carried}),), (far, *carried), None, kernels)
+        for far, group in zip(fars, groups, strict=True)
+    ]
+    cells = multiway.Cells.along(0, places, sizes)
+    in_order = renamed(weight, {index: Lookup(Data(cells.order), (index,), index.size)})
+    weights = Sum((in_order,), (index,), None, kernels, keeps_missing)
+    pairs = cells.pairs(np.empty(0)) if len(fars) == 1 else None
 
     def product(read: Read) -> Array:
-        matrix = inner(read)
-        flat = np.broadcast_to(matrix, (far.size, *matrix.shape[1:])).reshape(far.size, -1)
-        values = fixed.values if fixed else weights.whole(read)[order]
-        if kernels is _PLAIN:
-            summed = (
-                sparse.csr_array((values, pairs.columns, pairs.starts.astype(np.int64)), (near.size, far.size)) @ flat
-            )
+        matrices, values = [one(read) for one in inners], weights.whole(read)
+        tail = np.broadcast_shapes(*(matrix.shape[1:] for matrix in matrices))
+        flat = [np.broadcast_to(one, (n, *tail)).reshape(n, -1) for one, n in zip(matrices, sizes[1:], strict=True)]
+        if not pairs:
+            summed = multiway.sum_over(kernels, cells, flat, values)
+        elif kernels is PLAIN:
+            summed = sparse.csr_array((values, pairs.columns, pairs.starts.astype(np.int64)), sizes) @ flat[0]
         else:
-            summed = kernels.sum_over(fixed or pairs, flat, values)
-        return summed.reshape(near.size, *matrix.shape[1:])
+            summed = kernels.sum_over(pairs, flat[0], values)
+        return summed.reshape(near.size, *tail)
 
-    is_fixed = is_fixed and is_known(*map(alone, across))
-    return others, out, _known(product(_nothing), (near, *carried)) if is_fixed else _Operand(product, (near, *carried))
+    link = _Operand(product, (near, *carried))
+    return (
+        others,
+        out,
+        _known(product(_nothing), link.indices) if is_known((weight,), *map(alone, chain(*groups))) else link,
+    )
+
+
+def _summing_by(places: Array, size: int) -> Callable[[Array], Array]:
+    """What adds up the values at each place."""
+    steps = np.diff(places.astype(np.int64), prepend=-1)
+    if (steps < 0).any() or not len(places):
+        return lambda values: np.bincount(places, values, size)
+    firsts = np.flatnonzero(steps)  # bincount is at its slowest on runs, since each addition waits for the last
+    return lambda values: np.bincount(places[firsts], np.add.reduceat(values, firsts), size)
+
+
+def _aligned(operand: _Operand, axes: Sequence[Index | None]) -> Callable[[Read], Array]:
+    """Its values along these axes, with a length of 1 along any that it lacks."""
+    order = [operand.indices.index(index) for index in axes if index in operand.indices]
+    spread = tuple(slice(None) if index in operand.indices else None for index in axes)
+    return lambda read: np.asarray(operand.get(read)).transpose(order)[spread]
 
 
 def _einsum(operands: Sequence[_Operand], result: Sequence[Index], kernels: Kernels) -> _Operand:
@@ -365,13 +391,17 @@ def _einsum(operands: Sequence[_Operand], result: Sequence[Index], kernels: Kern
     letters = dict(zip(dict.fromkeys(index for one in operands for index in one.indices), ascii_letters, strict=False))
     words = ["".join(letters[index] for index in indices) for indices in (*(one.indices for one in operands), result)]
     equation, getters = f"{','.join(words[:-1])}->{words[-1]}", [one.get for one in operands]
+    matrix = next((one.indices for one in operands if len(one.indices) == 2), ())
     contract: Callable[..., Array]
     if _entries(letters) <= _TINY_SUM or len(letters) == len(result):
         contract = lambda *arrays: np.einsum(equation, *arrays)  # noqa: E731
-    elif equation in ("ab->b", "ab,a->b"):
-        contract = kernels.column_totals
-    elif equation == "a,ab->b":
-        contract = lambda weights, array: kernels.column_totals(array, weights)  # noqa: E731
+    elif len(letters) == 2 and matrix and kernels is not PLAIN:
+        getters, axis = [_aligned(one, matrix) for one in operands], int(tuple(result) == matrix[:1])
+
+        def contract(*arrays: Array) -> Array:
+            sums = summed_along(kernels, arrays, axis)
+            return sums if result else sums.sum()
+
     elif len(operands) == 1:
         contract = lambda array: np.einsum(equation, array, dtype=float)  # noqa: E731
     else:
@@ -382,8 +412,11 @@ def _einsum(operands: Sequence[_Operand], result: Sequence[Index], kernels: Kern
     return _known(operand.get(_nothing), result) if all(one.is_known for one in operands) else operand
 
 
-def _contracted(operands: list[_Operand], result: Sequence[Index], kernels: Kernels) -> _Operand:
-    """First each sum that leaves no more than it takes: that factorises a sum over all cells, and sums data once."""
+def _contracted(operands: list[_Operand], result: Sequence[Index], kernels: Kernels) -> list[_Operand]:
+    """Factors of the result, with nothing left to sum.
+
+    First comes each sum that leaves no more than it takes: that factorises a sum over all cells, and sums data once.
+    """
     while _entries({index for one in operands for index in one.indices}) > _TINY_SUM:
         steps: list[tuple[bool, int, int, list[_Operand], list[Index]]] = []
         for index in dict.fromkeys(index for one in operands for index in one.indices if index not in result):
@@ -398,9 +431,13 @@ def _contracted(operands: list[_Operand], result: Sequence[Index], kernels: Kern
         operands = [one for one in operands if one not in group]
         needed = {*result, *(index for one in operands for index in one.indices)}
         operands.append(_einsum(group, [index for index in left if index in needed], kernels))
-    if len(operands) == 1 and operands[0].indices == tuple(result):
-        return operands[0]
-    return _einsum(operands or [_known(np.array(1.0), ())], result, kernels)
+    if not all(index in result for one in operands for index in one.indices):
+        return [_einsum(operands, result, kernels)]
+    known = [one for one in operands if one.is_known]
+    indices = [index for index in result if any(index in one.indices for one in known)]
+    if len(known) > 1 and _entries(indices) <= max(_entries(one.indices) for one in known):
+        return [_einsum(known, indices, kernels), *(one for one in operands if not one.is_known)]
+    return operands or [_known(np.array(1.0), ())]
 
 
 class _Piece:
@@ -419,9 +456,14 @@ class _Piece:
         present = {index for one in operands for index in one.indices}
         through = tuple(dict.fromkeys(indices_in(out[axis] for axis in scattered)))
         wanted = [*through, *(next(indices_in([out[axis]]), None) for axis in rest)]
-        result = _contracted(operands, [index for index in wanted if index and index in present], kernels)
-        self._get, self.is_known = result.get, result.is_known
-        self._spread = tuple(slice(None) if index in present else None for index in wanted)
+        factors = _contracted(operands, [index for index in wanted if index and index in present], kernels)
+        self.is_known, self._dtype = all(one.is_known for one in factors), kernels.dtype if shape else float
+        if not self.is_known:
+            factors = [
+                _known(np.asarray(one.get(_nothing), self._dtype), one.indices) if one.is_known else one
+                for one in factors
+            ]
+        self._getters = [_aligned(one, wanted) for one in factors]
         self._order, self._scatter = tuple(np.argsort([*scattered, *rest]).tolist()), None
         if scattered:
             self._from, self._to = [index.size for index in through], [shape[axis] for axis in scattered]
@@ -431,10 +473,11 @@ class _Piece:
                 (np.ones(len(flat)), flat, np.arange(len(flat) + 1)), (prod(self._to), len(flat))
             )
 
-    def __call__(self, read: Read) -> Array:
-        values = np.asarray(self._get(read))[self._spread]
+    def factors(self, read: Read) -> Product:
+        factors = tuple(get(read) for get in self._getters)
         if self._scatter is not None:
+            values = multiplied(factors)
             tail = values.shape[len(self._from) :]
             flat = np.broadcast_to(values, (*self._from, *tail)).reshape(-1, prod(tail))
-            values = (self._scatter @ flat).reshape(*self._to, *tail).transpose(self._order)
-        return values if self._coefficient == 1 else self._coefficient * values
+            factors = ((self._scatter @ flat).reshape(*self._to, *tail).transpose(self._order),)
+        return self._coefficient, *(np.asarray(one, self._dtype) for one in factors)

@@ -12,13 +12,13 @@ from scipy import linalg, special
 
 from zipfact.inference.compiler.auxiliaries import Local, Streamed, on_stored_cells, require_whole_counts
 from zipfact.inference.compiler.contraction import Sum
-from zipfact.inference.compiler.expectations import Expectations, Messages, Natural, Request, total
+from zipfact.inference.compiler.expectations import Expectations, Kept, Messages, Natural, Request, gammas_of, total
 from zipfact.inference.compiler.joint import Joint, statistics_in
 from zipfact.inference.compiler.rules import Given, Rule, covariance_of, entropy, precision_of
-from zipfact.inference.compiler.splits import Split
+from zipfact.inference.compiler.splits import split_of
 from zipfact.inference.compiler.terms import Index, Term, Variable
 from zipfact.inference.kernels.reference import Kernels
-from zipfact.inference.posterior.families import Factor, Gamma, Point
+from zipfact.inference.posterior.families import Dirichlet, Factor, Gamma, Point
 from zipfact.inference.protocol import Step
 from zipfact.models.core.namespace import Array
 
@@ -70,11 +70,12 @@ class Engine:
         self.locals: list[Local] = []
         for auxiliary in map(on_stored_cells, joint.auxiliaries):
             require_whole_counts(auxiliary, kernels)
-            self.locals.append(Split.of(auxiliary, kernels) or Streamed(auxiliary, joint.block_axes, kernels))
+            self.locals.append(split_of(auxiliary, kernels) or Streamed(auxiliary, joint.block_axes, kernels))
+        self._updated = set[str]()
         self.on_nodes = {site for site, name in joint.sites_by_statistic() if name == "weights"}
 
-    def expectations(self, blocks: Mapping[str, Factor]) -> Expectations:
-        return Expectations(blocks, self.joint.block_axes)
+    def expectations(self, blocks: Mapping[str, Factor], kept: Kept | None = None) -> Expectations:
+        return Expectations(blocks, self.joint.block_axes, self.kernels, kept)
 
     def release(self) -> None:
         for local in self.locals:
@@ -100,6 +101,7 @@ class Engine:
             axis,
             on_nodes if site in self.on_nodes else None,
             self.kernels,
+            site in self._updated,
         )
 
     def natural(self, group: Group, state: Expectations) -> Natural:
@@ -107,7 +109,7 @@ class Engine:
         if len(group) == 1:
             return self._gathered(Request(group[0]), state, state)
         pull, matrix = self.gaussian(group, state)
-        return {("value", 1): [pull], ("outer", 1): [matrix]}
+        return {("value", 1): [(pull,)], ("outer", 1): [(matrix,)]}
 
     def gaussian(self, group: Group, state: Expectations) -> tuple[Array, Array]:
         """Precision × mean, and the precision, of all the entries of some Normal sites given the other sites."""
@@ -139,6 +141,7 @@ class Engine:
             state.set(site, step(site, self.rules[site].target(self._given(site, natural, state))))
         else:
             self._update_together(group, state, step, total(natural, "value"), total(natural, "outer"))
+        self._updated.update(group)
         for local in self.locals:
             if local.outside.intersection(group):
                 local.release()
@@ -153,17 +156,17 @@ class Engine:
                 state.set(site, Point(found.value[span].reshape(variable.shape)))
                 continue
             own, axis = precision[span, span], self.joint.block_axes.get(site)
-            natural: Natural = {("value", 1): [(own @ found.mean[span]).reshape(variable.shape)]}
+            natural: Natural = {("value", 1): [((own @ found.mean[span]).reshape(variable.shape),)]}
             if axis is None:
-                natural["value", 2] = [np.diag(own).reshape(variable.shape) / -2]
+                natural["value", 2] = [(-0.5, np.diag(own).reshape(variable.shape))]
             else:
                 rows, columns = _block_places(variable, axis)
-                natural["outer", 1] = [np.moveaxis(own[rows, columns], -2, axis) / -2]
+                natural["outer", 1] = [(-0.5, np.moveaxis(own[rows, columns], -2, axis))]
             state.set(site, step(site, self.rules[site].target(self._given(site, natural, state))))
 
     @cached_property
     def _objective(self) -> tuple[Sum, dict[str, float]]:
-        """The plain terms, less any (a − 1) Σ log x of a Gamma site, which its kernel takes with the entropy."""
+        """The plain terms, less any (a − 1) Σ log x of a Gamma or Dirichlet site, which goes with its entropy."""
 
         def site_of(term: Term) -> str | None:
             atom = term.atoms[0] if len(term.atoms) == 1 else None
@@ -171,7 +174,8 @@ class Engine:
                 is_whole = all(isinstance(one, Index) for one in atom.subscripts) and len({*atom.subscripts}) == len(
                     atom.subscripts
                 )
-                return atom.variable.name if is_whole and self.rules[atom.variable.name].name == "Gamma" else None
+                has_kernel = self.rules[atom.variable.name].name in ("Gamma", "Dirichlet")
+                return atom.variable.name if is_whole and has_kernel else None
             return None
 
         shapes, terms = dict[str, float](), []
@@ -194,6 +198,11 @@ class Engine:
                 whole = self.kernels.column_totals(means.reshape(len(means), -1)) if means.ndim > 1 and size else means
                 value += np.sum(whole, dtype=np.float64) + size * special.gammaln(shape)
                 value -= block.divergence_from_gamma(self.kernels, shape, 1.0)
+            elif is_own and isinstance(block, Dirichlet):
+                parts, wholes = gammas_of(block.concentration, self.kernels)
+                for own_shapes, prior, sign in (parts, shape, 1), (wholes, shape * parts.shape[1], -1):
+                    divergence = self.kernels.gamma_divergence(own_shapes, 1.0, prior, 1.0)
+                    value += sign * (own_shapes.size * special.gammaln(prior) - divergence)
             elif site in shapes:
                 value += (shape - 1) * np.sum(block.log_mean, dtype=np.float64)  # type: ignore[attr-defined]
             elif is_own:

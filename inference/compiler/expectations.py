@@ -1,23 +1,24 @@
 """The statistics of a state's blocks, and the messages that terms send to them."""
 
 from collections.abc import Callable, Mapping
-from math import prod
+from operator import is_
 from typing import Any
 
 import numpy as np
 
-from zipfact.inference.compiler.contraction import Sum
+from zipfact.inference.compiler.contraction import PLAIN, Sum
 from zipfact.inference.compiler.joint import NODES, statistics_in
 from zipfact.inference.compiler.terms import Atom, Poly, Source, Statistic, Subscripts, Term, Variable
-from zipfact.inference.kernels.blocks import BLOCK_ENTRIES
+from zipfact.inference.kernels.broadcasts import Product, sum_of_products, summed_along
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.block_families import InverseGamma, Tabulated, outer_products
-from zipfact.inference.posterior.families import Bernoulli, Factor, Point
+from zipfact.inference.posterior.families import Bernoulli, Dirichlet, Factor, Point
 from zipfact.models.core.namespace import Array
 
 Key = tuple[str, float]  # a statistic's name, and its power
-# The coefficient of each statistic in the log joint, as parts that add up to it and broadcast against it.
-Natural = dict[Key, list[Array]]
+# The coefficient of each statistic in the log joint, as products that add up to it and broadcast against it.
+Natural = dict[Key, list[Product]]
+Kept = dict[object, tuple[list[Array], Array]]  # arrays that outlast a state, each after those that it was made from
 
 ENTRYWISE: dict[str, Callable[[Array], Array]] = {
     "value": np.positive,
@@ -30,8 +31,15 @@ ENTRYWISE: dict[str, Callable[[Array], Array]] = {
 class Expectations:
     """Called with a source and a power, as a `Sum` reads them. At Points they are the values of the statistics."""
 
-    def __init__(self, blocks: Mapping[str, Factor], block_axes: Mapping[str, int]) -> None:
-        self.blocks, self._axes = dict(blocks), block_axes
+    def __init__(
+        self,
+        blocks: Mapping[str, Factor],
+        block_axes: Mapping[str, int],
+        kernels: Kernels = PLAIN,
+        kept: Kept | None = None,
+    ) -> None:
+        self.blocks, self._axes, self._kernels = dict(blocks), block_axes, kernels
+        self._kept = {} if kept is None else kept
         self._known: dict[str, dict[Key, Array]] = {name: {} for name in blocks}
         self.symbols: dict[Source, Array] = {}
 
@@ -44,6 +52,13 @@ class Expectations:
                 known[key] = np.asarray(self._of(source.variable, *key))
         return known[key]
 
+    def remembered(self, key: object, inputs: list[Array], make: Callable[[], Array]) -> Array:
+        """What was last made for this key, if it was from these very arrays."""
+        if key not in self._kept or not all(map(is_, inputs, self._kept[key][0])):
+            self._kept.pop(key, None)  # so that the new array can have its memory
+            self._kept[key] = inputs, make()
+        return self._kept[key][1]
+
     def set(self, name: str, block: Factor) -> None:
         self.blocks[name], self._known[name] = block, {}
 
@@ -52,7 +67,7 @@ class Expectations:
         self._known[name] = {("indicator", 1): shares}
 
     def copy(self) -> "Expectations":
-        other = Expectations(self.blocks, self._axes)
+        other = Expectations(self.blocks, self._axes, self._kernels)
         other._known = dict(self._known)
         return other
 
@@ -63,6 +78,8 @@ class Expectations:
 
     def _of(self, variable: Variable, name: str, power: float) -> Array:
         block: Any = self.blocks[variable.name]
+        if name == "exp_log" and power == 1 and isinstance(block, Dirichlet):
+            return self.remembered(variable, [block.concentration], lambda: self._geometric_shares(block.concentration))
         if name.startswith("exp_"):
             is_ready = name == "exp_log" and hasattr(block, "geometric_mean")
             mean = block.geometric_mean if is_ready else np.exp(self._of(variable, name.removeprefix("exp_"), 1))
@@ -89,6 +106,12 @@ class Expectations:
         found = getattr(block, names.get(name, name))
         return np.broadcast_to(found, variable.shape) if name in ENTRYWISE else found
 
+    def _geometric_shares(self, concentration: Array) -> Array:
+        """exp E[log x] of a Dirichlet is that of its Gammas over that of their sum."""
+        parts, wholes = gammas_of(concentration, self._kernels)
+        _, of_wholes = self._kernels.gamma_moments(wholes, 1.0)
+        return self._kernels.gamma_moments(parts, of_wholes)[1].reshape(concentration.shape)
+
     def _at_point(self, variable: Variable, block: Point, name: str, power: float) -> Array:
         value = np.asarray(block.value)
         if name in ENTRYWISE:
@@ -102,6 +125,12 @@ class Expectations:
         if name == "indicator":
             return flags
         return np.roll(flags, 1, self._axes[variable.name])[..., :, None] * flags[..., None, :]
+
+
+def gammas_of(concentration: Array, kernels: Kernels) -> tuple[Array, Array]:
+    """The shapes of the Gammas behind a Dirichlet, (n_rows, size), and those of their sums, (n_rows, 1)."""
+    parts = kernels.cast(concentration.reshape(-1, concentration.shape[-1]))
+    return parts, summed_along(kernels, (parts,), 1)[:, None]
 
 
 def shape_of(atom: Atom, block_axes: Mapping[str, int]) -> tuple[int, ...]:
@@ -142,7 +171,7 @@ class Messages:
     def add_to(self, natural: Natural, request: "Request", read: Expectations) -> None:
         for key, total in self.to(request.site, request.partner).items():
             if request.is_on_nodes == (key[0] == "weights"):
-                natural.setdefault(key, []).extend(total.parts(read))
+                natural.setdefault(key, []).extend(total.products(read))
 
 
 class Request:
@@ -153,18 +182,8 @@ class Request:
 
 
 def total(
-    natural: Natural, name: str, power: float = 1, plus: float = 0.0, times: float = 1, kernels: Kernels | None = None
+    natural: Natural, name: str, power: float = 1, plus: float = 0.0, times: float = 1, kernels: Kernels = PLAIN
 ) -> Array:
-    """times × (the coefficient + plus). The small parts go first, so that a large one is passed over once."""
-    parts = sorted(natural.get((name, power), ()), key=np.size)
-    shape = np.broadcast_shapes(*map(np.shape, parts))
-    if kernels and len(shape) == 2 and prod(shape) > BLOCK_ENTRIES and np.result_type(*parts) == kernels.dtype:
-        narrow = [part for part in parts if np.shape(part)[-1:] != shape[-1:]]
-        if len(narrow) == len(parts) - 1:  # the usual prior and statistic, which the threads can add
-            (wide,) = (part for part in parts if np.shape(part)[-1:] == shape[-1:])
-            by_row = np.asarray(times * sum(narrow, plus))
-            return kernels.add(by_row.item() if np.size(by_row) == 1 else by_row, wide if times == 1 else times * wide)
-    result: Array = plus
-    for part in parts:
-        result = part if np.size(result) == 1 and not result else result + part
-    return result if times == 1 else times * result
+    """times × (the coefficient + plus)."""
+    products = [(plus,)] * bool(plus) + natural.get((name, power), [])
+    return sum_of_products(kernels, [(times, *product) for product in products])

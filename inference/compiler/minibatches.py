@@ -71,7 +71,7 @@ class Minibatches:
             for group in self._shared:
                 natural = self._rest.natural(group, state)
                 for key, part in self._remembered(number, group, engine.natural(group, state)).items():
-                    natural.setdefault(key, []).append(part * len(self._batches) / done if is_first else part)
+                    natural.setdefault(key, []).append((len(self._batches) / done if is_first else 1, part))
                 self._rest.update(group, state, self._step, natural)
                 self._rest.release()
                 if any(local.outside.intersection(group) for local in engine.locals):

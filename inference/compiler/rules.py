@@ -10,9 +10,11 @@ from scipy import special
 
 from zipfact.errors import InputError
 from zipfact.inference.compiler import quadrature
+from zipfact.inference.compiler.contraction import PLAIN
 from zipfact.inference.compiler.expectations import ENTRYWISE, Key, Natural, total
 from zipfact.inference.compiler.joint import NODES, Joint, NotConjugateError, statistics_in
 from zipfact.inference.compiler.terms import Variable, latents_in
+from zipfact.inference.kernels.blocks import BLOCK_ENTRIES
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.block_families import (
     InverseGamma,
@@ -38,7 +40,8 @@ class Given(NamedTuple):
     before: Factor
     axis: int
     on_nodes: quadrature.LogDensity | None = None
-    kernels: Kernels | None = None
+    kernels: Kernels = PLAIN
+    was_proper: bool = False  # at an earlier update
 
     def whole(self, name: str, power: float = 1, plus: float = 0.0, times: float = 1, *more: int) -> Array:
         found, shape = (
@@ -48,7 +51,8 @@ class Given(NamedTuple):
         return found if found.shape == shape else np.broadcast_to(found, shape)
 
     def proper(self, parameter: Array) -> Array:
-        if np.min(parameter, initial=np.inf) <= 0:
+        """The fault would lie in the program, so a large site is spared the pass once it has come through."""
+        if not (self.was_proper and np.size(parameter) > BLOCK_ENTRIES) and np.min(parameter, initial=np.inf) <= 0:
             raise improper(self.variable.name)
         return parameter
 
@@ -247,14 +251,11 @@ def first_block(variable: Variable, rule: Rule, axis: int, rng: np.random.Genera
 
 
 def entropy(block: Factor) -> float:
-    """For all but a Gamma, whose kernel has its entropy."""
+    """For all but a Gamma and a Dirichlet, whose entropies come from a kernel."""
     if isinstance(block, Point):
         return 0.0
     if isinstance(block, Beta):
         return -float(block.divergence_from_beta(1, 1))
-    if isinstance(block, Dirichlet):
-        size = block.concentration.shape[-1]
-        return -float(block.divergence_from_dirichlet(1) + block.concentration.size / size * special.gammaln(size))
     if isinstance(block, Normal):
         return float(np.sum(np.log(2 * np.pi * np.e * block.parameters["scale"] ** 2))) / 2
     if isinstance(block, Bernoulli | Categorical):

@@ -14,6 +14,7 @@ from zipfact.inference.compiler.auxiliaries import Streamed, entries_of
 from zipfact.inference.compiler.collapsing import move_spread, spreads_of
 from zipfact.inference.compiler.compiling import Compiled
 from zipfact.inference.compiler.engine import Engine, Group
+from zipfact.inference.compiler.expectations import Kept
 from zipfact.inference.compiler.minibatches import Minibatches
 from zipfact.inference.compiler.rules import TABULATED, first_block
 from zipfact.inference.compiler.seeding import Seeding, evenly, merged_and_split, on_few_rows
@@ -43,6 +44,7 @@ class CompiledUpdates(Updates[Any]):
         super().__init__(model, kernels)
         self._compiled: Compiled = model.compiled
         self._best: State | None = None
+        self._kept: Kept = {}  # a side's columns are read after its update, and again before its next one
 
     @cached_property
     def _engine(self) -> Engine:
@@ -74,10 +76,12 @@ class CompiledUpdates(Updates[Any]):
 
     @classmethod
     def precision(cls, model: Any) -> DTypeLike:
-        """float32 is for large Poisson factorizations, whose sums have no terms that cancel."""
+        """float32 is for large factorizations of counts, whose sums have no terms that cancel."""
         compiled: Compiled = model.compiled
-        is_plain = all(rule.name == "Gamma" for rule in compiled.rules.values()) and compiled.work >= _LARGE
-        kinds = {one.kind for one in compiled.joint.auxiliaries}
+        is_plain = (
+            all(rule.name in ("Gamma", "Dirichlet") for rule in compiled.rules.values()) and compiled.work >= _LARGE
+        )
+        kinds = {"mixture" if one.is_mixture else one.kind for one in compiled.joint.auxiliaries}
         if not (is_plain and kinds and kinds <= {"split", "positive"}) or compiled.has_towering_count:
             return np.float64
         return np.float32 if compiled.least_prior_shape >= MIN_FLOAT32_SHAPE else np.float64
@@ -146,7 +150,7 @@ class CompiledUpdates(Updates[Any]):
 
     def sweep(self, shards: Sequence[Shard], state: State, step: Step) -> State:
         engine = self._engine
-        current = engine.expectations(state.shared)
+        current = engine.expectations(state.shared, self._kept)
         for phase in self._compiled.phases:
             engine.release()
             for group in phase:
@@ -158,7 +162,7 @@ class CompiledUpdates(Updates[Any]):
         return State({}, {}, current.blocks)
 
     def objective(self, shards: Sequence[Shard], state: State) -> Array:
-        return self._engine.objective(self._engine.expectations(state.shared))
+        return self._engine.objective(self._engine.expectations(state.shared, self._kept))
 
     def on_cluster(self, counts: Counts) -> Any:
         from zipfact.inference.compiler.cluster import ProgramAscent  # which loads Dask

@@ -1,5 +1,7 @@
 """The compiler against the two other routes to the same updates: the element-wise oracle, and the hand."""
 
+from contextlib import nullcontext
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,7 +13,10 @@ import zipfact as zf
 from zipfact.inference.compiler.compiling import Compiled
 from zipfact.inference.compiler.engine import Engine
 from zipfact.inference.elementwise.problem import Problem
+from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.reference import Kernels
+
+from support.large_paths import taking_large_paths
 
 
 class RandomRate:
@@ -61,8 +66,8 @@ class RandomRate:
         }
 
 
-def assert_agree(compiled, problem, q):
-    engine, elbo = Engine(compiled.joint, compiled.rules, Kernels()), problem.elbo
+def assert_agree(compiled, problem, q, kernels=Kernels):
+    engine, elbo = Engine(compiled.joint, compiled.rules, kernels(np.float64)), problem.elbo
     assert engine.objective(engine.expectations(q)) == pytest.approx(elbo.value(problem.q).value, rel=1e-9)
     for site in q:
         state, expected = engine.expectations(q), elbo.optimum(site, problem.q, elbo.weights(problem.q), passes=1)
@@ -95,6 +100,36 @@ def poisson_case(seed, prior_shape=1.5):
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 3)) for seed in range(60)])
 def test_random_poisson_rates(seed):
     assert_agree(*poisson_case(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 30, 2))
+def test_random_poisson_rates_as_if_they_were_large(seed):
+    with taking_large_paths():
+        assert_agree(*poisson_case(seed), CompiledKernels)
+
+
+@pytest.mark.parametrize("as_if_large", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shown", [0, 0.4])
+def test_three_indexed_factors_and_a_covariate(shown, as_if_large):
+    rng, shapes = np.random.default_rng(0), {"a": (4, 3), "b": (3, 3), "c": (2, 3), "d": (2, 3), "w": (4,)}
+    data = {name: rng.integers(size, size=14) for name, size in zip("uit", (4, 3, 2), strict=True)}
+    data |= {"y": rng.poisson(1.5, 14) * 1.0, "x": (rng.random(14) < shown) * rng.uniform(1, 2, 14)}
+
+    def means(u, i, t, x):
+        prior = dist.Gamma(1.5, 0.7)
+        a, b, c, d, w = (numpyro.sample(name, prior.expand(one).to_event(len(one))) for name, one in shapes.items())
+        return a[u] * b[i] * c[t], a[u] * b[i] * d[t], (w[u] * x)[:, None]
+
+    def plain(y, **given):
+        numpyro.sample("y", dist.Poisson(sum(one.sum(-1) for one in means(**given))).to_event(1), obs=y)
+
+    def augmented(y, **given):
+        numpyro.sample("split", dist.Poisson(jnp.concatenate(means(**given), -1)).to_event(2))
+
+    q = {name: zf.Gamma(rng.uniform(1, 3, shape), rng.uniform(1, 3, shape)) for name, shape in shapes.items()}
+    with taking_large_paths() if as_if_large else nullcontext():
+        assert_agree(Compiled(plain, data), Problem(augmented, data, q, {"split": "y"}), q, CompiledKernels)
 
 
 def test_the_comparison_sees_a_wrong_prior():

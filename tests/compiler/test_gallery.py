@@ -70,9 +70,8 @@ def in_module(module, factor):
     return getattr(module, type(factor).__name__)(*factor.parameters.values())
 
 
-# The fit solves for several Normal sites at once, or renews a split between two sites, where the source does neither.
-_IN_ANOTHER_ORDER = ("covariates_and_groups", "shared_factors_and_a_square_table", "regression", "varying_intercepts")
-_IN_ANOTHER_ORDER += ("non_centred", "logistic_regression")
+# The fit solves for several Normal sites at once, where the source takes them in turn.
+_IN_ANOTHER_ORDER = ("regression", "varying_intercepts", "non_centred", "logistic_regression")
 
 
 @each_program

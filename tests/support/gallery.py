@@ -136,6 +136,19 @@ def three_ways(m, counts, user, item, yes):
 
 
 @program
+def corrected_items(m, r):
+    rate = m.gamma("theta", U, K) @ (m.gamma("beta", I, K) + 0.5 * m.gamma("correction", I, K)).T
+    m.observe("r", m.dist.Poisson(rate + m.gamma("v", I) + 0.1), r)
+
+
+@program
+def pairwise_interactions(m, counts, user, item, yes):
+    day, theta = user * item % 4, m.gamma("theta", U, 20)[user]
+    rate = (theta * m.gamma("beta", I, 20)[item] + theta * m.gamma("season", 4, 20)[day]).sum(-1)
+    m.observe("counts", m.dist.Poisson(rate + m.gamma("w", U)[user] * yes + m.gamma("v", 3)[item % 3]), counts)
+
+
+@program
 def shared_factors_and_a_square_table(m, r, s):
     beta = m.gamma("beta", I, K)
     m.observe("r", m.dist.Poisson(m.gamma("theta", U, K) @ beta.T), r)
