@@ -1,6 +1,6 @@
 """zipfact against itself: models, methods and threads, the sweeps that a fit needs, and the machine's limits.
 
-python benchmarks/sweeps.py models | threads | limits | climb | release | generic [DATA]
+python benchmarks/sweeps.py models | gibbs | threads | limits | climb | release | generic [DATA]
 """
 
 import os
@@ -16,10 +16,9 @@ import numpy as np
 from scipy import sparse
 
 import zipfact as zf
-from zipfact.inference.drivers.steps import assigning, climbing, drawing
+from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.kernels import lanes
 from zipfact.inference.kernels.compiled import CompiledKernels
-from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import make_shards
 from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.registry import closed_forms
@@ -34,33 +33,41 @@ fitted = partial(zf.fit, tol=0, objective_every=EVERY)
 def ten_sweeps(model, counts, kernels):
     """A function that goes on for ten sweeps, as a fit does, and evaluates the objective."""
     updates, rng = closed_forms(model)["cavi"](model.for_counts(counts), kernels), np.random.default_rng(0)
-    updates.overshoot, draws = zf.methods.CAVI().overshoot_for(counts.nonzeros), isinstance(kernels, DrawingKernels)
-    shards, state = (
-        updates.whole_table(counts),
-        updates.start(counts, rng).map(drawing(kernels) if draws else assigning(kernels)),
-    )
+    updates.overshoot = zf.methods.CAVI().overshoot_for(counts.nonzeros)
+    shards, state = updates.whole_table(counts), updates.start(counts, rng).map(assigning(kernels))
 
     def go_on():
         nonlocal state
         for _ in range(EVERY):
-            state = updates.sweep(shards, state, drawing(kernels) if draws else climbing(updates, state))
+            state = updates.sweep(shards, state, climbing(updates, state))
         updates.objective(shards, state)
 
     return go_on
 
 
 def models(counts):
-    """On one thread. Gibbs sampling has only float64."""
+    """On one thread."""
     cases = {
         "bpf": (BPF, CompiledKernels()),
         "gr-zipf": (zf.models.GRZIPF(factors=FACTORS - 8, communities=8), CompiledKernels()),
         "bpf, float64": (BPF, CompiledKernels(np.float64)),
-        "bpf, gibbs": (BPF, DrawingKernels(np.random.default_rng(0))),
     }
     found = least_seconds({name: ten_sweeps(model, counts, kernels) for name, (model, kernels) in cases.items()}, 11)
     for name, seconds in found.items():
         print(f"{name:13} {1000 * seconds / EVERY:5.0f} ms, {seconds / found['bpf']:.2f} times bpf")
-    print(f"gibbs is {found['bpf, gibbs'] / found['bpf, float64']:.2f} times cavi at equal precision")
+
+
+def gibbs(counts):
+    """As the difference of two fits, so with each draw's log joint and moments. Gibbs sampling has only float64."""
+    fits = {
+        "gibbs": lambda more: zf.fit(BPF, counts, method=zf.methods.Gibbs(chains=1, warmup=20, draws=20 + more)),
+        "cavi": lambda more: fitted(BPF, counts, sweeps=10 + more),
+        "cavi, float64": lambda more: fitted(BPF, counts, method=zf.methods.CAVI(dtype="float64"), sweeps=10 + more),
+    }
+    found = least_seconds({(name, more): partial(fit, more) for name, fit in fits.items() for more in (0, 40)}, 3)
+    sweep = {name: (found[name, 40] - found[name, 0]) / 40 for name in fits}
+    for name, seconds in sweep.items():
+        print(f"{name:13} {1000 * seconds:5.0f} ms; gibbs takes {sweep['gibbs'] / seconds:.2f} times as long")
 
 
 @numba.njit(nogil=True)
@@ -170,4 +177,4 @@ def generic(counts, steps=1500):
 if __name__ == "__main__":
     table = table_named(sys.argv[2] if sys.argv[2:] else None)
     print(table, f"K = {FACTORS}")
-    {work.__name__: work for work in (models, threads, limits, climb, release, generic)}[sys.argv[1]](table)
+    {work.__name__: work for work in (models, gibbs, threads, limits, climb, release, generic)}[sys.argv[1]](table)

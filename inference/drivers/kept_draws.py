@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from zipfact.counts.table import Counts
+from zipfact.inference.kernels.row_loops import add_to_moments
 from zipfact.inference.limits import draws_that_fit
 from zipfact.inference.posterior.kinds import Draws
 from zipfact.inference.posterior.mixing import LOG_JOINT, has_cells, monitored
@@ -61,10 +62,8 @@ class KeptDraws:
             self.monitor["trace"][chain, (number - 1) // self._stride] = np.append(self._watch(sites), value)
         for site in self._draws if self.monitor else ():
             mean, variance = (self.monitor[f"{name}/{site}"][chain, ...] for name in ("mean", "variance"))
-            gap = np.subtract(sites[site], mean, dtype=mean.dtype)
-            mean += gap / number
-            variance += gap * gap / number
-            variance *= (number - 1) / number
+            values = np.broadcast_to(np.asarray(sites[site], float), mean.shape)
+            add_to_moments(values.ravel(), number, mean.reshape(-1), variance.reshape(-1))
 
     def arrays(self, chain: int | slice, made: int) -> dict[str, Array]:
         """Views of all that is held of chains that have made so many draws."""

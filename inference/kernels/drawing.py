@@ -7,8 +7,8 @@ from itertools import starmap
 
 import numpy as np
 
-from zipfact.inference.kernels import randomness, splitting
-from zipfact.inference.kernels.blocks import long_blocks, row_blocks
+from zipfact.inference.kernels import randomness, row_loops, splitting
+from zipfact.inference.kernels.blocks import BLOCK_ENTRIES, long_blocks, row_blocks
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Pairs, Runs
 from zipfact.inference.kernels.reference import Count
@@ -46,14 +46,22 @@ class DrawingKernels(CompiledKernels):
 
         def fill(rows: slice, rng: np.random.Generator) -> None:
             own_shape, own_rate = self._flat(rows, shape, shape, rate)
-            drawn = out[rows].reshape(-1)
-            randomness.gammas(own_shape, own_rate, drawn, randomness.seeds_from(rng), rng)
-            if before is not None:
-                (old,) = self._flat(rows, shape, before)
-                randomness.overrelax(own_shape, own_rate, old, drawn, randomness.seeds_from(rng))
+            (old,) = [np.empty(0)] if before is None else self._flat(rows, shape, before)
+            randomness.gammas(own_shape, own_rate, old, out[rows].reshape(-1), randomness.seeds_from(rng), rng)
 
         self.each(fill, [(*rows, rng) for rows, rng in zip(blocks, self.streams(len(blocks)), strict=True)])
         return out
+
+    def gamma_log_density(self, values: Array, shape: float, rate: Array) -> Array:
+        """A draw is never 0, so the quick logarithm serves."""
+        if np.size(values) < BLOCK_ENTRIES or np.ndim(shape):
+            return super().gamma_log_density(values, shape, rate)
+
+        def block_sum(rows: slice) -> float:
+            return row_loops.gamma_log_kernel(shape - 1.0, *self._flat(rows, values, values, rate))
+
+        normaliser = shape * np.log(self.wide(rate)).mean() - self.special.gammaln(shape)
+        return sum(self.each(block_sum, row_blocks(values))) + values.size * normaliser
 
     def allocate(self, pairs: Pairs, own: Array, other: Array, count: Count = Count.VALUE) -> Array:
         if count == Count.VALUE:

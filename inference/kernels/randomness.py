@@ -11,6 +11,7 @@ from zipfact.models.core.namespace import Array
 
 _SIDE_BY_SIDE = 128
 _OVERRELAXATION = 0.8
+_BATCH = 1024  # draws at a time, so that the arrays along the way stay in the cache
 _MAX_INVERTED_RATE = 12.0
 _CUT = 0.64  # where a Pólya-Gamma's two series meet
 _EXPONENT_OF_ONE = np.float64(1).view(np.uint64)
@@ -23,7 +24,7 @@ def seeds_from(rng: np.random.Generator) -> Array:
 
 @compiled
 def random_words(seeds: Array, size: int) -> Array:
-    """Of 64 bits, taken in turn from SFC64 generators that run side by side."""
+    """Of 64 bits, taken in turn from SFC64 generators that run side by side. It moves their states on."""
     a, b, c, counter = seeds[0].copy(), seeds[1].copy(), seeds[2].copy(), seeds[3].copy()
     out = np.empty((size // len(a) + 1, len(a)), np.uint64)
     for turn in range(len(out)):
@@ -32,6 +33,8 @@ def random_words(seeds: Array, size: int) -> Array:
             a[at], b[at], c[at] = b[at] ^ (b[at] >> np.uint64(11)), c[at] + (c[at] << np.uint64(3)), turned + word
             out[turn, at] = word
             counter[at] += np.uint64(1)
+    for at in range(len(a)):
+        seeds[0, at], seeds[1, at], seeds[2, at], seeds[3, at] = a[at], b[at], c[at], counter[at]
     return out.ravel()[:size]
 
 
@@ -72,8 +75,34 @@ def normals(words: Array) -> Array:
 
 
 @compiled
-def gammas(shape: Array, rate: Array, out: Array, seeds: Array, rng: np.random.Generator) -> None:
-    """Marsaglia and Tsang's (2000) method on flat arrays. `seeds` make all first tries, and `rng` the few others."""
+def gammas(shape: Array, rate: Array, before: Array, out: Array, seeds: Array, rng: np.random.Generator) -> None:
+    """The arrays are flat. Unless `before` is empty, most draws are over-relaxed from those values.
+
+    That step cannot leave the far upper tail, so one entry in eight gets a fresh draw, as do shapes below 1.
+    """
+    places, shapes, values = np.empty(_BATCH, np.uint64), np.empty(_BATCH), np.empty(_BATCH)
+    for first in range(0, len(out), _BATCH):
+        size = min(_BATCH, len(out) - first)
+        lots, n_fresh, n_relaxed = random_words(seeds, size // 8 + 1).view(np.uint8), 0, 0
+        # The fresh are listed from the front and the others from the back. Writing to both spares a branch.
+        for at in range(size):
+            place = np.uint64(first + at)
+            is_relaxed = (len(before) > 0) & (shape[place] >= 1) & (lots[at] & 7 > 0)
+            places[np.uint64(n_fresh)] = places[np.uint64(size - 1 - n_relaxed)] = place
+            n_fresh, n_relaxed = n_fresh + (not is_relaxed), n_relaxed + is_relaxed
+        for at in range(size):
+            shapes[at] = shape[places[at]]
+        for at in range(n_fresh, size):
+            values[at] = before[places[at]] * rate[places[at]]
+        _standard_gammas(shapes[:n_fresh], values[:n_fresh], seeds, rng)
+        _overrelax(shapes[n_fresh:size], values[n_fresh:size], seeds)
+        for at in range(size):
+            out[places[at]] = max(values[at] / rate[places[at]], MIN_DRAW)
+
+
+@compiled
+def _standard_gammas(shape: Array, out: Array, seeds: Array, rng: np.random.Generator) -> None:
+    """Marsaglia and Tsang's (2000) method. `seeds` make all first tries, and `rng` the few others."""
     words = random_words(seeds, 2 * len(out) + len(out) % 2)
     excess, normal = exponentials(words[: len(out)]), normals(words[len(out) :])
     for at in range(len(out)):
@@ -82,35 +111,34 @@ def gammas(shape: Array, rate: Array, out: Array, seeds: Array, rng: np.random.G
         root = max(1 + normal[at] / math.sqrt(9 * centre), 1e-100)
         cube = root * root * root  # v
         excess[at] += normal[at] ** 2 / 2 + centre * (1 - cube + log(cube))
-        out[at] = centre * cube / rate[at]
+        out[at] = centre * cube
     for at in range(len(out)):
         # An exponential has no memory, so where it passes the test its excess is a fresh one: −log U.
-        out[at] = max(out[at] * exp(-excess[at] / shape[at] * (shape[at] < 1)), MIN_DRAW)
+        out[at] *= exp(-excess[at] / shape[at] * (shape[at] < 1))
     for at in range(len(out)):
         if not excess[at] > 0:
-            out[at] = max(rng.standard_gamma(shape[at]) / rate[at], MIN_DRAW)
+            out[at] = rng.standard_gamma(shape[at])
 
 
 @compiled
-def overrelax(shape: Array, rate: Array, before: Array, out: Array, seeds: Array) -> None:
-    """Replace most of the Gamma draws in `out` by a move from `before` to the far side of the same Gamma.
+def _overrelax(shape: Array, values: Array, seeds: Array) -> None:
+    """Move each value to the far side of its Gamma(shape, 1), for shapes from 1.
 
     The cube root of a Gamma is nearly Normal, so Adler's (1981) step on it is a Metropolis proposal that nearly always
-    passes. It cannot leave the far upper tail, so one entry in eight keeps its fresh draw, as do shapes below 1.
+    passes.
     """
-    size = len(out)
+    size = len(values)
     words = random_words(seeds, 2 * size + size % 2)
     slack, noise = exponentials(words[:size]), normals(words[size:])
     for at in range(size):
-        centre = max(shape[at], 1.0) - 1 / 3
-        width, cube = math.sqrt(9 * centre), before[at] * rate[at] / centre
+        centre = shape[at] - 1 / 3
+        width, cube = math.sqrt(9 * centre), values[at] / centre
         log_cube = log(cube)
         old = (exp(log_cube / 3) - 1) * width
         new = math.sqrt(1 - _OVERRELAXATION**2) * noise[at] - _OVERRELAXATION * old
         root = max(1 + new / width, 1e-100)
         gain = (new * new - old * old) / 2 + centre * (3 * log(root) - root**3 - log_cube + cube)
-        moved = centre * root**3 / rate[at] if (gain + slack[at] > 0) & (root > 1e-100) else before[at]
-        out[at] = moved if (shape[at] >= 1) & (words[at] & np.uint64(7) > 0) else out[at]
+        values[at] = centre * root**3 if (gain + slack[at] > 0) & (root > 1e-100) else values[at]
 
 
 @compiled

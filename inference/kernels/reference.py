@@ -145,6 +145,12 @@ class Kernels:
         entropic = (shape - prior_shape) * self.special.digamma(shape) - self.special.gammaln(shape)
         return entropic + special.gammaln(prior_shape) - prior_shape * self.xp.log(ratio) + shape * (ratio - 1)
 
+    def gamma_log_density(self, values: Array, shape: float, rate: Array) -> Array:
+        """Σ log Gamma(value; shape, rate). `rate` broadcasts against `values`."""
+        return np.sum(
+            special.xlogy(shape, rate) - special.gammaln(shape) + special.xlogy(shape - 1, values) - rate * values
+        )
+
     def sum_known(self, pairs: Pairs, other: Array, totals: Array) -> Array:
         """Σ other_column over each row's known cells, given the column totals. Shape (K,) if all cells are known."""
         if pairs.unknown is None:

@@ -106,3 +106,22 @@ def gamma_divergence(shape: Array, rate: Array, prior_shape: float, prior_rate: 
         digamma, log_gamma = digamma_and_log_gamma(own_shape)
         total += (own_shape - prior_shape) * digamma - log_gamma - prior_shape * log(ratio) + own_shape * (ratio - 1)
     return total + len(shape) * math.lgamma(prior_shape)
+
+
+@compiled
+def gamma_log_kernel(power: float, values: Array, rate: Array) -> float:
+    """Σ (power × log value − rate × value). The arrays are flat."""
+    total = 0.0
+    for at in range(len(values)):
+        total += power * log(values[at]) - rate[at] * values[at]
+    return total
+
+
+@compiled
+def add_to_moments(values: Array, number: int, mean: Array, variance: Array) -> None:
+    """Welford's step in place, for the draw of this number, from 1. The arrays are flat."""
+    share = 1 / number
+    for at in range(len(values)):
+        gap = values[at] - mean[at]
+        mean[at] += gap * share
+        variance[at] = (variance[at] + gap * gap * share) * (1 - share)

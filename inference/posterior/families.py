@@ -371,7 +371,7 @@ class Point(Factor):
         return self.value
 
     def divergence_from_gamma(self, kernels: Kernels, shape: float, rate: Array) -> Array:
-        return np.sum(gammaln(shape) - xlogy(shape, rate) - xlogy(shape - 1, self.value) + rate * self.value)
+        return -kernels.gamma_log_density(self.value, shape, rate)
 
     def divergence_from_beta(self, yes: float, no: float) -> float:
         return float(np.sum(betaln(yes, no) - xlogy(yes - 1, self.value) - xlog1py(no - 1, -self.value)))

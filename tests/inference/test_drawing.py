@@ -20,7 +20,9 @@ def split_in_lanes(values, own, other):
 
 
 def test_the_generators_side_by_side_are_numpys_sfc64():
-    words = randomness.random_words(SEEDS, 50 * SEEDS.shape[1]).reshape(50, -1)
+    seeds = SEEDS.copy()
+    words = randomness.random_words(seeds, 50 * seeds.shape[1]).reshape(50, -1)
+    assert not np.isin(randomness.random_words(seeds, 1000), words).any()  # they have moved on
     for state, found in zip(SEEDS.T, words.T, strict=True):
         generator = np.random.SFC64()
         generator.state = generator.state | {"state": {"state": state.copy()}}
@@ -30,9 +32,9 @@ def test_the_generators_side_by_side_are_numpys_sfc64():
 @pytest.mark.parametrize(
     ("draw", "name"),
     [
-        (lambda size: randomness.narrow_uniforms(SEEDS, size), "uniform"),
-        (lambda size: randomness.exponentials(randomness.random_words(SEEDS, size)), "expon"),
-        (lambda size: randomness.normals(randomness.random_words(SEEDS, size)), "norm"),
+        (lambda size: randomness.narrow_uniforms(SEEDS.copy(), size), "uniform"),
+        (lambda size: randomness.exponentials(randomness.random_words(SEEDS.copy(), size)), "expon"),
+        (lambda size: randomness.normals(randomness.random_words(SEEDS.copy(), size)), "norm"),
     ],
     ids=["uniform", "exponential", "normal"],
 )
@@ -57,6 +59,26 @@ def test_gamma_draws_of_mixed_shapes_and_an_odd_number():
     shape = np.geomspace(0.02, 50, 200_001)[:, None]
     draws = DrawingKernels(np.random.default_rng(0)).gamma_draws(shape, 2.0)
     assert stats.kstest(stats.gamma(shape).cdf(2 * draws).ravel(), "uniform").pvalue > 1e-3
+
+
+def test_over_relaxed_draws_keep_their_distribution_and_turn_away_from_those_before():
+    rng = np.random.default_rng(0)
+    shape, rate = rng.choice([0.3, 1.0, 2.5, 400.0], (50_001, 3)), np.array([0.5, 3.0, 1e4])
+    before = rng.gamma(shape, 1 / rate)
+    after = DrawingKernels(rng).gamma_draws(shape, rate, before)
+    for one in np.unique(shape):
+        old, new = (stats.gamma(one).cdf((draws * rate)[shape == one]) for draws in (before, after))
+        assert stats.kstest(new, "uniform").pvalue > 1e-3
+        correlation = np.corrcoef(old, new)[0, 1]
+        assert abs(correlation) < 0.02 if one < 1 else correlation < -0.5
+
+
+@pytest.mark.parametrize("rate_shape", [(), (3,), (30_000, 1)])
+def test_the_log_density_of_many_draws(rate_shape):
+    rng = np.random.default_rng(0)
+    values, rate = rng.gamma(0.3, 1, (30_000, 3)), rng.gamma(2, 1, rate_shape)
+    wanted = stats.gamma(0.3, scale=1 / rate).logpdf(values).sum()
+    assert DrawingKernels(rng).gamma_log_density(values, 0.3, rate) == pytest.approx(wanted, rel=1e-11)
 
 
 @pytest.mark.parametrize("shape", [0.05, 0.3, 1.0, 2.5, 400.0])
