@@ -1,6 +1,6 @@
 """zipfact against itself: models, methods and threads, the sweeps that a fit needs, and the machine's limits.
 
-python benchmarks/sweeps.py models | gibbs | threads | limits | climb | release | generic [DATA]
+python benchmarks/sweeps.py models | gibbs | threads | limits | warm_up | release | generic [DATA]
 """
 
 import os
@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from tempfile import NamedTemporaryFile
+from unittest.mock import patch
 
 import numba
 import numpy as np
 from scipy import sparse
 
 import zipfact as zf
+from zipfact.inference.drivers import annealing
 from zipfact.inference.drivers.steps import assigning, climbing
 from zipfact.inference.kernels import lanes
 from zipfact.inference.kernels.compiled import CompiledKernels
@@ -113,17 +115,24 @@ def limits(counts):
         print(side, *(f"{name} {1e9 * seconds / counts.nonzeros:.1f} ns a pair;" for name, seconds in found.items()))
 
 
-def climb(counts):
-    """Time to the ELBO of 100 plain sweeps, over three seeds."""
-    fitted(HPF, counts, sweeps=2)
-    for seed in range(3):
-        plain = fitted(HPF, counts, method=zf.methods.CAVI(overshoot=0), sweeps=100, seed=seed, threads=1)
-        history = zf.fit(HPF, counts, sweeps=200, tol=0, objective_every=2, seed=seed).objective
-        if not (reached := history >= plain.objective[-1]).any():
-            print(f"seed {seed}: overshooting settles {1 - history[-1] / plain.objective[-1]:.1e} lower")
-            continue
-        quick = fitted(HPF, counts, sweeps=2 * int(reached.argmax() + 1), seed=seed, threads=1)
-        print(f"seed {seed}: {2 * reached.argmax() + 2} sweeps, {plain.seconds / quick.seconds:.2f} times as fast")
+def warm_up(counts):
+    """Default fits with and without annealing, over three seeds, and how much of the top ten 500 sweeps change."""
+    users, model = np.linspace(0, counts.shape[0] - 1, 500).astype(int), zf.models.HPF()
+
+    def top_ten(fit):
+        user_taste, item_taste = tastes_of(fit)
+        return np.argpartition(user_taste[users] @ item_taste.T, -10)[:, -10:]
+
+    def measured(seed):
+        fit, longer = zf.fit(model, counts, seed=seed), fitted(model, counts, sweeps=500, seed=seed)
+        kept = (top_ten(fit)[:, :, None] == top_ten(longer)[:, None]).any(axis=2)
+        return fit.seconds, fit.objective[-1], 1 - kept.mean()
+
+    fitted(model, counts, sweeps=2)
+    for length in (0, annealing.SWEEPS):
+        with patch.object(annealing, "length", return_value=length):
+            seconds, elbo, changed = np.mean([measured(seed) for seed in range(3)], axis=0)
+        print(f"{length} annealed sweeps: {seconds:.2f} s, ELBO {elbo:.0f}, {changed:.1%} of the top ten still change")
 
 
 def release(counts):
@@ -177,4 +186,4 @@ def generic(counts, steps=1500):
 if __name__ == "__main__":
     table = table_named(sys.argv[2] if sys.argv[2:] else None)
     print(table, f"K = {FACTORS}")
-    {work.__name__: work for work in (models, gibbs, threads, limits, climb, release, generic)}[sys.argv[1]](table)
+    {work.__name__: work for work in (models, gibbs, threads, limits, warm_up, release, generic)}[sys.argv[1]](table)

@@ -70,7 +70,7 @@ class CAVI(Ascent):
         dtype: by default float32, unless the model, a prior shape below 0.05 or a huge count needs float64.
         size_limit: refuse a model that visits every cell on a table with more cells than this.
         overshoot: over-relaxation: take the latent factors past each update by this share of its step, from 0 up to 1.
-            The ELBO still never falls. By default 0.8, and 0 below 30,000 pairs.
+            The ELBO still never falls. By default 0.8, and 0 below 30,000 pairs. 0 also turns annealing off.
     """
 
     name = updates = "cavi"
