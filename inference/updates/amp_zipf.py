@@ -1,7 +1,7 @@
 """AMP-ZIPF: the plug-in of ZIPF that learns communities, and its start from regions."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,10 @@ from scipy import sparse
 from zipfact.counts.table import Counts, Positions
 from zipfact.inference.kernels.communities import Nodes, community_sums
 from zipfact.inference.kernels.community_draws import drawn_sums
+from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import Pairs
-from zipfact.inference.posterior.families import Dirichlet, Gamma, Normal, Point
+from zipfact.inference.posterior.families import Dirichlet, Factor, Gamma, Normal, Point
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials
 from zipfact.inference.updates.bpf import BPFUpdates
 from zipfact.inference.updates.regional.updates import RegionalUpdates
@@ -28,6 +29,7 @@ from zipfact.models.regional.regions import item_regions
 _START_SD = 0.1
 _NO_SD = 1e-9  # not 0, which the bound's curvature would divide by at a logit of 0
 _EXPOSURE_SHAPE = 0.1
+_MIN_TRADE = 2  # of exposure for rate. The sweeps make a smaller one as quickly
 _FINDER_STARTS = 4
 _TRIAL_SWEEPS = 80
 _RIVAL_FALLS = (1, 1, 1, 1, 1, 1, 3, 30)  # for each random start, how many times as strong a factor is as the next
@@ -114,6 +116,25 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
     def precision(cls, model: AMPZIPF) -> DTypeLike:
         return np.float64
 
+    def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
+        return super().update(side, statistics, own, shared, self._overshooting(own, step))
+
+    def update_globals(self, pooled: Statistics, shared: Blocks, step: Step) -> Blocks:
+        return super().update_globals(pooled, shared, self._overshooting(shared, step))
+
+    def _overshooting(self, before: Blocks, step: Step) -> Step:
+        """Take the logits past their targets too. The ELBO is quadratic in each, so it still rises.
+
+        Their steps are short, since at a logit far from 0 the bound is many times as curved as softplus.
+        """
+
+        def overshot(name: str, target: Factor) -> Any:
+            if self.overshoot and isinstance(target, Normal):
+                target = Normal(target.mean + self.overshoot * (target.mean - before[name].mean), target.scale)
+            return step(name, target)
+
+        return overshot
+
     def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
         """A small table without regions may have no geography to find, so there random starts compete too."""
         start = self._start_from_regions(counts, rng, trials)
@@ -149,6 +170,36 @@ class AMPZIPFUpdates(ZIPFUpdates[AMPZIPF]):
         state.items["taste"] = regional.items["taste"]
         state.users["community"] = Dirichlet(exposure.concentration + n_items * shares @ membership)
         state.items["community"] = Dirichlet(exposure.concentration + n_users * membership[region])
+        scale = self._understatement(counts, state)
+        return self._less_exposed(state, scale) if scale >= _MIN_TRADE else state
+
+    def _understatement(self, counts: Counts, state: State) -> float:
+        """How many times as high the rates must be to explain the positive counts, given that they are positive."""
+        from scipy.optimize import brentq
+
+        pairs = Pairs.of(counts.matrix, float)
+        tastes = (np.asarray(side["taste"].mean) for side in (state.users, state.items))
+        kernels, is_positive = CompiledKernels(float), pairs.values > 0
+        rates, total = kernels.rates(pairs, *tastes)[is_positive], pairs.values.sum()
+
+        def excess(scale: float) -> float:
+            return float(kernels.positive_counts(scale * rates).sum() - total)
+
+        return float(brentq(excess, 1, 2 * total / rates.sum())) if excess(1) < 0 else 1.0
+
+    def _less_exposed(self, state: State, scale: float) -> State:
+        """Trade exposure for rate, which keeps the expected counts.
+
+        The regional fit takes every zero at home as exposed. Sweeps undo that only slowly, since at a low rate a zero
+        says next to nothing of its exposure.
+        """
+        exposure, taste = self.model.plug_in, state.users["taste"]
+        logits = 2 * exposure.propensity[0] + np.array([0, exposure.strength[0]])
+        apart, together = logits - np.logaddexp(np.log(scale), logits + np.log(scale - 1))
+        state.users["taste"] = Gamma(taste.shape, taste.rate / scale)
+        for side in (state.users, state.items):
+            side["propensity"] = Normal(np.full_like(side["propensity"].mean, apart / 2), _START_SD)
+        state.shared["community_strength"] = Normal(np.full(exposure.size, together - apart), _START_SD)
         return state
 
     def _find_regions(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> Positions:
