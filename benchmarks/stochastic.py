@@ -1,13 +1,12 @@
 """AMP-ZIPF at scale: batch sweeps, the cost of a stochastic step, the heap, and a whole data set.
 
-python benchmarks/stochastic.py batch | step | heap | whole VISITS ITEMS | race VISITS ITEMS [SHARE BATCH_SWEEPS]
+python benchmarks/stochastic.py batch | step | heap | whole VISITS ITEMS | race VISITS ITEMS [SHARE]
 """
 
 import resource
 import sys
 import time
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from zipfact.inference.kernels.threads import thread_pool
 from zipfact.inference.protocol import State
 from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 
+from measuring import EVERY
 from tables import heavy_tailed
 
 
@@ -85,29 +85,22 @@ def whole(visits, items):
         )
 
 
-def race(visits, items, share="1", batch_sweeps="200"):
-    """The default svi against cavi from the same start, on a share of the users and items. Every ELBO is exact."""
+def race(visits, items, share="1"):
+    """The default svi and cavi, each to its end, on a share of the users and items. The last ELBO of each is exact."""
     counts, rng = zf.read(visits, items=items), np.random.default_rng(0)
     chosen = (np.sort(rng.choice(size, round(float(share) * size), replace=False)) for size in counts.shape)
-    counts = subtable(counts, *chosen)
-    start = starting_fit(zf.models.AMPZIPF(), counts)
-    fitted = partial(zf.fit, start.model, counts, init=start)
-    zf.fit(start.model, subtable(counts, np.arange(50), np.arange(50)), sweeps=1)  # which compiles
-
-    def report(label, fit):
+    counts, model = subtable(counts, *chosen), zf.models.AMPZIPF()
+    zf.fit(model, counts, method="svi", sweeps=1)  # which compiles
+    print(counts)
+    for method in (zf.methods.SVI(), zf.methods.CAVI(size_limit=counts.known_cells)):
+        fit = zf.fit(model, counts, method=method, objective_every=EVERY)
         with thread_pool(None) as pool:
             updates = AMPZIPFUpdates(fit.model, CompiledKernels(float, pool))
-            state = State.of(fit.posterior.factors).map(assigning(updates.kernels))
-            elbo = updates.objective(updates.shards(counts), state)
-        print(f"{label}: ELBO {elbo:.0f} after {fit.seconds:.0f} s, converged: {fit.converged}", flush=True)
-
-    print(counts)
-    report("svi", default := fitted(method="svi"))
-    print("  its estimates:", default.objective[:: -max(1, len(default.objective) // 20)][::-1].round())
-    for sweeps in (5, 20):
-        report(f"svi, {sweeps} sweeps", fitted(method="svi", sweeps=sweeps, objective_every=sweeps))
-    exact, sweeps = zf.methods.CAVI(size_limit=counts.known_cells), int(batch_sweeps)
-    report(f"cavi, {sweeps} sweeps", fitted(method=exact, sweeps=sweeps, objective_every=sweeps))
+            elbo = updates.objective(
+                updates.shards(counts), State.of(fit.posterior.factors).map(assigning(updates.kernels))
+            )
+        print(f"{method.name}: ELBO {elbo:.0f} after {fit.seconds:.0f} s, converged: {fit.converged}")
+        print(f"  every {EVERY} sweeps after the warm-up:", fit.objective.round(), flush=True)
 
 
 if __name__ == "__main__":

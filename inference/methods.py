@@ -37,7 +37,9 @@ class SVI(Ascent):
         heap: also keep a list of the zeros likeliest to be exposed, and count those exactly.
         delay, forgetting: a node's step size is (delay + its visits)^−forgetting. The default forgetting is 0.6
             where zeros are sampled, and otherwise 0, since a node's target is then exact.
-        hold: this many sweeps, by default half of them, pass before visits are counted beyond the first.
+        hold: this many sweeps, by default half of them, pass before visits are counted beyond the first. For models
+            that visit every cell, above 2 million cells, they have momentum and are by default at most 50 with the
+            warm-up, and the default forgetting is 0.8.
     """
 
     name = updates = "svi"

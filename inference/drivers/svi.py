@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from zipfact.counts.table import Counts, Positions, cell_numbers
+from zipfact.inference.drivers import annealing
 from zipfact.inference.drivers.ascent import factorised
 from zipfact.inference.drivers.base import Driver
 from zipfact.inference.drivers.cavi import updates_for
@@ -17,22 +18,31 @@ from zipfact.inference.drivers.stopping import Plateau
 from zipfact.inference.drivers.zeros import likeliest_zeros, with_sampled_zeros
 from zipfact.inference.kernels.pairs import Pairs
 from zipfact.inference.methods import SVI
-from zipfact.inference.posterior.families import Factor
-from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided
+from zipfact.inference.posterior.families import Beta, Dirichlet, Factor, Gamma, Normal
+from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, TwoSided, Updates
 from zipfact.models.core.namespace import Array
 
 _OPPOSITE: dict[Side, Side] = {"user": "item", "item": "user"}
-_LARGE_TABLE_SWEEPS = 100
 # Up to this many cells the ELBO is exact. Beyond, it is estimated from one fixed sample of each user's zeros.
 _EXACT_CELLS = 2_000_000
 _OBJECTIVE_ZEROS = 128
+# On such a large table the first sweeps have momentum. Steps then shrink fast enough for the users' lists to settle.
+_MOMENTUM, _LARGE_HOLD = 0.9, 50
+_SOFTENING = 2.0  # added to the latent factors' shapes as the warm-up begins
+_FORGETTING, _LARGE_FORGETTING = 0.6, 0.8
 
 
 class Stochastic:
     """A state that is updated in place, so that a step costs nothing for the users and items that it leaves alone."""
 
     def __init__(
-        self, updates: TwoSided[Any], method: SVI, counts: Counts, state: State, rng: np.random.Generator
+        self,
+        updates: TwoSided[Any],
+        method: SVI,
+        counts: Counts,
+        state: State,
+        rng: np.random.Generator,
+        warm_up: int = 0,
     ) -> None:
         self.updates, self.method, self.counts, self.rng = updates, method, counts, rng
         self.state = state.map(lambda _, block: block.map(np.array).prepared(updates.kernels))
@@ -41,10 +51,12 @@ class Stochastic:
         self.blocks: dict[Side, Blocks] = {"user": self.state.users, "item": self.state.items}
         self.totals = {side: updates.totals(side, blocks) for side, blocks in self.blocks.items()}
         self.visits = {side: np.zeros(pairs.n_rows) for side, pairs in self.pairs.items()}
-        self.steps = self.sweeps = 0
+        self.steps, self.warm_up, self.sweeps = 0, warm_up, -warm_up
         self.samples_zeros = updates.visits_zeros and method.zeros != "all"
         self.heap = sparse.csr_array(counts.shape)
         self.likely: dict[Side, Pairs] = {}
+        self.is_large = _is_estimated(updates, counts)
+        self.earlier: dict[str, Array] = {}  # parameters by "site/name", as they were before the last sweep
 
     def sweep(self) -> State:
         """Visit every user and every item once, in a random order."""
@@ -54,6 +66,10 @@ class Stochastic:
             self.steps = 0
             for visits in self.visits.values():
                 visits[:] = 0
+            if self.is_large:
+                self._coast()
+        else:
+            self.earlier.clear()
         self.sweeps += 1
         n_steps = min(-(-max(sizes) // self.method.batch), *sizes)
         batches = (np.array_split(self.rng.permutation(size), n_steps) for size in sizes)
@@ -62,6 +78,29 @@ class Stochastic:
         if self.samples_zeros and self.method.heap:
             self.refill_heap()
         return self.state
+
+    def _coast(self) -> None:
+        """Nesterov's momentum: carry every block on the way that the last sweep took it.
+
+        Where exposure is latent, a target rests far more on the last state's guesses at the zeros than on the data,
+        and so lies only about a hundredth of the way to the optimum.
+        """
+        share = min(1 - 3 / (self.warm_up + self.sweeps + 3), _MOMENTUM)
+
+        def carried(site: str, block: Factor) -> Factor:
+            if not isinstance(block, Normal | Gamma | Beta | Dirichlet):
+                return block
+            moved = {}
+            for name, now in block.parameters.items():
+                before, self.earlier[f"{site}/{name}"] = self.earlier.get(f"{site}/{name}", now), now
+                if name == "location":
+                    moved[name] = now + share * (now - before)
+                else:  # it must stay positive, and clear of underflow
+                    moved[name] = now * np.clip(now / before, 0.5, 2) ** share
+            return type(block)(**moved).prepared(self.updates.kernels)
+
+        for blocks, moved in zip(self.state, self.state.map(carried), strict=True):
+            blocks.update(moved)
 
     def step(self, users: Positions, items: Positions) -> None:
         # Where both sides' rows estimate the same sum over the whole table, the two are averaged.
@@ -77,7 +116,9 @@ class Stochastic:
         if self.samples_zeros:
             likely = self.likely[side].take(rows) if self.likely else None
             pairs = with_sampled_zeros(pairs, int(self.method.zeros), self.rng, likely)
-        if self.samples_zeros or not self.updates.visits_zeros:
+        # With more cells than columns, picking out the other side's rows would cost more than it spares.
+        is_few = len(pairs.columns) + len((pairs.zeros or pairs).columns) < pairs.n_columns
+        if is_few and (self.samples_zeros or not self.updates.visits_zeros):
             pairs, other = _neighbours_only(pairs, other)
         own = {name: block.take(rows) for name, block in self.blocks[side].items()}
         statistics = self.updates.gather(side, pairs, own, other, self.totals[_OPPOSITE[side]], self.state.shared)
@@ -89,7 +130,7 @@ class Stochastic:
         old, statistics, pooled = self.estimate(side, rows)
         self.visits[side][rows] += 1
         step = self._blending(old, self.visits[side][rows], noisy=self.samples_zeros)
-        new = self.updates.update(side, statistics, old, self.state.shared, step)
+        new = self.updates.update(side, statistics, old, self.state.shared, self._annealing(side, step))
         for name, block in self.blocks[side].items():
             block.put(rows, new[name])
         before, after = (self.updates.totals(side, blocks) for blocks in (old, new))
@@ -97,14 +138,25 @@ class Stochastic:
         return pooled
 
     def _blending(self, blocks: Blocks, visits: Array, noisy: bool) -> Step:
-        forgetting = self.method.forgetting
-        weight = (self.method.delay + visits) ** -(0.6 * noisy if forgetting is None else float(forgetting))
+        forgetting, default = self.method.forgetting, _LARGE_FORGETTING if self.is_large else _FORGETTING
+        weight = (self.method.delay + visits) ** -(default * noisy if forgetting is None else float(forgetting))
 
         def step(name: str, target: Factor) -> Factor:
             blended: Factor = blocks[name].blend(target, weight)
             return blended.prepared(self.updates.kernels)
 
         return step
+
+    def _annealing(self, side: Side, step: Step) -> Step:
+        """In the warm-up, larger shapes at the same mean keep a row's weak factors alive, as in `annealing`."""
+
+        def softened(name: str, target: Factor) -> Any:
+            if f"{side}_{name}" in self.updates.overshot_sites and isinstance(target, Gamma):
+                more = _SOFTENING * -self.sweeps / self.warm_up
+                target = Gamma(target.shape + more, target.rate * (1 + more / target.shape))
+            return step(name, target)
+
+        return softened if self.sweeps < 0 else step
 
     def refill_heap(self) -> None:
         seen = with_sampled_zeros(self.shard.by_user, int(self.method.zeros), self.rng).zeros
@@ -120,7 +172,8 @@ class Stochastic:
         """What a checkpoint needs beside the blocks. Totals that were summed afresh would round differently."""
         totals = {f"totals/{side}/{name}": total for side, part in self.totals.items() for name, total in part.items()}
         visits = {f"visits/{side}": visits for side, visits in self.visits.items()}
-        return {**totals, **visits, "steps": np.array(self.steps), "heap": cell_numbers(self.heap)}
+        earlier = {f"earlier/{name}": parameter for name, parameter in self.earlier.items()}
+        return {**totals, **visits, **earlier, "steps": np.array(self.steps), "heap": cell_numbers(self.heap)}
 
     def resume(self, position: Position) -> None:
         self.state = position.restored(self.state)
@@ -129,6 +182,10 @@ class Stochastic:
             self.visits[side] = position.array(f"visits/{side}", self.visits[side].shape)
             for name, total in totals.items():
                 totals[name] = position.array(f"totals/{side}/{name}", np.shape(total))
+        for site, block in self.state.sites().items():
+            for name, parameter in block.parameters.items():
+                if f"earlier/{site}/{name}" in position.arrays:
+                    self.earlier[f"{site}/{name}"] = position.array(f"earlier/{site}/{name}", parameter.shape)
         self.sweeps, self.steps = position.sweep, int(position.array("steps", ()))
         position.rewind(self.rng, "steps")
         if self.samples_zeros and self.method.heap:
@@ -136,6 +193,10 @@ class Stochastic:
             self._set_heap(
                 sparse.csr_array((np.ones(len(cells)), np.divmod(cells, self.counts.shape[1])), self.counts.shape)
             )
+
+
+def _is_estimated(updates: Updates[Any], counts: Counts) -> bool:
+    return updates.visits_zeros and counts.known_cells > _EXACT_CELLS
 
 
 def _neighbours_only(pairs: Pairs, other: Blocks) -> tuple[Pairs, Blocks]:
@@ -157,24 +218,28 @@ class StochasticDriver(Driver[SVI, State]):
         context, rng = self.context, np.random.default_rng(self.context.seed)
         updates = updates_for(self.method, context)
         self.remedy = updates.if_out_of_range
-        is_estimated = updates.visits_zeros and context.counts.known_cells > _EXACT_CELLS
-        self.sweeps = context.sweeps or (_LARGE_TABLE_SWEEPS if is_estimated else updates.sweeps)
+        is_estimated = _is_estimated(updates, context.counts)
+        self.sweeps = context.sweeps or updates.sweeps
         self.stopping = Plateau(context, updates.tolerance, position)
-        method = replace(self.method, hold=self.sweeps // 2) if self.method.hold is None else self.method
+        warms_up = is_estimated and updates.anneals and not context.start and self.sweeps >= updates.sweeps
+        self.warm_up = annealing.SWEEPS if warms_up else 0
+        self.done = position.sweep if position.sites else -self.warm_up
+        hold = min(self.sweeps // 2, _LARGE_HOLD - self.warm_up) if is_estimated else self.sweeps // 2
+        method = replace(self.method, hold=hold) if self.method.hold is None else self.method
         state = self.first_state(updates, rng, position)
         self._walk: Stochastic = (
-            Stochastic(updates, method, context.counts, state, rng)
+            Stochastic(updates, method, context.counts, state, rng, self.warm_up)
             if isinstance(updates, TwoSided)
             else updates.minibatches(method, state, rng)
         )
         self._shard = self._walk.shard  # that the objective is worked out on
         self._streams: dict[str, Any] = {}
         if is_estimated:
-            if position.sweep:
+            if position.sites:
                 position.rewind(rng, "objective")
             self._streams["objective"] = rng.bit_generator.state
             self._shard = replace(self._shard, by_user=with_sampled_zeros(self._shard.by_user, _OBJECTIVE_ZEROS, rng))
-        if position.sweep:
+        if position.sites:
             self._walk.resume(position)
 
     def states(self) -> Iterator[State]:

@@ -140,7 +140,10 @@ def test_so_does_one_in_tiles(method, every_checkpoint, monkeypatch):
     assert_all_resume_exactly(every_checkpoint(BPF, counts, **options)[1:3], BPF, counts, **options)
 
 
-def test_so_does_one_whose_objective_is_estimated_from_a_sample(every_checkpoint, monkeypatch):
+@pytest.mark.parametrize("warm_up", [0, 3])
+def test_so_does_one_whose_objective_is_estimated_from_a_sample(warm_up, every_checkpoint, monkeypatch):
+    monkeypatch.setattr("zipfact.inference.drivers.annealing.SWEEPS", warm_up)
+    monkeypatch.setattr("zipfact.inference.updates.amp_zipf.AMPZIPFUpdates.sweeps", 4)
     monkeypatch.setattr(svi, "_EXACT_CELLS", 0)
     monkeypatch.setattr(svi, "_OBJECTIVE_ZEROS", 2)
     options = {"method": METHODS["svi"], "sweeps": 4}

@@ -10,6 +10,7 @@ from zipfact.inference.drivers.cavi import ascent_for
 from zipfact.inference.drivers.steps import assigning
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.registry import closed_forms
+from zipfact.inference.updates.amp_zipf import AMPZIPFUpdates
 
 from support import MODELS, assert_never_falls, each_model, small_counts
 
@@ -107,6 +108,59 @@ def test_on_a_large_table_the_elbo_is_an_estimate_and_says_so(monkeypatch):
     model, counts = MODELS["zipf-item"], small_counts(60, 50, density=0.2)
     exact = zf.fit(model, counts, method=zf.methods.SVI(zeros="all"), sweeps=1)
     monkeypatch.setattr(stochastic, "_EXACT_CELLS", 10)
-    estimated = zf.fit(model, counts, method="svi", sweeps=1)
+    estimated = zf.fit(model, counts, method=zf.methods.SVI(forgetting=0.6), sweeps=1)
     assert (exact.objective_name, estimated.objective_name) == ("elbo", "elbo_estimate")
     assert estimated.objective[0] == pytest.approx(exact.objective[0], rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def ratings():
+    """Planted cities whose stored values are far above what their density suggests."""
+    counts = zf.simulate_cities(users=150, items=60).counts
+    values, rng = counts.matrix.copy(), np.random.default_rng(0)
+    values.data = rng.integers(3, 6, values.nnz) * (rng.random(values.nnz) < 0.3) * 1.0
+    values.eliminate_zeros()
+    return replace(counts, matrix=values)
+
+
+@pytest.mark.usefixtures("short_search")
+def test_a_start_that_trades_exposure_for_rate_is_ahead_after_ten_sweeps(ratings, monkeypatch):
+    model = zf.models.AMPZIPF(factors=3)
+    traded = zf.fit(model, ratings, sweeps=10).objective[-1]
+    monkeypatch.setattr(AMPZIPFUpdates, "_understatement", lambda *_: 1.0)
+    assert traded > zf.fit(model, ratings, sweeps=10).objective[-1]
+
+
+@pytest.mark.usefixtures("short_search")
+def test_overshot_logits_go_past_their_targets_and_never_lower_the_elbo(ratings):
+    model = zf.models.AMPZIPF(factors=3)
+    start, methods = zf.fit(model, ratings, sweeps=1), [zf.methods.CAVI(overshoot=share) for share in (0, 0.9)]
+    before, plain, overshot = (
+        fit.posterior.factors["user_propensity"].mean
+        for fit in (start, *(zf.fit(model, ratings, init=start, method=method, sweeps=1) for method in methods))
+    )
+    np.testing.assert_allclose(overshot - before, 1.9 * (plain - before), atol=1e-12)
+    assert_never_falls(zf.fit(model, ratings, init=start, method=methods[1], sweeps=40, tol=0).objective, 1e-12)
+
+
+@pytest.mark.parametrize("model", [zf.models.AMPZIPF(factors=3), zf.models.ZIPF(factors=3)], ids=["amp-zipf", "zipf"])
+@pytest.mark.usefixtures("short_search")
+def test_on_a_large_table_momentum_gets_further_in_the_same_sweeps(model, ratings, monkeypatch):
+    def elbo_after(sweeps):
+        return zf.fit(model, ratings, method=zf.methods.SVI(hold=sweeps), sweeps=sweeps, tol=0).objective[-1]
+
+    monkeypatch.setattr(stochastic, "_EXACT_CELLS", 0)
+    with_momentum = elbo_after(20)
+    monkeypatch.setattr(stochastic, "_MOMENTUM", 0)
+    assert with_momentum > elbo_after(20)
+
+
+@pytest.mark.usefixtures("short_search")
+def test_only_a_fresh_fit_of_full_length_warms_up(ratings, monkeypatch):
+    monkeypatch.setattr(stochastic, "_EXACT_CELLS", 0)
+    model = zf.models.AMPZIPF(factors=3)
+    requests = {"sweeps": 199}, {"init": zf.fit(model, ratings, sweeps=1)}, {}
+    ours = [zf.fit(model, ratings, method="svi", tol=0.1, **request).objective[0] for request in requests]
+    monkeypatch.setattr(AMPZIPFUpdates, "anneals", False)
+    plain = [zf.fit(model, ratings, method="svi", tol=0.1, **request).objective[0] for request in requests]
+    assert np.sign(np.subtract(ours, plain)).tolist() == [0, 0, 1]
