@@ -7,7 +7,6 @@ from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from zipfact.counts.table import Counts
 from zipfact.errors import require_between, require_whole
@@ -15,6 +14,7 @@ from zipfact.models.core.base import mean_count
 from zipfact.models.core.cells import Cells, Floats, Sites
 from zipfact.models.core.data import Data
 from zipfact.models.core.namespace import Array, Namespace
+from zipfact.models.core.special import expit
 from zipfact.models.regional.places import has
 from zipfact.models.regional.regions import item_regions
 from zipfact.models.zipf import ExposedFactors, Exposure

@@ -7,7 +7,6 @@ from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from zipfact.counts.table import Counts, Positions
 from zipfact.errors import InputError, require_between
@@ -18,6 +17,7 @@ from zipfact.models.core.levels import MAX_LEVELS, LevelledValues, Levels
 from zipfact.models.core.likelihoods import pin, presence_terms, rates_at, split, total_rate
 from zipfact.models.core.namespace import Array, Namespace
 from zipfact.models.core.observations import ZeroModified
+from zipfact.models.core.special import ndtri
 from zipfact.models.hpf import HierarchicalFactors
 
 _SIZE_SHAPES = (0.2, 100.0)

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import expit, gammaln, logsumexp, softmax, xlogy
 
 from zipfact.counts.cells import read_amounts
 from zipfact.counts.columns import Table, plain
@@ -22,6 +21,7 @@ from zipfact.models.core.formulas import Parsed, Part, has_dot, parse, part_of, 
 from zipfact.models.core.likelihoods import generate_gated_counts
 from zipfact.models.core.namespace import Array, Namespace
 from zipfact.models.core.observations import NegativeBinomial, Poisson, ZeroInflated, ZeroModified
+from zipfact.models.core.special import expit, gammaln, logsumexp, softmax, xlogy
 
 NEW_GROUP = "new_group_score"  # beside the sites: the score of any group that the fit has not seen, by default 0
 

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy import sparse, special
+from scipy import sparse
 
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.models.core import special
 from zipfact.models.core.namespace import Array
 
 Result = TypeVar("Result")

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.special import digamma, gammaln, multigammaln, xlogy
 
 from zipfact.inference.loops import KERNELS
 from zipfact.inference.posterior.families import FAMILIES, Factor, Gamma, Point
 from zipfact.models.core.namespace import Array
+from zipfact.models.core.special import digamma, gammaln, multigammaln, xlogy
 
 
 @dataclass(eq=False)

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy import special
-from scipy.special import betaln, digamma, expit, gammaln, xlog1py, xlogy
 
 from zipfact.inference.kernels.reference import MIN_DRAW, Kernels
+from zipfact.models.core import special
 from zipfact.models.core.namespace import Array
+from zipfact.models.core.special import betaln, digamma, expit, gammaln, xlog1py, xlogy
 
 _NARROW = 100.0  # as if from this many observations
 

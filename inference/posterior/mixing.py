@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.fft import irfft, next_fast_len, rfft
 from scipy.special import ndtri
 
 from zipfact.counts.table import Counts, Positions
@@ -163,9 +163,9 @@ def _split_r_hat(halves: Floats) -> NDArray[Any]:
 def _ess(halves: Floats) -> Floats:
     """By Geyer's initial monotone sequence."""
     n_chains, length = halves.shape[:2]
-    means, padded = halves.mean(axis=1, keepdims=True), next_fast_len(2 * length)
-    power = (np.abs(rfft(halves - means, padded, axis=1)) ** 2).mean(axis=0)
-    covariances = irfft(power, padded, axis=0)[: length // 2 * 2] / length
+    means, padded = halves.mean(axis=1, keepdims=True), scipy.fft.next_fast_len(2 * length)
+    power = (np.abs(scipy.fft.rfft(halves - means, padded, axis=1)) ** 2).mean(axis=0)
+    covariances = scipy.fft.irfft(power, padded, axis=0)[: length // 2 * 2] / length
     within = covariances[0] * length / (length - 1)
     correlations = 1 - (within - covariances) / (covariances[0] + means[:, 0].var(axis=0, ddof=1))
     correlations[0] = 1

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import gammaln
 
 from zipfact.counts.table import Counts, cell_numbers
+from zipfact.models.core.special import gammaln
 
 
 class CellList(NamedTuple):

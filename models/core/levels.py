@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit
 
 from zipfact.models.core.cells import Floats
+from zipfact.models.core.special import expit, logit
 
 MAX_LEVELS = 255
 # The tail has so many values if it can, so that no single one decides its index.

@@ -1,10 +1,10 @@
 """Parts of programs that several models share."""
 
 import numpy as np
-from scipy.special import gammaln
 
 from zipfact.models.core.data import CellList, Data
 from zipfact.models.core.namespace import Array, Namespace
+from zipfact.models.core.special import gammaln
 
 # Stands for log 0, where infinity would turn gradients into NaN.
 _LOG_ZERO = -1e30

@@ -6,9 +6,9 @@ from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betaln, gammaln, xlogy
 
 from zipfact.models.core.cells import Floats
+from zipfact.models.core.special import betaln, gammaln, xlogy
 
 # NumPy draws no Poisson beyond about 9e18, which the tails of a vague posterior can reach.
 _LARGEST_RATE = 1e18

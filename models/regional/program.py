@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit
 
 from zipfact.counts.table import Counts
 from zipfact.models.core.cells import Floats, Sites
@@ -20,6 +19,7 @@ from zipfact.models.core.likelihoods import (
     values_if_present,
 )
 from zipfact.models.core.namespace import Array, Namespace, bind
+from zipfact.models.core.special import expit, logit
 from zipfact.models.regional.layout import ROLES, Layout
 
 

@@ -52,6 +52,7 @@ def test_lists_from_a_saved_fit_load_neither_numba_nor_the_code_that_fits(tmp_pa
     assert not imported & {
         "numba",
         "jax",
+        "scipy.special",
         *(f"zipfact.inference.{name}" for name in ("api", "updates", "stack", "custom")),
     }
 
