@@ -98,6 +98,8 @@ class Pairs:
 
 def even_blocks(cells_before: NDArray[np.integer[Any]], first: int = 0) -> list[tuple[int, int]]:
     """Ranges of runs, from `first`, of about equal work. They never depend on the thread count, so no result does."""
+    if len(cells_before) > 1 and int(cells_before[-1] - cells_before[0]) + len(cells_before) <= 2 * _BLOCK_WORK:
+        return [(first, first + len(cells_before) - 1)]
     work = (cells_before - cells_before[0]).astype(np.int64) + np.arange(len(cells_before))
     n_blocks = int(np.clip(work[-1] // _BLOCK_WORK, 1, _MAX_BLOCKS))
     return list(pairwise((first + np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_blocks + 1)))).tolist()))

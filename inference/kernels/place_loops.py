@@ -36,6 +36,16 @@ def _add_four(weights: Array, rows: Array, begin: Array, end: Array, out: Array)
 
 
 @compiled
+def add_offer(taste: Array, pull: Array, place: Array, out: Array) -> None:
+    """Over items, into shape (2, n_places, K)."""
+    for item in range(len(taste)):
+        for role in range(len(out)):
+            weight, sums = np.float64(pull[item, role]), out[role, place[item]]
+            for k in range(len(sums)):
+                sums[k] += weight * taste[item, k]
+
+
+@compiled
 def appeal(taste: Array, homes: Array, out: Array, offer: Array) -> None:
     for user in range(len(out)):
         row = out[user]

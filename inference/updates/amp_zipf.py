@@ -49,8 +49,8 @@ class CommunityUpdates(PlugIn[Communities]):
 
     def _moments(self, block: Normal | Point) -> tuple[Array, Array]:
         """The bound on softplus is tight without variance, so at Points the ELBO is the log joint."""
-        mean, sd = self.kernels.xp.broadcast_arrays(block.mean, _NO_SD if isinstance(block, Point) else block.scale)
-        return mean, sd**2
+        sd = _NO_SD if isinstance(block, Point) else block.scale
+        return block.mean, self.kernels.xp.zeros(np.shape(block.mean)) + sd**2
 
     def _given(self, own: Blocks, other: Blocks, shared: Blocks) -> tuple[Nodes, Nodes, Array, Array]:
         """Both sides, and the mean and the variance of ψ by class."""

@@ -43,6 +43,12 @@ class CompiledRates(Rates):
         self._over_pairs(place_loops.add_visits_by_role, pairs, self.kernels.dense(visits), *places, out)
         return out
 
+    def offer(self, items: Blocks) -> Array:
+        dense, taste, places = self.kernels.dense, items["taste"].mean, self.layout.places
+        out = np.zeros((len(ROLES), len(places.names), taste.shape[1]))
+        place_loops.add_offer(dense(taste), dense(self.pull(items)), self.areas(items, places), out)
+        return out
+
     def demand(self, users: Blocks) -> Array:
         kernels, taste, places = self.kernels, self.kernels.dense(users["taste"].mean), self.layout.places
         arrays, parent = (*self._presence(users), self._homes(users), taste), places.parent.astype(np.uint32)

@@ -1,6 +1,7 @@
 """Regional. Each factor of the rate becomes Gamma(shape + its visits, rate + the rest of the rate, summed)."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -26,6 +27,10 @@ class RegionalUpdates(TwoSided[Regional]):
     tolerance: ClassVar[float] = 1e-4  # the search has done most of the climb, so it is the lists that decide
 
     rates: Rates  # over the layout of the table that `start` was given
+
+    @cached_property
+    def priors(self) -> dict[str, tuple[float, float]]:
+        return self.model.gamma_priors
 
     def shards(self, counts: Counts, n_shards: int = 1) -> list[Shard]:
         if self.model.stars:
@@ -57,7 +62,7 @@ class RegionalUpdates(TwoSided[Regional]):
         return State.of(self.start(counts, rng).sites() | found.sites())
 
     def _target(self, site: str, events: Array, reach: Array) -> Gamma:
-        shape, rate = self.model.gamma_priors[site]
+        shape, rate = self.priors[site]
         return Gamma(self.kernels.add(shape, events), self.kernels.add(rate, reach))
 
     def totals(self, side: Side, own: Blocks) -> Statistics:
@@ -116,7 +121,7 @@ class RegionalUpdates(TwoSided[Regional]):
     def _update_exposures(self, statistics: Statistics, users: Blocks, shared: Blocks, step: Step) -> Array:
         """Update the gate and each level in `users`, from the regions down, and return θ's reach."""
         kernels, rates, (regions, *finer) = self.kernels, self.rates, self.rates.layout.levels
-        offer, (pairs, visits, items), priors = statistics["offer"], statistics["cells"], self.model.gamma_priors
+        offer, (pairs, visits, items) = statistics["offer"], statistics["cells"]
         appeals = [rates.appeal(users, offer)]
         if (unknown := pairs.unknown) is not None:
             cells = rates.locate("user", unknown, users, items)
@@ -135,7 +140,7 @@ class RegionalUpdates(TwoSided[Regional]):
         users["exposure"] = step("exposure", self._target("user_exposure", by_region, appeal))
         above = rates.exposures(users)[0]
         for level in finer:
-            shape, rate = priors[f"user_{level.block}"]
+            shape, rate = self.priors[f"user_{level.block}"]
             shape = rates.visits_by_area(pairs, visits, items, level, shape)
             users[level.block] = step(level.block, Gamma(shape, rates.handed_down(level, above, appeals.pop(), rate)))
             if appeals:
@@ -149,7 +154,7 @@ class RegionalUpdates(TwoSided[Regional]):
 
     def _gate(self, visits: Array, appeal: Array, chance: Beta) -> Bernoulli:
         """With e integrated out, an open gate leaves a region unvisited with probability (1 + R / b_e)^−a_e."""
-        xp, (shape, rate) = self.kernels.xp, self.model.gamma_priors["user_exposure"]
+        xp, (shape, rate) = self.kernels.xp, self.priors["user_exposure"]
         logits = chance.log_mean - chance.log_complement - shape * xp.log1p(appeal / rate)
         return Bernoulli(self.kernels.cast(xp.where(visits > 0, 1, self.kernels.special.expit(logits))))
 
@@ -231,7 +236,7 @@ class RegionalUpdates(TwoSided[Regional]):
         if not isinstance(own.get("gate"), Bernoulli):
             return self._gamma_divergence(sites)
         # Behind a shut gate, e keeps its prior.
-        exposure, prior = sites.pop("user_exposure"), self.model.gamma_priors["user_exposure"]
+        exposure, prior = sites.pop("user_exposure"), self.priors["user_exposure"]
         each = self.kernels.gamma_divergences(exposure.shape, exposure.rate, *prior)
         return self._gamma_divergence(sites) + (own["gate"].mean * each).sum()
 
@@ -241,7 +246,7 @@ class RegionalUpdates(TwoSided[Regional]):
 
     def _gamma_divergence(self, sites: Blocks) -> Array:
         exposures, total = [f"user_{level.block}" for level in self.rates.layout.levels], 0.0
-        for site, prior in self.model.gamma_priors.items():
+        for site, prior in self.priors.items():
             if block := sites.get(site):
                 is_exposure = site in exposures
                 total += (

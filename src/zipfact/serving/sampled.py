@@ -20,7 +20,8 @@ from zipfact.inference.posterior.picking import picking
 from zipfact.inference.posterior.quantities import CellPosterior
 from zipfact.inference.registry import closed_forms, methods_of
 
-MAX_SECONDS = 180.0  # of one core, by `estimated_seconds`, for a run that nobody has asked for by name
+MAX_SECONDS = 190.0  # of one core, by `estimated_seconds`, for a run that nobody has asked for by name
+_SECONDS_A_SITE = 2e-4  # of a sweep, whatever the size of the table
 _FEW_LATENTS_WORK = 8_000  # sweeps × latent values; such a model's sweeps are quick, and may be slow to mix
 _MAX_KEPT = 1_000
 # If a variational posterior gives under this share of a value's variance, and the true one five times that, a 90%
@@ -72,7 +73,9 @@ def sweep_seconds(fit: Fit) -> float:
     # A count is split one unit at a time, or if it is large by a binomial for each factor.
     units = np.where(counts.matrix.data > 128, 20 * factors, counts.matrix.data).sum()
     terms = len(model.sites) * model.likelihood_terms(counts) + units / 2
-    return float(1e-8 * terms * max(factors / 24, 1) + 5e-8 * latent_size(model, counts))
+    return float(
+        _SECONDS_A_SITE * len(model.sites) + 1e-8 * terms * max(factors / 24, 1) + 5e-8 * latent_size(model, counts)
+    )
 
 
 def short_run(fit: Fit) -> Gibbs:
