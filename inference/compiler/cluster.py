@@ -15,6 +15,7 @@ from zipfact.inference.compiler.expectations import Key, total
 from zipfact.inference.compiler.joint import Joint
 from zipfact.inference.compiler.minibatches import parted, rejoined, rows_of
 from zipfact.inference.compiler.rules import RULES, TABULATED
+from zipfact.inference.drivers.annealing import Heat
 from zipfact.inference.drivers.ascent import CoordinateAscent
 from zipfact.inference.drivers.cluster import SWEEPS_REMEMBERED, WorkerKernels, on_threads
 from zipfact.inference.drivers.steps import assigning, climbing
@@ -91,8 +92,9 @@ class ProgramAscent(CoordinateAscent):
                     state = self._spread(self.gathered(state))
 
     def _swept(self, before: _Spread) -> _Spread:
-        table, step = self._table, climbing(self.updates, State({}, {}, before.shared))
-        own = table.map(on_threads, _update_own, self._residents, before.own, before.sent, tuple(self._local))
+        table, heat = self._table, next(self.heats, None)
+        step = climbing(self.updates, State({}, {}, before.shared), heat)
+        own = table.map(on_threads, _update_own, self._residents, before.own, before.sent, tuple(self._local), heat)
         state, spread = self._rest.expectations(before.shared), before._replace(own=own)
         is_sent = True
         for group in self._shared:
@@ -133,9 +135,9 @@ def _ready(resident: _Resident, own: Blocks) -> Blocks:
     return {site: block if "mean" in vars(block) else step(site, block) for site, block in own.items()}
 
 
-def _update_own(resident: _Resident, own: Blocks, shared: Blocks, groups: Sequence[Group]) -> Blocks:
+def _update_own(resident: _Resident, own: Blocks, shared: Blocks, groups: Sequence[Group], heat: Heat | None) -> Blocks:
     state = resident.state(own := _ready(resident, own), shared)
-    step = climbing(resident, State({}, {}, own))  # type: ignore[arg-type]
+    step = climbing(resident, State({}, {}, own), heat)  # type: ignore[arg-type]
     for group in groups:
         resident.engine.update(group, state, step)
     return {site: state.blocks[site] for site in own}

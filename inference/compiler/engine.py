@@ -188,7 +188,7 @@ class Engine:
 
     def objective(self, state: Expectations, own: Collection[str] | None = None) -> float:
         """With the entropies of all the state's sites, or else of `own`."""
-        terms, shapes = self._objective
+        (terms, shapes), state = self._objective, state.cooled()
         value = float(terms(state)) + sum(local.bound(state) for local in self.locals)
         for site, block in state.blocks.items():
             shape, size = shapes.get(site, 1.0), prod(self.variables[site].shape)

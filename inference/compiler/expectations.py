@@ -12,7 +12,7 @@ from zipfact.inference.compiler.terms import Atom, Poly, Source, Statistic, Subs
 from zipfact.inference.kernels.broadcasts import Product, sum_of_products, summed_along
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.block_families import InverseGamma, Tabulated, outer_products
-from zipfact.inference.posterior.families import Bernoulli, Dirichlet, Factor, Point
+from zipfact.inference.posterior.families import Bernoulli, Dirichlet, Factor, Point, cooled
 from zipfact.models.core.namespace import Array
 
 Key = tuple[str, float]  # a statistic's name, and its power
@@ -70,6 +70,12 @@ class Expectations:
         other = Expectations(self.blocks, self._axes, self._kernels)
         other._known = dict(self._known)
         return other
+
+    def cooled(self) -> "Expectations":
+        """With the true expectations of any blocks from an annealed sweep."""
+        return Expectations(
+            {name: cooled(one) for name, one in self.blocks.items()}, self._axes, self._kernels, self._kept
+        )
 
     def at_nodes(self, name: str, nodes: Array) -> "Expectations":
         other = self.copy()

@@ -25,8 +25,12 @@ from zipfact.inference.kernels.drawing import DrawingKernels
 from zipfact.inference.kernels.pairs import Shard
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.methods import SVI
-from zipfact.inference.posterior.families import Point
+from zipfact.inference.posterior.families import Gamma, Point
 from zipfact.inference.protocol import MIN_FLOAT32_SHAPE, State, Step, Trials, Updates
+from zipfact.inference.updates import spectral
+from zipfact.inference.updates.bpf import BPFUpdates
+from zipfact.models.bpf import BPF
+from zipfact.models.core.base import MAX_FACTORS
 from zipfact.models.core.namespace import Array
 
 _LARGE = 30_000  # terms, from which the zoo's precision and tolerance serve
@@ -38,6 +42,7 @@ class CompiledUpdates(Updates[Any]):
     """Its model has the attribute `compiled`."""
 
     sweeps = 1000
+    anneals = True
     if_not_converged = "More sweeps may improve it."
 
     def __init__(self, model: Any, kernels: Kernels) -> None:
@@ -110,7 +115,7 @@ class CompiledUpdates(Updates[Any]):
         if not any(one.support == "finite" for one in joint.variables) and not any(
             one.is_mixture for one in joint.auxiliaries
         ):
-            return self.start(counts, rng)
+            return self._tilted(self.start(counts, rng), counts, rng, trials)
         if self._best is None:
             size = self._compiled.work + sum(np.prod(one.shape) for one in joint.variables)
             settle, n_trials = trials(self, counts), int(np.clip(_TRIAL_WORK // size, 3, _TRIALS))
@@ -129,6 +134,31 @@ class CompiledUpdates(Updates[Any]):
                 best = max(best, tried, key=itemgetter(0))
             self._best = best[1]
         return self._best
+
+    def _tilted(self, start: State, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
+        """A large table's latent factors lean as those of the zoo's spectral start do."""
+        table, found = self._compiled.table, {}
+        if not table or counts.nonzeros < spectral.MIN_PAIRS:
+            return start
+        for one in self._compiled.joint.variables:
+            axes = [axis for axis, size in enumerate(one.shape) if size > 1]
+            sides = [table.side_of((one, axis)) for axis in axes]
+            is_factors = one.name in self.overshot_sites and len(sides) == 2 and sides.count(None) == 1
+            if is_factors and isinstance(start.shared[one.name], Gamma):
+                is_item, axis = "item" in sides, axes[sides.index(None)]
+                if prod(one.shape) == counts.shape[is_item] * one.shape[axis]:  # and not longer than the table
+                    found[one] = is_item, axis
+        if not found:
+            return start
+        plain = BPF(factors=min(max(one.shape[axis] for one, (_, axis) in found.items()), MAX_FACTORS))
+        leaning = BPFUpdates(plain, self.kernels).best_start(counts, rng, trials)
+        for one, (is_item, axis) in found.items():
+            tilts = leaning[is_item]["taste"].mean.take(range(one.shape[axis]), axis=1, mode="wrap")
+            block, is_transposed = start.shared[one.name], prod(one.shape[:axis]) == 1
+            start.shared[one.name] = Gamma(
+                block.shape, block.rate / (tilts.T if is_transposed else tilts).reshape(one.shape)
+            )
+        return start
 
     def _seeded(self, start: State, seeding: Seeding) -> State:
         """After a few updates of the continuous sites, with each mixture's shares held where `seeding` puts them."""

@@ -5,6 +5,11 @@ import pytest
 from scipy import sparse
 
 import zipfact as zf
+from zipfact.inference import api
+from zipfact.inference.compiler.engine import Engine
+from zipfact.inference.drivers import annealing
+from zipfact.inference.kernels.reference import Kernels
+from zipfact.inference.updates import spectral
 
 from support import slow_but
 from support.gallery import GALLERY, Kit, bound
@@ -58,6 +63,47 @@ def test_threads_change_nothing_and_float32_little(function):
     assert one.objective.tolist() == three.objective.tolist()
     assert one.objective == pytest.approx(exact.objective, rel=1e-5)
     assert (np.diff(one.objective) > 0).all()
+
+
+def sparse_factorization():
+    rng, kit = np.random.default_rng(0), Kit("numpyro")
+    rates = rng.gamma(0.3, 0.06, (2000, 12)) @ rng.gamma(0.3, 1, (12, 400))
+
+    def program(r):
+        theta, beta = (
+            kit.array(name, kit.dist.Gamma(0.3, 1.0), *to) for name, to in [("a", (2000, 12)), ("b", (12, 400))]
+        )
+        kit.observe("r", kit.dist.Poisson(theta @ beta), r)
+
+    return zf.Custom(program), {"r": sparse.csr_array(rng.poisson(rates))}
+
+
+@pytest.mark.slow
+def test_the_spectral_start_and_annealing_save_sweeps(monkeypatch):
+    short, long = (zf.fit(*sparse_factorization(), sweeps=n, tol=0).objective for n in (10, 200))
+    monkeypatch.setattr(annealing, "_MIN_PAIRS", np.inf)
+    monkeypatch.setattr(spectral, "MIN_PAIRS", np.inf)
+    plain = zf.fit(*sparse_factorization(), sweeps=200, tol=0).objective
+    assert short[9] > plain[11]
+    assert long[100 - annealing.SWEEPS] > plain[-1]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_from_within_the_annealing_has_its_true_elbo_and_resumes_exactly(tmp_path, monkeypatch):
+    write, path, (custom, data) = api.write_checkpoint, tmp_path / "checkpoint", sparse_factorization()
+
+    def write_one(path, request, fit, record):
+        if record.position and record.position.sweep == -7:
+            write(path, request, fit, record)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(api, "write_checkpoint", write_one)
+        wanted = zf.fit(custom, data, tol=1e-4, checkpoint=path, checkpoint_every=0)
+    so_far = zf.load(path, model=custom)
+    engine = Engine(so_far.model.compiled.joint, so_far.model.compiled.rules, Kernels())
+    elbo = engine.objective(engine.expectations(so_far.posterior.factors))
+    assert so_far.objective.tolist() == [pytest.approx(elbo, rel=1e-6)]
+    assert zf.fit(custom, data, tol=1e-4, checkpoint=path, resume=True).objective.tolist() == wanted.objective.tolist()
 
 
 def test_an_improper_entry_of_a_large_site_is_refused():

@@ -355,6 +355,8 @@ def test_without_dask_the_error_says_how_to_get_it(cli, folder, monkeypatch):
 @pytest.mark.parametrize("name", ["hierarchy_in_plates", "long_form", "masked", "normal_factorization"])
 def test_a_compiled_program_takes_the_same_steps(client, name, monkeypatch):
     monkeypatch.setattr("zipfact.inference.compiler.cluster.SWEEPS_REMEMBERED", 2)
+    monkeypatch.setattr(annealing, "length", lambda updates, *_: 3 * bool(updates.overshot_sites))
+    monkeypatch.setattr(spectral, "MIN_PAIRS", 0)
     program, data = bound(name, as_sparse=True)
     found, wanted = (zf.fit(zf.Custom(program), data, client=one, **EXACT) for one in (client, None))
     assert found.objective == pytest.approx(wanted.objective, rel=1e-9)
