@@ -6,6 +6,7 @@ import numpy as np
 
 from zipfact.counts.table import Counts
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.reference import Count
 from zipfact.inference.posterior.families import Gamma
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials, TwoSided
 from zipfact.inference.updates.spectral import spectral_start
@@ -25,13 +26,14 @@ class BPFUpdates(TwoSided[M]):
     takes_tiles: ClassVar[bool] = True
     overshot_sites = ("user_taste", "item_taste")
     anneals: ClassVar[bool] = True
+    start_count: ClassVar[Count] = Count.VALUE  # what the start makes of a pair
 
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         users, items = ({"taste": noisy_gamma(rng, n_rows, self.model.factors)} for n_rows in counts.shape)
         return State(users, items, {})
 
     def best_start(self, counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
-        return spectral_start(self, counts, rng, trials)
+        return spectral_start(self, counts, rng, trials, self.start_count)
 
     def totals(self, side: Side, own: Blocks) -> Statistics:
         return {"taste": self.kernels.column_totals(own["taste"].mean)}

@@ -24,6 +24,8 @@ from zipfact.models.hurdle import Hurdle
 
 
 class HurdleUpdates(HPFUpdates[Hurdle]):
+    start_count = Count.ONE  # since the factors are of presence alone
+
     def __init__(self, model: Hurdle, kernels: Kernels) -> None:
         super().__init__(model, kernels)
         self._levels: WeakKeyDictionary[Pairs, Array] = WeakKeyDictionary()

@@ -9,6 +9,7 @@ import numpy as np
 
 from zipfact.counts.table import Counts
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.reference import Count
 from zipfact.inference.kernels.table_counts import allocate_tables, log_rising_factorials
 from zipfact.inference.posterior.families import Beta
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step
@@ -20,6 +21,8 @@ _ROW_TOTALS: WeakKeyDictionary[Pairs, Array] = WeakKeyDictionary()
 
 
 class NBFUpdates(HPFUpdates[NBF]):
+    start_count = Count.ONE  # or one huge count would choose the optimum for all users
+
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         state = super().start(counts, rng)
         state.users["dispersion"] = Beta(np.full(counts.shape[0], 10.0), np.full(counts.shape[0], 10.0))

@@ -11,6 +11,7 @@ import numpy as np
 from zipfact.counts.table import Counts
 from zipfact.inference.kernels.compiled import CompiledKernels
 from zipfact.inference.kernels.pairs import Pairs
+from zipfact.inference.kernels.reference import Count, Kernels
 from zipfact.inference.posterior.families import Factor, Gamma, Point
 from zipfact.inference.protocol import Blocks, Side, State, Statistics, Step, Trials, TwoSided, Updates
 from zipfact.models.core.base import FactorModel
@@ -26,6 +27,10 @@ class _Averaging(TwoSided[FactorModel]):
 
     takes_tiles: ClassVar[bool] = True
 
+    def __init__(self, model: FactorModel, kernels: Kernels, count: Count) -> None:
+        super().__init__(model, kernels)
+        self.count = count
+
     def start(self, counts: Counts, rng: np.random.Generator) -> State:
         users, items = (np.zeros((n_rows, self.model.factors), np.float32) for n_rows in counts.shape)
         rng.standard_exponential(dtype=np.float32, out=items)
@@ -38,7 +43,7 @@ class _Averaging(TwoSided[FactorModel]):
         self, side: Side, pairs: Pairs, own: Blocks, other: Blocks, totals: Statistics, shared: Blocks
     ) -> Statistics:
         even = np.ones(own["split"].value.shape, self.kernels.dtype)
-        return {"split": self.kernels.allocate(pairs, even, other["split"].value)}
+        return {"split": self.kernels.allocate(pairs, even, other["split"].value, self.count)}
 
     def update(self, side: Side, statistics: Statistics, own: Blocks, shared: Blocks, step: Step) -> Blocks:
         return {"split": Point(statistics["split"])}
@@ -50,11 +55,13 @@ class _Averaging(TwoSided[FactorModel]):
         return 0.0
 
 
-def spectral_start(updates: Updates[Any], counts: Counts, rng: np.random.Generator, trials: Trials) -> State:
-    """The updates' own start, with the latent factors tilted along the table's leading singular vectors."""
+def spectral_start(
+    updates: Updates[Any], counts: Counts, rng: np.random.Generator, trials: Trials, count: Count = Count.VALUE
+) -> State:
+    """The updates' own start, with the latent factors tilted along the leading singular vectors of these counts."""
     if counts.nonzeros < MIN_PAIRS or not counts.total:  # stored pairs may all be ratings of 0
         return updates.start(counts, rng)
-    tilts = _averaged_tilts(updates, counts, rng, trials)
+    tilts = _averaged_tilts(updates, counts, rng, trials, count)
 
     def tilted(site: str, block: Factor) -> Factor:
         if not (site in updates.overshot_sites and isinstance(block, Gamma)):
@@ -65,10 +72,12 @@ def spectral_start(updates: Updates[Any], counts: Counts, rng: np.random.Generat
     return updates.start(counts, rng).map(tilted)
 
 
-def _averaged_tilts(updates: Updates[Any], counts: Counts, rng: np.random.Generator, trials: Trials) -> Blocks:
+def _averaged_tilts(
+    updates: Updates[Any], counts: Counts, rng: np.random.Generator, trials: Trials, count: Count
+) -> Blocks:
     """By side. It has kernels of its own, on the processor, so that their spare arrays are freed when it returns."""
     pool = updates.kernels.pool if isinstance(updates.kernels, CompiledKernels) else None
-    averaging = _Averaging(updates.model, CompiledKernels(updates.kernels.dtype, pool))
+    averaging = _Averaging(updates.model, CompiledKernels(updates.kernels.dtype, pool), count)
     _, averaged = trials(averaging, counts)(averaging.start(counts, rng), _ROUNDS)
     return {"user": _tilts(averaged.users["split"].value), "item": _tilts(averaged.items["split"].value)}
 

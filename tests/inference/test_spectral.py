@@ -50,3 +50,15 @@ def test_so_does_one_whose_ratings_are_all_zero():
     users, items = np.divmod(np.arange(spectral.MIN_PAIRS), 150)
     ratings = zf.read(pd.DataFrame({"user": users, "item": items, "rating": 0}))
     assert np.isfinite(zf.fit(zf.models.BPF(factors=8), ratings, sweeps=2).objective).all()
+
+
+@pytest.mark.parametrize("model", [zf.models.Hurdle, zf.models.NBF])
+def test_one_huge_count_leaves_the_other_users_alone_in_a_model_of_overdispersion(model, counts):
+    spoilt = counts.matrix.copy()
+    spoilt.data[-1] = 1e6
+    before, after = (
+        zf.fit(model(factors=8), table, sweeps=5).to_frames()["user_taste"].to_numpy()[1:-1]
+        for table in (counts, zf.Counts.from_sparse(spoilt))
+    )
+    before, after = (taste / taste.sum(axis=1, keepdims=True) for taste in (before, after))
+    assert np.median(np.abs(after / before - 1)) < 0.01
