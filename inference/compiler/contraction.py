@@ -383,6 +383,8 @@ def _aligned(operand: _Operand, axes: Sequence[Index | None]) -> Callable[[Read]
     """Its values along these axes, with a length of 1 along any that it lacks."""
     order = [operand.indices.index(index) for index in axes if index in operand.indices]
     spread = tuple(slice(None) if index in operand.indices else None for index in axes)
+    if operand.indices == tuple(axes):
+        return operand.get
     return lambda read: np.asarray(operand.get(read)).transpose(order)[spread]
 
 
@@ -474,10 +476,10 @@ class _Piece:
             )
 
     def factors(self, read: Read) -> Product:
-        factors = tuple(get(read) for get in self._getters)
+        factors = [np.asarray(get(read), self._dtype) for get in self._getters]
         if self._scatter is not None:
-            values = multiplied(factors)
+            values = multiplied(tuple(factors))
             tail = values.shape[len(self._from) :]
             flat = np.broadcast_to(values, (*self._from, *tail)).reshape(-1, prod(tail))
-            factors = ((self._scatter @ flat).reshape(*self._to, *tail).transpose(self._order),)
-        return self._coefficient, *(np.asarray(one, self._dtype) for one in factors)
+            factors = [(self._scatter @ flat).reshape(*self._to, *tail).transpose(self._order).astype(self._dtype)]
+        return self._coefficient, *factors

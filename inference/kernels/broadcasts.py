@@ -5,7 +5,7 @@ NumPy makes a pass and a temporary array for each operation. It is the reference
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -27,15 +27,25 @@ _Rows = tuple[Array, Any]
 def multiplied(product: Product) -> Array:
     """The small factors go first, so that a large one is passed over once."""
     factors = [one for one in product if isinstance(one, np.ndarray) or one != 1]
-    return reduce(operator.mul, sorted(factors, key=np.size)) if factors else 1.0
+    return _folded(operator.mul, factors) if factors else 1.0
+
+
+def _folded(join: Callable[[Array, Array], Array], arrays: list[Array]) -> Array:
+    return reduce(join, sorted(arrays, key=_size) if len(arrays) > 2 else arrays)
+
+
+def _size(one: Array) -> int:
+    """Several times quicker than np.size, which shows in a small program."""
+    return getattr(one, "size", 1)
 
 
 def sum_of_products(kernels: Kernels, products: Sequence[Product], out: Array = None) -> Array:
     """In the shape that they broadcast to, or in `out`, which may be some of the columns of a matrix."""
     arrays = [one for product in products for one in product]
-    shape = np.broadcast_shapes(*map(np.shape, arrays)) if out is None else out.shape
+    may_be_large = out is None and math.prod(map(_size, arrays)) > BLOCK_ENTRIES
+    shape = np.broadcast_shapes(*map(np.shape, arrays)) if may_be_large else getattr(out, "shape", ())
     if not _is_large_matrix(kernels, shape, arrays):
-        found = reduce(operator.add, sorted(map(multiplied, products), key=np.size)) if products else 0.0
+        found = _folded(operator.add, [multiplied(one) for one in products]) if products else 0.0
         if out is not None:
             out[...] = found
         return found if out is None else out
@@ -73,7 +83,7 @@ def _is_large_matrix(kernels: Kernels, shape: tuple[int, ...], arrays: Sequence[
     size = math.prod(shape)
     if size <= BLOCK_ENTRIES or len(shape) - shape.count(1) != 2 or not isinstance(kernels, CompiledKernels):
         return False
-    return all(one.dtype == kernels.dtype for one in arrays if np.size(one) == size)
+    return all(one.dtype == kernels.dtype for one in arrays if _size(one) == size)
 
 
 class _Term(NamedTuple):
