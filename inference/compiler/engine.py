@@ -71,7 +71,6 @@ class Engine:
         for auxiliary in map(on_stored_cells, joint.auxiliaries):
             require_whole_counts(auxiliary, kernels)
             self.locals.append(split_of(auxiliary, kernels) or Streamed(auxiliary, joint.block_axes, kernels))
-        self._updated = set[str]()
         self.on_nodes = {site for site, name in joint.sites_by_statistic() if name == "weights"}
 
     def expectations(self, blocks: Mapping[str, Factor], kept: Kept | None = None) -> Expectations:
@@ -101,7 +100,6 @@ class Engine:
             axis,
             on_nodes if site in self.on_nodes else None,
             self.kernels,
-            site in self._updated,
         )
 
     def natural(self, group: Group, state: Expectations) -> Natural:
@@ -141,7 +139,6 @@ class Engine:
             state.set(site, step(site, self.rules[site].target(self._given(site, natural, state))))
         else:
             self._update_together(group, state, step, total(natural, "value"), total(natural, "outer"))
-        self._updated.update(group)
         for local in self.locals:
             if local.outside.intersection(group):
                 local.release()

@@ -14,7 +14,6 @@ from zipfact.inference.compiler.contraction import PLAIN
 from zipfact.inference.compiler.expectations import ENTRYWISE, Key, Natural, total
 from zipfact.inference.compiler.joint import NODES, Joint, NotConjugateError, statistics_in
 from zipfact.inference.compiler.terms import Variable, latents_in
-from zipfact.inference.kernels.blocks import BLOCK_ENTRIES
 from zipfact.inference.kernels.reference import Kernels
 from zipfact.inference.posterior.block_families import (
     InverseGamma,
@@ -41,7 +40,6 @@ class Given(NamedTuple):
     axis: int
     on_nodes: quadrature.LogDensity | None = None
     kernels: Kernels = PLAIN
-    was_proper: bool = False  # at an earlier update
 
     def whole(self, name: str, power: float = 1, plus: float = 0.0, times: float = 1, *more: int) -> Array:
         found, shape = (
@@ -51,8 +49,7 @@ class Given(NamedTuple):
         return found if found.shape == shape else np.broadcast_to(found, shape)
 
     def proper(self, parameter: Array) -> Array:
-        """The fault would lie in the program, so a large site is spared the pass once it has come through."""
-        if not (self.was_proper and np.size(parameter) > BLOCK_ENTRIES) and np.min(parameter, initial=np.inf) <= 0:
+        if np.min(parameter, initial=np.inf) <= 0:
             raise improper(self.variable.name)
         return parameter
 
