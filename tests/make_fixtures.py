@@ -79,12 +79,12 @@ def write_the_fourth(path, request, fit, record):
 
 for name, (model, counts, method) in CHECKPOINTS.items():
     path = ROOT / "tests" / "fixtures" / f"v{CHECKPOINT_VERSION}-{name}.checkpoint"
+    annealed = patch("zipfact.inference.drivers.annealing.length", return_value=4 * (name == "annealed"))
     if not path.exists():
-        annealed = patch("zipfact.inference.drivers.annealing.length", return_value=4 * (name == "annealed"))
         with patch("zipfact.inference.api.write_checkpoint", write_the_fourth), annealed:
             zf.fit(model, counts, method=method, sweeps=6, checkpoint=path, checkpoint_every=0)
     if not path.with_suffix(".txt").exists():
-        with TemporaryDirectory() as folder:
+        with TemporaryDirectory() as folder, annealed:
             ended = zf.fit(model, counts, method=method, sweeps=6, checkpoint=copy(path, folder), resume=True)
         np.savetxt(path.with_suffix(".txt"), ended.objective, fmt="%.8g")
 

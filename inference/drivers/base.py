@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import numpy as np
 
 from zipfact.inference.drivers.context import RunContext
-from zipfact.inference.drivers.records import Position, RunResult
+from zipfact.inference.drivers.records import Position, RunResult, UnsuitedRecordError
 from zipfact.inference.drivers.stopping import StoppingRule
 from zipfact.inference.posterior.families import Factor, Point
 from zipfact.inference.protocol import State, Updates
@@ -47,6 +47,8 @@ class Driver(ABC, Generic[M, S]):
         self.method, self.context, self.search = method, context, search
         self.done, self.chains = position.sweep, chains
         self.begin(position)
+        if (position.sites or position.arrays) and position.sweep <= -self.warm_up:  # no sweep has that number
+            raise UnsuitedRecordError
 
     @classmethod
     def setting(cls, context: RunContext) -> AbstractContextManager[object]:
@@ -80,6 +82,10 @@ class Driver(ABC, Generic[M, S]):
     def at_optimum(self, state: S) -> bool:
         """A second opinion on a run that the stopping rule has passed."""
         return True
+
+    def begin_with_warm_up(self, sweeps: int, position: Position) -> None:
+        """A run that is not resumed starts so many sweeps before 0."""
+        self.warm_up, self.done = sweeps, position.sweep if position.sites else -sweeps
 
     def first_state(self, updates: Updates[Any], rng: np.random.Generator, position: Position) -> State:
         """Where a checkpoint left off; or the model's own start, with the sites of any earlier fit laid over it."""

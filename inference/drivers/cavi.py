@@ -34,8 +34,8 @@ class AscentDriver(Driver[Ascent, State]):
         self.remedy = updates.if_out_of_range
         updates.overshoot = method.overshoot_for(context.counts.nonzeros) if isinstance(method, CAVI) else 0.0
         self.sweeps, self.stopping = context.sweeps or updates.sweeps, Plateau(context, updates.tolerance, position)
-        self.warm_up = 0 if context.start else annealing.length(updates, context.counts.nonzeros, self.sweeps)
-        self.done = position.sweep if position.sites else -self.warm_up
+        warm_up = 0 if context.start else annealing.length(updates, context.counts.nonzeros, self.sweeps)
+        self.begin_with_warm_up(warm_up, position)
         start = self.first_state(updates, np.random.default_rng(context.seed), position)
         self._ascent = ascent_for(updates, context.counts)  # only now, since a search has its own copy of the pairs
         self._ascent.heats = annealing.heats(-self.done)

@@ -35,7 +35,7 @@ class Runner:
 
     def _follow(self, driver: Driver[Any, Any], objective: list[float]) -> RunResult:
         rule, states, sweep = driver.stopping, driver.states(), driver.done
-        if not -driver.warm_up <= sweep < driver.sweeps:
+        if sweep >= driver.sweeps:
             raise UnsuitedRecordError
 
         def is_due(sweep: int) -> bool:

@@ -222,8 +222,7 @@ class StochasticDriver(Driver[SVI, State]):
         self.sweeps = context.sweeps or updates.sweeps
         self.stopping = Plateau(context, updates.tolerance, position)
         warms_up = is_estimated and updates.anneals and not context.start and self.sweeps >= updates.sweeps
-        self.warm_up = annealing.SWEEPS if warms_up else 0
-        self.done = position.sweep if position.sites else -self.warm_up
+        self.begin_with_warm_up(annealing.SWEEPS if warms_up else 0, position)
         hold = min(self.sweeps // 2, _LARGE_HOLD - self.warm_up) if is_estimated else self.sweeps // 2
         method = replace(self.method, hold=hold) if self.method.hold is None else self.method
         state = self.first_state(updates, rng, position)

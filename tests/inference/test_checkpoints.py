@@ -11,7 +11,7 @@ import pytest
 
 import zipfact as zf
 from zipfact.inference import api
-from zipfact.inference.drivers import checkpointer, svi
+from zipfact.inference.drivers import annealing, checkpointer, svi
 from zipfact.inference.kernels import tiles
 from zipfact.inference.registry import closed_forms
 
@@ -249,6 +249,7 @@ def test_resuming_repeats_no_sweep(name, every_checkpoint, path):
 )
 def test_a_checkpoint_of_an_earlier_release_resumes_to_the_answers_of_that_release(fixture, path, monkeypatch):
     monkeypatch.undo()  # the search is as long as it was
+    monkeypatch.setattr(annealing, "length", lambda *_: 4 * ("annealed" in fixture.stem))  # and so is the warm-up
     model, counts, method = CHECKPOINTS[fixture.stem.partition("-")[2]]
     shutil.copy(fixture, path)
     assert not zf.load(path).converged
@@ -358,6 +359,7 @@ def test_the_checkpoint_of_another_fit_is_refused_with_the_cause_and_kept(change
         (lambda path: rewrite_manifest(path, ["checkpoint", "version"], 99), "newer"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "position", "sweep"], 10**6), "damaged"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "position", "sweep"], -1), "damaged"),
+        (lambda path: rewrite_manifest(path, ["checkpoint", "position", "sweep"], 0), "damaged"),
         (lambda path: rewrite_manifest(path, ["checkpoint", "restarts"], 1), "damaged"),
         (lambda path: rewrite_array(path, "checkpoint/position/sites/item_taste/shape", np.ones((9, 2))), "damaged"),
         (lambda path: rewrite_array(path, "checkpoint/position/objective", np.array([print])), "damaged"),
