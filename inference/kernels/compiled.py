@@ -44,7 +44,7 @@ class CompiledKernels(Kernels):
         pairs = pairs.without_zeros if count == Count.VALUE else pairs
         counts = {Count.VALUE: pairs.values, Count.ONE: pairs.values[:0], Count.POSITIVE: None}[count]
         loop, out = _loop_for(pairs, other, loops.allocate, lane_loops.allocate), self.empty(own.shape)
-        self._each_tile(
+        self.each_tile(
             pairs, loop, counts, self.dense(own), self._fetched(pairs, other), np.finfo(self.dtype).tiny, out
         )
         return out
@@ -62,7 +62,7 @@ class CompiledKernels(Kernels):
     def sum_over(self, pairs: Pairs, other: Array, weights: Array = None) -> Array:
         loop = _loop_for(pairs, other, loops.sum_over, lane_loops.sum_over)
         out = self.empty((pairs.n_rows, other.shape[1]))
-        self._each_tile(pairs, loop, self.dense([] if weights is None else weights), self.dense(other), out)
+        self.each_tile(pairs, loop, self.dense([] if weights is None else weights), self.dense(other), out)
         return out
 
     def positive_counts(self, rates: Array) -> Array:
@@ -75,10 +75,10 @@ class CompiledKernels(Kernels):
 
     def sum_by_group(self, pairs: Pairs, weights: Array, group: Array, n_groups: int) -> Array:
         out = np.zeros((pairs.n_rows, n_groups), self.dtype)
-        self._each_tile(pairs, loops.sum_by_group, self.dense(weights), group, out)
+        self.each_tile(pairs, loops.sum_by_group, self.dense(weights), group, out)
         return out
 
-    def _each_tile(self, pairs: Pairs, loop: Callable[..., None], *arguments: object) -> None:
+    def each_tile(self, pairs: Pairs, loop: Callable[..., None], *arguments: object) -> None:
         for blocks in pairs.tiles:
             self.each(loop, [(pairs.runs(*block), *arguments) for block in blocks])
 

@@ -28,19 +28,21 @@ class CompiledRates(Rates):
         areas = np.stack([self.areas(items, level) for level in levels], axis=1).astype(np.uint32)
         exposures = tuple(_writable(dense(users[level.block].geometric_mean)) for level in levels)
         given = side == "user", _writable(users["home"].value), areas, exposures
-        self._over_pairs(place_loops.multipliers, pairs, *given, dense(self.pull(items, "geometric_mean")), out)
+        self.kernels.each_tile(pairs, place_loops.multipliers, *given, dense(self.pull(items, "geometric_mean")), out)
         return out
 
     def visits_by_area(self, pairs: Pairs, visits: Array, items: Blocks, level: Level, plus: float = 0.0) -> Array:
         kernels, area = self.kernels, self.areas(items, level).astype(np.uint32)
         out = kernels.empty((pairs.n_rows, len(level.names)))
-        self._over_pairs(place_loops.visits_by_area, pairs, kernels.dense(visits), area, kernels.dtype.type(plus), out)
+        self.kernels.each_tile(
+            pairs, place_loops.visits_by_area, kernels.dense(visits), area, kernels.dtype.type(plus), out
+        )
         return out
 
     def visits_by_role(self, pairs: Pairs, visits: Array, users: Blocks, items: Blocks) -> Array:
         out = np.zeros((pairs.n_rows, len(ROLES)), self.kernels.dtype)
         places = _writable(users["home"].value), self.areas(items, self.layout.regions)
-        self._over_pairs(place_loops.add_visits_by_role, pairs, self.kernels.dense(visits), *places, out)
+        self.kernels.each_tile(pairs, place_loops.add_visits_by_role, self.kernels.dense(visits), *places, out)
         return out
 
     def offer(self, items: Blocks) -> Array:
@@ -129,10 +131,6 @@ class CompiledRates(Rates):
         out = self.kernels.empty((len(by_user[0]), width))
         self.kernels.each(lambda rows: loop(*(part[rows] for part in (*by_user, out)), *rest), self._blocks(len(out)))
         return out
-
-    def _over_pairs(self, loop: Callable[..., None], pairs: Pairs, *arguments: object) -> None:
-        for blocks in pairs.tiles:
-            self.kernels.each(loop, [(pairs.runs(*block), *arguments) for block in blocks])
 
 
 def _writable(array: Array) -> Array:

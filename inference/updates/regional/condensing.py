@@ -121,8 +121,8 @@ def _implied(
 
     The work is in float64, so that a result in float32 is the same on any machine.
     """
-    layout, n_users = model.layout(counts), counts.shape[0]
-    rates, (regions, *finer) = rates or Rates(layout, Kernels(float)), layout.levels
+    rates = rates or Rates(model.layout(counts), Kernels(float))
+    layout, n_users, (regions, *finer) = rates.layout, counts.shape[0], rates.layout.levels
     means = {site: Point(np.asarray(factors[site].mean, float)) for site in (*_READ, "user_gate") if site in factors}
     users, items, _ = State.of(
         {**means, "user_home": Point(layout.home), "item_row": Point(np.arange(counts.shape[1]))}
